@@ -1,0 +1,47 @@
+cmake_minimum_required(VERSION 3.20)
+project(jax_cudnn_conv LANGUAGES CXX)
+
+option(JAX_CUDNN_CONV_WERROR "Treat compiler warnings as errors" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+
+# Every third-party header comes from a wheel in pyproject.toml's build requirements, so that a
+# system CUDA is neither needed nor picked up.
+function(wheel_include_dir result distribution folder)
+  execute_process(
+    COMMAND "${Python_EXECUTABLE}" -c
+            "import importlib.metadata as m; print(m.distribution('${distribution}').locate_file('${folder}'))"
+    OUTPUT_VARIABLE path OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  set(${result} "${path}" PARENT_SCOPE)
+endfunction()
+wheel_include_dir(XLA_INCLUDE jaxlib jaxlib/include)
+wheel_include_dir(CUDA_INCLUDE nvidia-cuda-runtime nvidia/cu13/include)
+wheel_include_dir(CUDNN_INCLUDE nvidia-cudnn-cu13 nvidia/cudnn/include)
+wheel_include_dir(FRONTEND_INCLUDE nvidia-cudnn-frontend include)
+
+nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOMINSIZE
+  ffi/cuda/driver.cc
+  ffi/cudnn/engines.cc
+  ffi/cudnn/library.cc
+  ffi/device.cc
+  ffi/handler.cc
+  ffi/module.cc
+  ffi/plan_cache.cc
+  ffi/request.cc
+  ffi/shared_library.cc
+  ffi/test_bench.cc
+  ffi/tuner.cc)
+target_include_directories(_native PRIVATE ffi)
+target_include_directories(_native SYSTEM PRIVATE
+  "${XLA_INCLUDE}" "${CUDA_INCLUDE}" "${CUDNN_INCLUDE}" "${FRONTEND_INCLUDE}")
+target_compile_definitions(_native PRIVATE
+  NV_CUDNN_FRONTEND_USE_DYNAMIC_LOADING CUDNN_FRONTEND_SKIP_JSON_LIB)
+target_compile_options(_native PRIVATE
+  -Wall -Wextra -Wshadow $<$<BOOL:${JAX_CUDNN_CONV_WERROR}>:-Werror>)
+target_link_libraries(_native PRIVATE ${CMAKE_DL_LIBS})
+
+install(TARGETS _native LIBRARY DESTINATION jax_cudnn_conv)

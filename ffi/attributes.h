@@ -1,0 +1,44 @@
+// The custom call's attributes, which jax_cudnn_conv/_custom_call.py writes.
+#pragma once
+
+#include <string>
+
+#include "error.h"
+#include "request.h"
+
+namespace jcc {
+
+// Exported programs store the attributes, so their meaning may change only with this number.
+inline constexpr int64_t kAttributesVersion = 1;
+
+// `source` has Integer(name), Integers(name) and String(name), which throw if there is none such.
+template <typename Source>
+Request ReadRequest(const Source& source) {
+  if (const int64_t version = source.Integer("version"); version != kAttributesVersion) {
+    throw InvalidArgument(Concat("the call has version ", version, ", but this library reads ",
+                                 kAttributesVersion, ". Upgrade jax_cudnn_conv."));
+  }
+  Request request{
+      .problem = {.pass = ParsePass(source.String("pass")),
+                  .dtype = ParseDType(source.String("dtype")),
+                  .x = source.Integers("x"),
+                  .w = source.Integers("w"),
+                  .y = source.Integers("y"),
+                  .strides = source.Integers("strides"),
+                  .dilation = source.Integers("dilation"),
+                  .pad_low = source.Integers("pad_low"),
+                  .pad_high = source.Integers("pad_high"),
+                  .exact = source.Integer("exact") != 0},
+      .policy = {.autotune = source.Integer("autotune") != 0,
+                 .engine = source.String("engine"),
+                 .workspace_bytes = source.Integer("workspace_bytes")},
+  };
+  try {
+    request.Validate();
+  } catch (const InvalidArgument& error) {
+    throw InvalidArgument(Concat(Describe(request.problem), ": ", error.what()));
+  }
+  return request;
+}
+
+}  // namespace jcc

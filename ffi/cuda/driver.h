@@ -1,0 +1,76 @@
+// The part of the CUDA driver API that we use, and owners for its objects. The driver, unlike the
+// runtime, has one binary interface for CUDA 12 and 13.
+#pragma once
+
+#include <cuda.h>
+
+#include <functional>
+#include <memory>
+#include <type_traits>
+
+#include "shared_library.h"
+
+namespace jcc::cuda {
+
+struct Driver {
+  const SharedLibrary library{"libcuda.so.1"};
+
+  JCC_SYMBOL(GetErrorString, cuGetErrorString);
+  JCC_SYMBOL(CtxGetDevice, cuCtxGetDevice);
+  JCC_SYMBOL(CtxPushCurrent, cuCtxPushCurrent_v2);
+  JCC_SYMBOL(CtxPopCurrent, cuCtxPopCurrent_v2);
+  JCC_SYMBOL(DeviceGetAttribute, cuDeviceGetAttribute);
+  JCC_SYMBOL(EventCreate, cuEventCreate);
+  JCC_SYMBOL(EventDestroy, cuEventDestroy_v2);
+  JCC_SYMBOL(EventElapsedTime, cuEventElapsedTime);  // Not _v2, which drivers before 12.8 lack.
+  JCC_SYMBOL(EventRecord, cuEventRecord);
+  JCC_SYMBOL(EventSynchronize, cuEventSynchronize);
+  JCC_SYMBOL(GraphDestroy, cuGraphDestroy);
+  JCC_SYMBOL(GraphExecDestroy, cuGraphExecDestroy);
+  JCC_SYMBOL(GraphInstantiate, cuGraphInstantiateWithFlags);
+  JCC_SYMBOL(GraphLaunch, cuGraphLaunch);
+  JCC_SYMBOL(MemcpyDtoDAsync, cuMemcpyDtoDAsync_v2);
+  JCC_SYMBOL(MemcpyHtoDAsync, cuMemcpyHtoDAsync_v2);
+  JCC_SYMBOL(StreamBeginCapture, cuStreamBeginCapture_v2);
+  JCC_SYMBOL(StreamCreate, cuStreamCreate);
+  JCC_SYMBOL(StreamDestroy, cuStreamDestroy_v2);
+  JCC_SYMBOL(StreamEndCapture, cuStreamEndCapture);
+  JCC_SYMBOL(StreamGetCtx, cuStreamGetCtx);
+  JCC_SYMBOL(StreamSynchronize, cuStreamSynchronize);
+};
+
+const Driver& Api();
+
+void Check(CUresult result, const char* call);
+#define JCC_CUDA(call, ...) ::jcc::cuda::Check(::jcc::cuda::Api().call(__VA_ARGS__), "cu" #call)
+
+template <auto destroy>
+struct Deleter {
+  void operator()(auto* object) const { (Api().*destroy)(object); }
+};
+template <typename Handle, auto destroy>
+using Owner = std::unique_ptr<std::remove_pointer_t<Handle>, Deleter<destroy>>;
+
+using Stream = Owner<CUstream, &Driver::StreamDestroy>;
+using Event = Owner<CUevent, &Driver::EventDestroy>;
+using GraphExec = Owner<CUgraphExec, &Driver::GraphExecDestroy>;
+
+Stream MakeStream();
+Event MakeEvent();
+
+// Records what `enqueue` puts on `stream` as a graph that can be replayed.
+GraphExec Capture(CUstream stream, const std::function<void()>& enqueue);
+
+// An attribute of the current context's device.
+int DeviceAttribute(CUdevice_attribute attribute);
+
+// Makes a stream's context current for a scope.
+class ScopedContext {
+ public:
+  explicit ScopedContext(CUstream stream);
+  ScopedContext(const ScopedContext&) = delete;
+  ScopedContext& operator=(const ScopedContext&) = delete;
+  ~ScopedContext();
+};
+
+}  // namespace jcc::cuda

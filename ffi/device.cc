@@ -1,0 +1,23 @@
+#include "device.h"
+
+#include <map>
+
+namespace jcc {
+
+Device& Device::Get(int ordinal) {
+  static std::mutex mutex;
+  static auto& devices = *new std::map<int, Device*>;
+  const std::lock_guard lock(mutex);
+  Device*& device = devices[ordinal];
+  if (!device) {
+    device = new Device{
+        .ordinal = ordinal,
+        .compute_capability =
+            10 * cuda::DeviceAttribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
+            cuda::DeviceAttribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
+    };
+  }
+  return *device;
+}
+
+}  // namespace jcc

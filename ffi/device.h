@@ -1,0 +1,29 @@
+// What we keep for each GPU.
+#pragma once
+
+#include <mutex>
+
+#include "cuda/driver.h"
+#include "cudnn/library.h"
+
+namespace jcc {
+
+struct Device {
+  // Made on first use, for which the device's context must be current. Never destroyed: CUDA may
+  // already be gone when static destructors run.
+  static Device& Get(int ordinal);
+
+  const int ordinal;
+  const int compute_capability;  // 90 for an H100.
+
+  // Held while a plan is made, so that two tuners never time against each other.
+  std::mutex tuning{};
+  // Capturing XLA's own stream would swallow what other threads enqueue on it.
+  const cuda::Stream tuning_stream = cuda::MakeStream();
+
+  // Two handles, so that slow planning does not hold up launches.
+  cudnn::Handle planning_handle{};
+  cudnn::Handle launch_handle{};
+};
+
+}  // namespace jcc

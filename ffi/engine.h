@@ -1,0 +1,38 @@
+// The one interface behind which every way of running a pass sits.
+#pragma once
+
+#include <cuda.h>
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+namespace jcc {
+
+// Device pointers. The pass decides which of x, w and y is written.
+struct Buffers {
+  void* x;
+  void* w;
+  void* y;
+  void* workspace;
+};
+
+class Engine {
+ public:
+  virtual ~Engine() = default;
+
+  virtual std::string name() const = 0;
+  virtual int64_t workspace_bytes() const = 0;
+
+  // Only enqueues work, so that a CUDA graph can capture it. Safe to call from several threads.
+  virtual void Launch(CUstream stream, const Buffers& buffers) const = 0;
+};
+
+// What a family of engines offers for one request.
+struct Candidates {
+  std::vector<std::unique_ptr<Engine>> engines;  // Ready to launch, the most promising first.
+  std::vector<std::string> refusals;             // Why others are not among them.
+};
+
+}  // namespace jcc

@@ -1,0 +1,34 @@
+// How the native side fails and warns. Exceptions stop at the handler, which turns them into XLA
+// statuses.
+#pragma once
+
+#include <cstdio>
+#include <sstream>
+#include <stdexcept>
+#include <string>
+
+namespace jcc {
+
+// The caller asked for something malformed or impossible.
+struct InvalidArgument : std::invalid_argument {
+  using std::invalid_argument::invalid_argument;
+};
+
+// CUDA or cuDNN failed.
+struct Failure : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+template <typename... Parts>
+std::string Concat(const Parts&... parts) {
+  std::ostringstream out;
+  (out << ... << parts);
+  return out.str();
+}
+
+// Goes to stderr because XLA's threads must not wait for the GIL.
+inline void Warn(const std::string& message) {
+  std::fprintf(stderr, "jax_cudnn_conv: warning: %s\n", message.c_str());
+}
+
+}  // namespace jcc

@@ -1,0 +1,63 @@
+// The Python module jax_cudnn_conv._native. Its types are in jax_cudnn_conv/_native.pyi.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "attributes.h"
+#include "cudnn/library.h"
+#include "handler.h"
+#include "plan_cache.h"
+
+namespace jcc {
+namespace {
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+struct PythonAttributes {
+  const nb::dict& dict;
+
+  int64_t Integer(const char* name) const { return nb::cast<int64_t>(dict[name]); }
+  std::string String(const char* name) const { return nb::cast<std::string>(dict[name]); }
+  Sizes Integers(const char* name) const { return nb::cast<Sizes>(dict[name]); }
+};
+
+nb::dict Capsules(std::initializer_list<std::pair<const char*, void*>> pointers) {
+  nb::dict capsules;
+  for (auto [name, pointer] : pointers) capsules[name] = nb::capsule(pointer);
+  return capsules;
+}
+
+nb::object PlanReport(int ordinal, const nb::dict& attributes) {
+  const auto plan = FindPlan(ordinal, ReadRequest(PythonAttributes{attributes}));
+  if (!plan) return nb::none();
+  nb::list trials;
+  for (const Trial& t : plan->trials) {
+    trials.append(nb::make_tuple(t.engine, t.microseconds, t.workspace_bytes));
+  }
+  nb::dict report;
+  report["engine"] = plan->engine->name();
+  report["trials"] = trials;
+  report["refusals"] = plan->refusals;
+  report["launches"] = plan->launches.load();
+  return report;
+}
+
+}  // namespace
+
+NB_MODULE(_native, m) {
+  m.def("handler_stages", [] {
+    const Handler handler = ConvolutionHandler();
+    return Capsules({{"instantiate", reinterpret_cast<void*>(handler.instantiate)},
+                     {"initialize", reinterpret_cast<void*>(handler.initialize)},
+                     {"execute", reinterpret_cast<void*>(handler.execute)}});
+  });
+  m.def("handler_state_type", [] {
+    const Handler handler = ConvolutionHandler();
+    return Capsules({{"type_id", handler.state_id}, {"type_info", handler.state_info}});
+  });
+  m.def("plan_report", &PlanReport, "ordinal"_a, "attributes"_a);
+  m.def("cudnn_version", [] { return cudnn::Api().GetVersion(); });
+}
+
+}  // namespace jcc

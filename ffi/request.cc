@@ -1,0 +1,89 @@
+#include "request.h"
+
+#include <algorithm>
+#include <array>
+
+#include "error.h"
+
+namespace jcc {
+namespace {
+
+constexpr std::array kPassNames = {"fprop", "dgrad", "wgrad"};
+constexpr std::array kDTypeNames = {"float16", "bfloat16", "float32", "float64"};
+
+// cuDNN keeps each size in 32 bits. The bound also keeps the arithmetic below from overflowing.
+constexpr int64_t kMaxSize = INT32_MAX;
+
+template <typename Enum, typename Names>
+Enum Parse(const Names& names, std::string_view name, const char* what) {
+  auto found = std::ranges::find(names, name);
+  if (found == names.end()) throw InvalidArgument(Concat("unknown ", what, " '", name, "'"));
+  return static_cast<Enum>(found - names.begin());
+}
+
+std::string Format(const Sizes& sizes) {
+  std::string text = "(";
+  for (size_t i = 0; i < sizes.size(); ++i) text += Concat(i ? ", " : "", sizes[i]);
+  return text + ")";
+}
+
+void Require(bool condition, const char* rule) {
+  if (!condition) throw InvalidArgument(rule);
+}
+
+void RequireSizes(const Sizes& sizes, size_t count, int64_t least, const char* name) {
+  auto in_range = [&](int64_t size) { return size >= least && size <= kMaxSize; };
+  if (sizes.size() != count || !std::ranges::all_of(sizes, in_range)) {
+    throw InvalidArgument(
+        Concat(name, " must be ", count, " numbers from ", least, " to ", kMaxSize));
+  }
+}
+
+}  // namespace
+
+Pass ParsePass(std::string_view name) { return Parse<Pass>(kPassNames, name, "pass"); }
+DType ParseDType(std::string_view name) { return Parse<DType>(kDTypeNames, name, "dtype"); }
+const char* Name(Pass pass) { return kPassNames[static_cast<int>(pass)]; }
+const char* Name(DType dtype) { return kDTypeNames[static_cast<int>(dtype)]; }
+
+int64_t ByteWidth(DType dtype) { return dtype == DType::kF64 ? 8 : dtype == DType::kF32 ? 4 : 2; }
+
+int64_t Problem::Bytes(const Sizes& shape) const {
+  int64_t bytes = ByteWidth(dtype);
+  for (int64_t size : shape) {
+    Require(!__builtin_mul_overflow(bytes, size, &bytes), "a tensor's size overflows 64 bits");
+  }
+  return bytes;
+}
+
+void Request::Validate() const {
+  const Problem& p = problem;
+  const size_t rank = p.strides.size();
+  Require(rank >= 1 && rank <= 3, "there must be 1 to 3 spatial axes");
+  RequireSizes(p.x, rank + 2, 1, "x's shape");
+  RequireSizes(p.w, rank + 2, 1, "w's shape");
+  RequireSizes(p.y, rank + 2, 1, "y's shape");
+  RequireSizes(p.strides, rank, 1, "strides");
+  RequireSizes(p.dilation, rank, 1, "dilation");
+  RequireSizes(p.pad_low, rank, 0, "low padding");
+  RequireSizes(p.pad_high, rank, 0, "high padding");
+  Require(p.x.front() == p.y.front(), "x and y must have the same batch size");
+  Require(p.w.front() == p.y.back(), "w and y must have the same output channels");
+  Require(p.x.back() % p.w.back() == 0 && p.y.back() % p.groups() == 0,
+          "the channels must divide into groups");
+  for (size_t i = 0; i < rank; ++i) {
+    const int64_t slack =
+        p.pad_low[i] + p.x[i + 1] + p.pad_high[i] - (p.w[i + 1] - 1) * p.dilation[i] - 1;
+    Require(slack >= 0 && p.y[i + 1] == slack / p.strides[i] + 1,
+            "y's size must follow from x, w and the geometry");
+  }
+  Require(policy.workspace_bytes >= 0, "the workspace size must not be negative");
+}
+
+std::string Describe(const Problem& p) {
+  return Concat(Name(p.pass), " of ", Name(p.dtype), " x", Format(p.x), " w", Format(p.w), " y",
+                Format(p.y), ", strides ", Format(p.strides), ", dilation ", Format(p.dilation),
+                ", padding ", Format(p.pad_low), " low and ", Format(p.pad_high), " high");
+}
+
+}  // namespace jcc

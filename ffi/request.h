@@ -1,0 +1,59 @@
+// What one custom call asks for: a convolution pass, and how to choose its engine.
+#pragma once
+
+#include <compare>
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace jcc {
+
+using Sizes = std::vector<int64_t>;
+
+// A pass computes one of the tensors y, x and w from the other two.
+enum class Pass { kFprop, kDgrad, kWgrad };
+enum class DType { kF16, kBF16, kF32, kF64 };
+
+Pass ParsePass(std::string_view name);
+DType ParseDType(std::string_view name);
+const char* Name(Pass pass);
+const char* Name(DType dtype);
+int64_t ByteWidth(DType dtype);
+
+// Always described as the forward convolution y = conv(x, w), whichever pass runs.
+struct Problem {
+  Pass pass;
+  DType dtype;
+  Sizes x;  // batch, spatial axes, channels
+  Sizes w;  // output channels, spatial axes, input channels of one group
+  Sizes y;  // batch, spatial axes, channels
+  Sizes strides, dilation, pad_low, pad_high;
+  bool exact;  // Forbids TF32.
+
+  int rank() const { return static_cast<int>(strides.size()); }
+  int64_t groups() const { return x.back() / w.back(); }
+  int64_t Bytes(const Sizes& shape) const;
+  auto operator<=>(const Problem&) const = default;
+};
+
+struct Policy {
+  bool autotune;
+  std::string engine;  // A family such as "cudnn", "auto" for every family, or one engine's name.
+  int64_t workspace_bytes;
+
+  auto operator<=>(const Policy&) const = default;
+};
+
+struct Request {
+  Problem problem;
+  Policy policy;
+
+  // Throws InvalidArgument unless the shapes and the geometry agree with each other.
+  void Validate() const;
+  auto operator<=>(const Request&) const = default;
+};
+
+std::string Describe(const Problem& problem);
+
+}  // namespace jcc

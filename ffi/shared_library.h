@@ -1,0 +1,32 @@
+// NVIDIA's libraries are opened at run time, so that one build loads with or without them.
+#pragma once
+
+#include <string>
+
+namespace jcc {
+
+// Stays loaded for the life of the process, like the copy that JAX holds.
+class SharedLibrary {
+ public:
+  // Opening by soname yields the copy that JAX has already loaded. Throws the loader's reason.
+  explicit SharedLibrary(std::string soname);
+
+  void* handle() const { return handle_; }
+
+  template <typename Function>
+  Function* Symbol(const char* name) const {
+    return reinterpret_cast<Function*>(Find(name));
+  }
+
+ private:
+  void* Find(const char* name) const;
+
+  std::string soname_;
+  void* handle_;
+};
+
+// Declares a member that points at a function of `library`, typed by the function's own header.
+#define JCC_SYMBOL(member, function) \
+  decltype(::function)* const member = library.Symbol<decltype(::function)>(#function)
+
+}  // namespace jcc

@@ -1,0 +1,50 @@
+// Times engines on scratch buffers. The call's own buffers will not do: while it initializes, its
+// inputs are not computed yet and its output may share memory with live data.
+#pragma once
+
+#include <functional>
+#include <optional>
+
+#include "cuda/driver.h"
+#include "engine.h"
+#include "request.h"
+
+namespace jcc {
+
+// Returns device memory that outlives the bench, or null.
+using Allocate = std::function<void*(size_t bytes)>;
+
+class TestBench {
+ public:
+  // Empty when there is no memory for the buffers.
+  static std::optional<TestBench> Make(const Problem& problem, int64_t workspace_bytes,
+                                       CUstream stream, const Allocate& allocate);
+  TestBench(TestBench&&) = default;
+  // Waits for the stream, since the buffers go back to XLA next.
+  ~TestBench();
+
+  // Launches of one engine as a CUDA graph. Replaying it leaves the host's launch cost out of the
+  // time, and making it proves that XLA can capture the engine too.
+  struct Recording {
+    cuda::GraphExec graph;
+    int launches;
+  };
+  Recording Record(const Engine& engine, int launches) const;
+
+  // Enqueues a replay without timing it. Called just before Time, it keeps the GPU busy while the
+  // host enqueues the timed one, so that the host's delay is not part of the time.
+  void Replay(const Recording& recording) const;
+
+  // Microseconds for one launch.
+  double Time(const Recording& recording) const;
+
+ private:
+  TestBench(CUstream stream, const Buffers& buffers) : stream_(stream), buffers_(buffers) {}
+
+  CUstream stream_;
+  Buffers buffers_;
+  cuda::Event start_ = cuda::MakeEvent();
+  cuda::Event stop_ = cuda::MakeEvent();
+};
+
+}  // namespace jcc

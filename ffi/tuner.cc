@@ -1,0 +1,133 @@
+#include "tuner.h"
+
+#include <algorithm>
+#include <cmath>
+#include <span>
+
+#include "cudnn/engines.h"
+#include "error.h"
+
+namespace jcc {
+namespace {
+
+// A first look at every engine picks finalists, which are then timed in turns, so that a drifting
+// clock speed treats them alike.
+constexpr double kFinalistMargin = 1.25;
+constexpr size_t kMaxFinalists = 6;
+constexpr int kFinalRounds = 7;
+// Short kernels are repeated to about this long, to stand out from the timer's own jitter.
+constexpr double kSampleMicroseconds = 50;
+constexpr int kMaxRepeats = 8;
+
+struct Contestant {
+  std::unique_ptr<Engine> engine;
+  double microseconds;
+};
+
+void SortByTime(std::span<Contestant> contestants) {
+  std::ranges::stable_sort(contestants, {}, &Contestant::microseconds);
+}
+
+std::vector<Contestant> FirstLook(Candidates& candidates, const TestBench& bench) {
+  std::vector<Contestant> contestants;
+  double best = INFINITY;
+  for (auto& engine : candidates.engines) {
+    std::optional<TestBench::Recording> recording;
+    try {
+      recording = bench.Record(*engine, 1);
+    } catch (const Failure& failure) {
+      candidates.refusals.push_back(Concat(engine->name(), ": ", failure.what()));
+      continue;
+    }
+    // The first replay also uploads the graph, so it only tells the hopeless apart.
+    double time = bench.Time(*recording);
+    if (time < 2 * best + 200) {
+      bench.Replay(*recording);
+      time = std::min(time, bench.Time(*recording));
+    }
+    best = std::min(best, time);
+    contestants.push_back({std::move(engine), time});
+  }
+  SortByTime(contestants);
+  return contestants;
+}
+
+void RunFinal(std::span<Contestant> contestants, const TestBench& bench) {
+  const double best = contestants.front().microseconds;
+  const size_t close = std::ranges::count_if(
+      contestants, [&](const Contestant& c) { return c.microseconds <= kFinalistMargin * best; });
+  const auto finalists = contestants.first(std::min(close, kMaxFinalists));
+
+  const int repeats = std::clamp(static_cast<int>(kSampleMicroseconds / best) + 1, 1, kMaxRepeats);
+  std::vector<TestBench::Recording> recordings;
+  for (const Contestant& c : finalists) recordings.push_back(bench.Record(*c.engine, repeats));
+  std::vector<std::vector<double>> samples(finalists.size());
+  for (int round = 0; round < kFinalRounds; ++round) {
+    for (size_t i = 0; i < finalists.size(); ++i) {
+      bench.Replay(recordings[i]);
+      samples[i].push_back(bench.Time(recordings[i]));
+    }
+  }
+  for (size_t i = 0; i < finalists.size(); ++i) {
+    std::ranges::sort(samples[i]);
+    finalists[i].microseconds = samples[i][kFinalRounds / 2];
+  }
+  SortByTime(finalists);
+}
+
+[[noreturn]] void ThrowNoEngine(const Policy& policy, const std::vector<std::string>& refusals) {
+  std::string message = Concat("no engine can run it with engine=\"", policy.engine, "\" in ",
+                               policy.workspace_bytes, " bytes of workspace.");
+  if (refusals.empty()) message += " explain() lists the engines that exist for it.";
+  for (const std::string& refusal : refusals) message += Concat("\n  ", refusal);
+  throw Failure(message);
+}
+
+std::optional<TestBench> MakeBench(const Problem& problem, const Candidates& candidates,
+                                   Device& device, CUstream stream, const Allocate& allocate) {
+  int64_t workspace_bytes = 0;
+  for (const auto& engine : candidates.engines) {
+    workspace_bytes = std::max(workspace_bytes, engine->workspace_bytes());
+  }
+  // Memory that XLA has freed may still be in use by work queued on its stream.
+  auto allocate_idle = [&](size_t bytes) {
+    void* memory = allocate(bytes);
+    JCC_CUDA(StreamSynchronize, stream);
+    return memory;
+  };
+  auto bench = TestBench::Make(problem, workspace_bytes, device.tuning_stream.get(), allocate_idle);
+  static std::atomic_flag warned;
+  if (!bench && !warned.test_and_set()) {
+    Warn(Concat("too little free GPU memory to time the engines for the ", Describe(problem),
+                ". Here and wherever else that happens, the first of them runs untimed."));
+  }
+  return bench;
+}
+
+}  // namespace
+
+std::unique_ptr<Plan> Tune(const Request& request, Device& device, CUstream stream,
+                           const Allocate& allocate) {
+  Candidates candidates = cudnn::FindEngines(request, device);
+  if (candidates.engines.empty()) ThrowNoEngine(request.policy, candidates.refusals);
+
+  auto plan = std::make_unique<Plan>();
+  const auto bench = request.policy.autotune
+                         ? MakeBench(request.problem, candidates, device, stream, allocate)
+                         : std::nullopt;
+  if (bench) {
+    std::vector<Contestant> contestants = FirstLook(candidates, *bench);
+    if (contestants.empty()) ThrowNoEngine(request.policy, candidates.refusals);
+    RunFinal(contestants, *bench);
+    for (const auto& [engine, microseconds] : contestants) {
+      plan->trials.push_back({engine->name(), engine->workspace_bytes(), microseconds});
+    }
+    plan->engine = std::move(contestants.front().engine);
+  } else {
+    plan->engine = std::move(candidates.engines.front());
+  }
+  plan->refusals = std::move(candidates.refusals);
+  return plan;
+}
+
+}  // namespace jcc
