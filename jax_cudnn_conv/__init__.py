@@ -1,0 +1,32 @@
+"""Fast convolutions for JAX on NVIDIA GPUs.
+
+The Flax layers are in `jax_cudnn_conv.linen` and `jax_cudnn_conv.nnx`.
+"""
+
+from ._explain import explain
+from ._functions import (
+    cudnn_conv1d,
+    cudnn_conv2d,
+    cudnn_conv3d,
+    cudnn_conv_transpose1d,
+    cudnn_conv_transpose2d,
+    cudnn_conv_transpose3d,
+)
+from ._lax_api import conv_general_dilated, conv_transpose
+from ._options import options, set_options
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "conv_general_dilated",
+    "conv_transpose",
+    "cudnn_conv1d",
+    "cudnn_conv2d",
+    "cudnn_conv3d",
+    "cudnn_conv_transpose1d",
+    "cudnn_conv_transpose2d",
+    "cudnn_conv_transpose3d",
+    "explain",
+    "options",
+    "set_options",
+]

@@ -1,0 +1,82 @@
+"""A pass as a call of the native handler. ffi/attributes.h reads what this module writes."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ._library import TARGET, native
+from ._options import Options
+from ._problem import ROLES, Pass, Problem, Role, Shape
+
+_VERSION = 1
+_KIB, _MIB = 1 << 10, 1 << 20
+
+
+def _native_shape(problem: Problem, role: Role) -> Shape:
+    """The handler takes the kernel with its output channels first, as cuDNN's fast engines do."""
+    shape = problem.shape(role)
+    return (shape[-1], *shape[:-1]) if role == "w" else shape
+
+
+def _is_exact(problem: Problem, dtype: np.dtype) -> bool:
+    return dtype == np.float32 and not problem.allows_tf32
+
+
+def _workspace_bytes(pass_: Pass, problem: Problem, dtype: np.dtype) -> int:
+    """Scratch memory for a pass, by a rule, so that the program does not depend on any GPU."""
+    x, w, y = (math.prod(problem.shape(role)) for role in ROLES)
+    # Engines that split their sums keep partial results, which weight gradients depend on most.
+    ceiling = max((32 if pass_ is Pass.WGRAD else 16) * _MIB, 8 * w)
+    size = min(4 * (x + y) + 64 * w + 256 * _KIB, ceiling)
+    # cuDNN copies the activations to pad their channels to whole vectors, and to make them
+    # channels-first for its engines without tensor cores.
+    channels = (problem.in_channels, problem.out_channels)
+    ragged = any(count * dtype.itemsize % 16 for count in channels)
+    if ragged or _is_exact(problem, dtype) or dtype == np.float64:
+        copies = sum(n // c * (c + -c % 8) for n, c in zip((x, y), channels, strict=True))
+        size += min(copies * dtype.itemsize, 256 * _MIB)
+    return size
+
+
+def attributes(pass_: Pass, problem: Problem, dtype: np.dtype, options: Options) -> dict[str, Any]:
+    named_pass, slash, _ = options.engine.partition("/")
+    workspace = _workspace_bytes(pass_, problem, dtype)
+    if options.workspace_limit is not None:
+        workspace = min(workspace, int(options.workspace_limit))
+    return {
+        "version": _VERSION,
+        "pass": str(pass_),
+        "dtype": dtype.name,
+        **{role: _native_shape(problem, role) for role in ROLES},
+        "strides": problem.along("stride"),
+        "dilation": problem.along("dilation"),
+        "pad_low": problem.along("low"),
+        "pad_high": problem.along("high"),
+        "exact": int(_is_exact(problem, dtype)),
+        "autotune": int(options.autotune),
+        "engine": "auto" if slash and named_pass != str(pass_) else options.engine,
+        "workspace_bytes": workspace,
+    }
+
+
+def run(pass_: Pass, problem: Problem, a: jax.Array, b: jax.Array, options: Options) -> jax.Array:
+    """Runs a problem that is not empty and has no negative padding."""
+    native()
+    values = attributes(pass_, problem, a.dtype, options)
+    # Plain transposes, which XLA can fuse with a cast of the kernel or cancel against others.
+    operands = [
+        jnp.moveaxis(array, -1, 0) if role == "w" else array
+        for role, array in zip(pass_.operands, (a, b), strict=True)
+    ]
+    results = (
+        jax.ShapeDtypeStruct(_native_shape(problem, pass_.result), a.dtype),
+        jax.ShapeDtypeStruct((values["workspace_bytes"],), np.uint8),
+    )
+    encoded = {
+        k: v if isinstance(v, str) else np.asarray(v, np.int64)[()] for k, v in values.items()
+    }
+    result, _ = jax.ffi.ffi_call(TARGET, results)(*operands, **encoded)
+    return jnp.moveaxis(result, 0, -1) if pass_ is Pass.WGRAD else result

@@ -1,0 +1,139 @@
+"""`explain`: how each convolution of a function runs."""
+
+import dataclasses
+import operator
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
+
+from . import _custom_call
+from ._jax_private import dce_jaxpr
+from ._library import is_cuda, native
+from ._primitives import PRIMITIVES
+from ._route import Route, choose_route, native_form
+from ._sharding import splits_work
+
+_PASSES = {primitive: pass_ for pass_, primitive in PRIMITIVES.items()}
+
+
+class Candidate(NamedTuple):
+    engine: str
+    microseconds: float
+    workspace_bytes: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Convolution:
+    """One pass. The fields from `engine` on are set where the route is "native"."""
+
+    pass_: str  # "fprop", "dgrad", "wgrad", or "lax" for a direct call of lax's convolution
+    shapes: str
+    dtype: str
+    route: str  # "native", "xla" or "zeros"
+    reason: str = ""  # why the route is not "native"
+    engine: str | None = None
+    workspace_bytes: int = 0  # what the program reserves
+    candidates: tuple[Candidate, ...] = ()  # those that were timed, fastest first
+    refusals: tuple[str, ...] = ()  # engines that were left out, each with its reason
+    launches: int = 0  # by the handler, in this process; replays of a CUDA graph bypass it
+
+    def __str__(self) -> str:
+        lines = [f"{self.pass_:5}  {self.dtype} {self.shapes}"]
+        if self.engine is None:
+            return f"{lines[0]}\n       route {self.route}: {self.reason}"
+        lines.append(
+            f"       route {self.route}: {self.engine}, "
+            f"workspace {_format_bytes(self.workspace_bytes)}"
+            f"{'' if self.candidates else ', not timed'}"
+        )
+        lines += [
+            f"       {time:10.1f} us  {_format_bytes(workspace):>9}  {engine}"
+            for engine, time, workspace in self.candidates
+        ]
+        return "\n".join(lines)
+
+
+class Explanation(tuple[Convolution, ...]):
+    """The convolutions in program order. Prints as a table."""
+
+    def __repr__(self) -> str:
+        return "\n".join(map(str, self)) or "no convolutions"
+
+
+def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
+    """Tells how each convolution in `fn(*args, **kwargs)` runs, under the current options.
+
+    `fn` is traced but not run, so `jax.ShapeDtypeStruct`s will do as arguments. On a GPU, a pass
+    that has not been tuned yet is tuned now.
+
+    Example:
+      >>> x, w = jnp.ones((2, 8, 8, 16)), jnp.ones((3, 3, 16, 32))
+      >>> report = explain(jax.grad(lambda w: cudnn_conv2d(x, w).sum()), w)
+      >>> [conv.pass_ for conv in report]
+      ['wgrad']
+    """
+    jaxpr = jax.make_jaxpr(fn)(*args, **kwargs).jaxpr
+    live, _ = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
+    device = _device_of((args, kwargs))
+    return Explanation(_describe(equation, device) for equation in _convolutions(live))
+
+
+def _format_bytes(count: int) -> str:
+    return f"{count / 2**20:.1f} MiB" if count >= 2**20 else f"{count / 2**10:.1f} KiB"
+
+
+def _device_of(arguments: Any) -> Any:
+    """Where jit would run: with its committed arguments, else on the default device."""
+    for leaf in jax.tree.leaves(arguments):
+        if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer) and leaf.committed:
+            return min(leaf.sharding.addressable_devices, key=operator.attrgetter("id"))
+    default = jax.config.jax_default_device
+    return default if isinstance(default, jax.Device) else jax.local_devices(backend=default)[0]
+
+
+def _convolutions(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    for equation in jaxpr.eqns:
+        if equation.primitive in _PASSES or equation.primitive is lax.conv_general_dilated_p:
+            yield equation
+        for inner in jaxprs_in_params(equation.params):
+            yield from _convolutions(inner)
+
+
+def _describe(equation: JaxprEqn, device: Any) -> Convolution:
+    avals: list[Any] = [variable.aval for variable in equation.invars]
+    a, b = avals
+    if equation.primitive not in _PASSES:
+        shapes = f"lhs{a.shape} rhs{b.shape}"
+        return Convolution("lax", shapes, a.dtype.name, "xla", "the function calls lax directly")
+
+    pass_, params = _PASSES[equation.primitive], equation.params
+    problem = params["problem"]
+    if is_cuda(device):
+        partitioned = any(splits_work(v.sharding.mesh, v.sharding.mesh.manual_axes) for v in avals)
+        route = choose_route(problem, a.dtype, params["dtype"], partitioned)
+    else:
+        route = Route("xla", f"the device is {device.device_kind}, not an NVIDIA GPU")
+    described = partial(Convolution, str(pass_), str(problem), a.dtype.name, route.name)
+    if route.name != "native":
+        return described(route.reason)
+
+    form = native_form(problem, a.dtype, params["dtype"])
+    attributes = _custom_call.attributes(pass_, form.problem, form.dtype, params["options"])
+    look_up = partial(native().plan_report, device.local_hardware_id, attributes)
+    if (plan := look_up()) is None:
+        with jax.set_mesh(None), jax.default_device(device):
+            operands = (jnp.zeros(aval.shape, aval.dtype) for aval in avals)
+            equation.primitive.bind(*operands, **params).block_until_ready()
+        plan = look_up()
+    return described(
+        engine=plan["engine"],
+        workspace_bytes=attributes["workspace_bytes"],
+        candidates=tuple(Candidate(*trial) for trial in plan["trials"]),
+        refusals=tuple(plan["refusals"]),
+        launches=plan["launches"],
+    )

@@ -1,0 +1,99 @@
+"""The primitives fprop, dgrad and wgrad.
+
+They are the three derivatives of one trilinear form (see `_problem`), so each one's tangents and
+transposes are again these three. That gives forward mode, reverse mode and every higher order.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from . import _lowering
+from ._batching import Fold
+from ._jax_private import align_varying_axes, apply_primitive
+from ._options import Options, current_options
+from ._problem import Pass, Problem, Role
+from ._sharding import reshard_like, result_sharding
+
+PRIMITIVES = {pass_: Primitive(f"cudnn_conv_{pass_}") for pass_ in Pass}
+
+
+def bind(
+    pass_: Pass,
+    problem: Problem,
+    dtype: np.dtype,
+    options: Options | None = None,
+    **tensors: jax.Array,
+) -> jax.Array:
+    """Computes one of x, w and y, in `dtype`, from the other two, which are given by name."""
+    # Under shard_map this marks a replicated operand as varying. The mark's transpose is the psum
+    # that its gradient needs.
+    a, b = align_varying_axes(*(tensors[role] for role in pass_.operands))
+    return PRIMITIVES[pass_].bind(
+        a, b, problem=problem, dtype=np.dtype(dtype), options=options or current_options()
+    )
+
+
+def _abstract_eval(
+    pass_: Pass, a: Any, b: Any, *, problem: Problem, dtype: np.dtype, options: Options
+) -> Any:
+    expected = tuple(problem.shape(role) for role in pass_.operands)
+    if (a.shape, b.shape) != expected or a.dtype != b.dtype:
+        raise TypeError(f"{pass_} takes operands of one dtype and shapes {expected}, got {a}, {b}.")
+    shape = problem.shape(pass_.result)
+    sharding = result_sharding(pass_, a, b, shape)
+    return a.update(shape=shape, dtype=dtype, weak_type=False, sharding=sharding)
+
+
+# The cotangent stands in for the result, and the pass that computes the unknown operand runs.
+def _transpose(
+    pass_: Pass,
+    unknown: Role,
+    cotangent: jax.Array,
+    *operands: Any,
+    problem: Problem,
+    dtype: np.dtype,
+    options: Options,
+) -> jax.Array:
+    tensors: dict[str, Any] = dict(zip(pass_.operands, operands, strict=True))
+    aval = tensors.pop(unknown).aval
+    tensors = {role: jax.lax.convert_element_type(t, dtype) for role, t in tensors.items()}
+    tensors[pass_.result] = cotangent
+    gradient = bind(Pass(unknown), problem, dtype, options, **tensors)
+    return reshard_like(jax.lax.convert_element_type(gradient, aval.dtype), aval)
+
+
+def _batch(
+    pass_: Pass,
+    operands: Sequence[jax.Array],
+    axes: Sequence[int | None],
+    *,
+    problem: Problem,
+    dtype: np.dtype,
+    options: Options,
+) -> tuple[jax.Array, int]:
+    tensors: dict[str, jax.Array] = dict(zip(pass_.operands, operands, strict=True))
+    mapped = {r: axis for r, axis in zip(pass_.operands, axes, strict=True) if axis is not None}
+    (size,) = {tensors[role].shape[axis] for role, axis in mapped.items()}
+    fold = Fold(problem, {*mapped, pass_.result}, size)
+    for role, axis in mapped.items():
+        tensors[role] = fold.merge(role, tensors[role], axis)
+    return fold.split(pass_.result, bind(pass_, fold.problem, dtype, options, **tensors))
+
+
+def _register(pass_: Pass, primitive: Primitive) -> None:
+    primitive.def_impl(partial(apply_primitive, primitive))
+    primitive.def_abstract_eval(partial(_abstract_eval, pass_))
+    ad.defbilinear(primitive, *(partial(_transpose, pass_, role) for role in pass_.operands))
+    batching.primitive_batchers[primitive] = partial(_batch, pass_)
+    mlir.register_lowering(primitive, partial(_lowering.lower_with_lax, pass_))
+    mlir.register_lowering(primitive, partial(_lowering.lower_for_cuda, pass_), platform="cuda")
+
+
+for _pass, _primitive in PRIMITIVES.items():
+    _register(_pass, _primitive)

@@ -1,0 +1,111 @@
+"""The normal form of a convolution, which every entry point is reduced to.
+
+With x as (batch, spatial..., channels), w as (spatial..., in, out) and y like x, a problem stands
+for the trilinear form
+
+    sum of  x[n, p * stride + r * dilation - low, c] * w[r, c, k] * y[n, p, k]
+
+within each group, where x is zero outside its bounds. A pass is its derivative by one of the three
+tensors, computed from the other two.
+"""
+
+import dataclasses
+import enum
+from typing import Any, Literal
+
+from jax import core, lax
+
+Role = Literal["x", "w", "y"]
+Shape = tuple[int, ...]
+ROLES: tuple[Role, ...] = ("x", "w", "y")
+
+
+class Pass(enum.Enum):
+    """A pass, by the tensor that it computes."""
+
+    FPROP = "y"
+    DGRAD = "x"
+    WGRAD = "w"
+
+    @property
+    def result(self) -> Role:
+        return self.value
+
+    @property
+    def operands(self) -> tuple[Role, ...]:
+        return tuple(role for role in ROLES if role != self.result)
+
+    def __str__(self) -> str:
+        return self.name.lower()
+
+
+def extent(window: int, dilation: int) -> int:
+    """How many positions a dilated window spans."""
+    return (window - 1) * dilation + 1 if window != 0 else 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Axis:
+    """One spatial axis: the sizes of x, w and y along it, and how they line up."""
+
+    size: int
+    window: int
+    out: int
+    stride: int
+    dilation: int
+    low: int
+
+    @property
+    def least_high(self) -> int:
+        """How far the last window reaches past x; negative if it stops short."""
+        reach = (self.out - 1) * self.stride + extent(self.window, self.dilation)
+        return reach - self.low - self.size
+
+    @property
+    def high(self) -> int:
+        """Of the high paddings that give `out`, the one nearest to even padding."""
+        least = self.least_high
+        return core.min_dim(core.max_dim(self.low, least), least + self.stride - 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    batch: int
+    groups: int
+    in_channels: int  # of one group
+    out_channels: int  # of one group
+    axes: tuple[Axis, ...]
+    precision: Any  # in lax's canonical form
+
+    def shape(self, role: Role) -> Shape:
+        if role == "x":
+            return (self.batch, *self.along("size"), self.groups * self.in_channels)
+        if role == "w":
+            return (*self.along("window"), self.in_channels, self.groups * self.out_channels)
+        return (self.batch, *self.along("out"), self.groups * self.out_channels)
+
+    def along(self, field: str) -> Shape:
+        """One field of every axis."""
+        return tuple(getattr(axis, field) for axis in self.axes)
+
+    @property
+    def rank(self) -> int:
+        return len(self.axes)
+
+    @property
+    def is_empty(self) -> bool:
+        return any(0 in self.shape(role) for role in ROLES)
+
+    @property
+    def allows_tf32(self) -> bool:
+        return isinstance(self.precision, tuple) and lax.Precision.HIGHEST not in self.precision
+
+    def __str__(self) -> str:
+        parts = [f"{role}{self.shape(role)}" for role in ROLES]
+        parts += [
+            f"{f}={self.along(f)}" for f in ("stride", "dilation") if set(self.along(f)) - {1}
+        ]
+        parts.append(f"low padding={self.along('low')}")
+        if self.groups != 1:
+            parts.append(f"groups={self.groups}")
+        return " ".join(parts)

@@ -1,0 +1,63 @@
+"""Decides, by rule alone, how a pass runs on CUDA."""
+
+import dataclasses
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ._problem import ROLES, Axis, Problem
+
+_NATIVE_DTYPES = ("float16", "bfloat16", "float32", "float64")
+
+
+@dataclasses.dataclass(frozen=True)
+class Route:
+    """Who computes the pass: our handler, XLA's convolution, or nobody because it is all zeros."""
+
+    name: Literal["native", "xla", "zeros"]
+    reason: str = ""
+
+
+@dataclasses.dataclass(frozen=True)
+class NativeForm:
+    """A problem as the handler takes it: in one dtype, and without negative padding."""
+
+    problem: Problem
+    dtype: np.dtype
+    cut: tuple[tuple[int, int], ...]  # What comes off each end of x's spatial axes.
+
+
+def _trim(axis: Axis) -> tuple[Axis, tuple[int, int]]:
+    start = max(-axis.low, 0)
+    axis = dataclasses.replace(axis, size=axis.size - start, low=axis.low + start)
+    end = max(-axis.high, 0)
+    return dataclasses.replace(axis, size=max(axis.size - end, 0)), (start, end)
+
+
+def native_form(problem: Problem, operand_dtype: np.dtype, result_dtype: np.dtype) -> NativeForm:
+    axes, cut = zip(*map(_trim, problem.axes), strict=True)
+    with jax.numpy_dtype_promotion("standard"):
+        dtype = jnp.promote_types(operand_dtype, result_dtype)
+    return NativeForm(dataclasses.replace(problem, axes=axes), np.dtype(dtype), cut)
+
+
+def choose_route(
+    problem: Problem, operand_dtype: np.dtype, result_dtype: np.dtype, partitioned: bool
+) -> Route:
+    """`partitioned` says that XLA will split the program over several devices."""
+    if problem.is_empty:
+        return Route("zeros", "a tensor is empty")
+    for dtype in (operand_dtype, result_dtype):
+        if dtype.name not in _NATIVE_DTYPES:
+            return Route("xla", f"cuDNN has no {dtype.name} convolution")
+    if not 1 <= problem.rank <= 3:
+        return Route("xla", f"cuDNN takes 1 to 3 spatial axes, not {problem.rank}")
+    if any(jax.export.is_symbolic_dim(size) for role in ROLES for size in problem.shape(role)):
+        return Route("xla", "a size is symbolic")
+    if partitioned:
+        return Route("xla", "the program is split over several devices outside shard_map")
+    if native_form(problem, operand_dtype, result_dtype).problem.is_empty:
+        return Route("zeros", "the windows cover nothing but padding")
+    return Route("native")

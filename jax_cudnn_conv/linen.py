@@ -1,0 +1,62 @@
+"""`flax.linen` layers that stand in for Flax's own, and load their checkpoints.
+
+The classes keep Flax's names, because a name is part of the parameters' path and initial values.
+"""
+
+from typing import Any
+
+import jax
+from flax import linen
+
+from . import _layers
+from ._epilogue import Activation
+
+__all__ = ["Conv", "ConvTranspose"]
+
+
+def _operands(layer: Any, inputs: jax.Array, kernel_channels: tuple[int, ...]) -> Any:
+    """Declares the parameters in Flax's order, which their initial values depend on."""
+    shape = (*_layers.window_of(layer), *kernel_channels)
+    kernel = layer.param("kernel", layer.kernel_init, shape, layer.param_dtype)
+    bias = None
+    if layer.use_bias:
+        bias = layer.param("bias", layer.bias_init, (layer.features,), layer.param_dtype)
+    return layer.promote_dtype(inputs, _layers.masked(layer, kernel), bias, dtype=layer.dtype)
+
+
+class Conv(linen.Conv):
+    """`flax.linen.Conv`, computing `activation(conv(inputs) + bias + residual)`.
+
+    Attributes:
+      activation: A name or a function, as in `cudnn_conv2d`.
+
+    Example:
+      >>> layer, x = Conv(32, (3, 3), activation="relu"), jnp.ones((2, 8, 8, 32))
+      >>> layer.apply(layer.init(jax.random.key(0), x), x, residual=x).shape
+      (2, 8, 8, 32)
+    """
+
+    activation: Activation = None
+
+    @linen.compact
+    def __call__(self, inputs: jax.Array, *, residual: jax.Array | None = None) -> jax.Array:
+        if self.conv_general_dilated or self.conv_general_dilated_cls:
+            # The user's own convolution, a quantised one say, runs as it would in Flax.
+            return _layers.finish(self, super().__call__(inputs), None, residual)
+        _layers.check_input(self, inputs)
+        channels = (inputs.shape[-1] // self.feature_group_count, self.features)
+        x, kernel, bias = _operands(self, inputs, channels)
+        return _layers.finish(self, _layers.convolve(self, x, kernel), bias, residual)
+
+
+class ConvTranspose(linen.ConvTranspose):
+    """`flax.linen.ConvTranspose`, with the `activation` and `residual` of `Conv`."""
+
+    activation: Activation = None
+
+    @linen.compact
+    def __call__(self, inputs: jax.Array, *, residual: jax.Array | None = None) -> jax.Array:
+        _layers.check_input(self, inputs)
+        channels = (inputs.shape[-1], self.features)
+        x, kernel, bias = _operands(self, inputs, channels[:: -1 if self.transpose_kernel else 1])
+        return _layers.finish(self, _layers.convolve_transposed(self, x, kernel), bias, residual)

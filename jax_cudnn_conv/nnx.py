@@ -1,0 +1,58 @@
+"""`flax.nnx` layers that stand in for Flax's own, and load their checkpoints."""
+
+from typing import Any
+
+import jax
+from flax import nnx
+from jax import lax
+
+from . import _layers
+from ._epilogue import Activation
+
+__all__ = ["Conv", "ConvTranspose"]
+
+
+def _operands(layer: Any, inputs: jax.Array) -> Any:
+    _layers.check_input(layer, inputs, layer.in_features)
+    kernel = _layers.masked(layer, layer.kernel[...])
+    bias = None if layer.bias is None else layer.bias[...]
+    return layer.promote_dtype((inputs, kernel, bias), dtype=layer.dtype)
+
+
+class Conv(nnx.Conv):
+    """`flax.nnx.Conv`, computing `activation(conv(inputs) + bias + residual)`.
+
+    Args:
+      activation: A name or a function, as in `cudnn_conv2d`. The other arguments are Flax's.
+
+    Example:
+      >>> layer = Conv(32, 32, (3, 3), activation="relu", rngs=nnx.Rngs(0))
+      >>> x = jnp.ones((2, 8, 8, 32))
+      >>> layer(x, residual=x).shape
+      (2, 8, 8, 32)
+    """
+
+    def __init__(self, *args: Any, activation: Activation = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.activation = activation
+
+    def __call__(
+        self, inputs: jax.Array, out_sharding: Any = None, *, residual: jax.Array | None = None
+    ) -> jax.Array:
+        if self.conv_general_dilated is not lax.conv_general_dilated:
+            # The user's own convolution, a quantised one say, runs as it would in Flax.
+            return _layers.finish(self, super().__call__(inputs, out_sharding), None, residual)
+        x, kernel, bias = _operands(self, inputs)
+        return _layers.finish(self, _layers.convolve(self, x, kernel, out_sharding), bias, residual)
+
+
+class ConvTranspose(nnx.ConvTranspose):
+    """`flax.nnx.ConvTranspose`, with the `activation` and `residual` of `Conv`."""
+
+    def __init__(self, *args: Any, activation: Activation = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.activation = activation
+
+    def __call__(self, inputs: jax.Array, *, residual: jax.Array | None = None) -> jax.Array:
+        x, kernel, bias = _operands(self, inputs)
+        return _layers.finish(self, _layers.convolve_transposed(self, x, kernel), bias, residual)

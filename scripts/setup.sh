@@ -1,0 +1,28 @@
+#!/usr/bin/env bash
+# Installs this checkout, editable, into a virtual environment, with the extras named in $1.
+# Adds JAX's CUDA packages if there is an NVIDIA driver. Source it to stay in the environment.
+#
+#   VENV    where the environment is, or is to be made (default: .venv)
+#   PYTHON  the interpreter to make it with (default: python3)
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+venv=${VENV:-.venv}
+[ -x "$venv/bin/python" ] || "${PYTHON:-python3}" -m venv "$venv"
+source "$venv/bin/activate"
+
+extras=${1:-flax}
+if driver=$(nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null); then
+  # CUDA 13 needs driver 580.
+  if [ "${driver%%.*}" -ge 580 ]; then extras+=,cuda13; else extras+=,cuda12; fi
+fi
+
+# Building takes a minute, so it is skipped while nothing that goes into it has changed.
+stamp=$VIRTUAL_ENV/.jax_cudnn_conv-$extras
+state=$({ pwd; find ffi CMakeLists.txt pyproject.toml -type f | sort | xargs cat; } | cksum)
+if [ "$(cat "$stamp" 2>/dev/null)" != "$state" ]; then
+  echo "Installing jax_cudnn_conv[$extras] into $venv. The first time takes a few minutes."
+  rm -f "$VIRTUAL_ENV"/.jax_cudnn_conv-*
+  python -m pip install --quiet --editable ".[$extras]"
+  echo "$state" > "$stamp"
+fi

@@ -1,0 +1,38 @@
+import os
+
+# Test workers share one GPU, and the sharding tests need several devices on any machine.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+
+import jax
+import numpy as np
+import pytest
+
+from .support import on_gpu
+
+jax.config.update("jax_numpy_rank_promotion", "raise")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--require-gpu", action="store_true", help="fail, rather than skip, tests that need a GPU"
+    )
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not on_gpu():
+        if item.config.getoption("--require-gpu"):
+            pytest.fail("--require-gpu was given, but JAX sees no GPU", pytrace=False)
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture
+def exact():
+    """Turns TF32 off, so that float32 results can be held to a tight tolerance."""
+    with jax.default_matmul_precision("highest"):
+        yield

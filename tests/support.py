@@ -1,0 +1,115 @@
+"""Random data, tolerances, and proof of which route ran."""
+
+import contextlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jax_cudnn_conv as jcc
+
+from .reference import Conv
+
+# Allowed error of any one element, as a share of its own size plus the tensor's typical size. For
+# 16-bit types that is two units in the last place.
+TOLERANCE = {"float64": 1e-12, "float32": 2e-5, "tf32": 4e-3, "float16": 2e-3, "bfloat16": 1.6e-2}
+
+
+def on_gpu():
+    return jax.default_backend() == "gpu"
+
+
+def on_cpu():
+    """For references that use lax, so that they share no kernel with what they check."""
+    return jax.default_device(jax.devices("cpu")[0])
+
+
+def normal(rng, shape, dtype="float32"):
+    return rng.standard_normal(shape).astype(jnp.dtype(dtype))
+
+
+def assert_close(actual, expected, tolerance=None):
+    """Compares two pytrees. The tolerance follows `actual`'s dtype unless it is named."""
+    for got, want in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        assert got.shape == want.shape
+        bound = TOLERANCE[tolerance or got.dtype.name]
+        got, want = np.asarray(got, np.float64), np.asarray(want, np.float64)
+        typical = np.sqrt(np.mean(want[want != 0] ** 2)) if want.any() else 0.0
+        np.testing.assert_allclose(got, want, rtol=bound, atol=bound * typical, equal_nan=False)
+
+
+def run(fn, *args):
+    """Runs `fn` under jit. On a GPU, proves that the handler launched each of its convolutions."""
+    if not on_gpu():
+        return jax.jit(fn)(*args)
+    with jcc.options(fallback="error"):
+        before = jcc.explain(fn, *args)
+        result = jax.block_until_ready(jax.jit(lambda *a: fn(*a))(*args))
+        after = jcc.explain(fn, *args)
+    assert before
+    for old, new in zip(before, after, strict=True):
+        assert new.route == "zeros" or new.launches > old.launches, new
+    return result
+
+
+def three_passes(conv):
+    """From f(x, w) to (x, w, dy) -> (y, dx, dw)."""
+
+    def passes(x, w, dy):
+        y, pullback = jax.vjp(conv, x, w)
+        return y, *pullback(dy)
+
+    return passes
+
+
+def drop_in(case, **kwargs):
+    spatial = "DHW"[3 - case.rank :]
+    layout = (f"N{spatial}C", f"{spatial}IO", f"N{spatial}C")
+    return lambda x, w: jcc.conv_general_dilated(
+        x, w, case.strides, case.padding, case.spread, case.dilation, layout, case.groups, **kwargs
+    )
+
+
+def tensors(rng, case, dtype="float32"):
+    return tuple(normal(rng, shape, dtype) for shape in (case.x, case.w, case.y))
+
+
+def check_passes(rng, case, dtype="float32", conv=None):
+    """Checks all three passes. The dtype "tf32" is float32 at the default precision."""
+    real = "float32" if dtype == "tf32" else dtype
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(jax.enable_x64(dtype == "float64"))
+        stack.enter_context(jax.default_matmul_precision("highest" if dtype == "float32" else None))
+        data = tensors(rng, case, real)
+        results = run(three_passes(conv or drop_in(case)), *data)
+    assert {result.dtype.name for result in results} == {real}
+    assert_close(results, case.passes(*data), dtype)
+
+
+def random_case(rng, rank=None):
+    """Any geometry that lax takes, small enough to check quickly."""
+    rank = rank or int(rng.integers(1, 4))
+
+    def pick(*values):
+        return tuple(int(value) for value in rng.choice(values, rank))
+
+    while True:
+        groups = int(rng.choice([1, 1, 1, 2, 3, 8]))
+        inputs, outputs = (int(n) for n in rng.choice([1, 2, 3, 4, 8, 16, 24], 2))
+        sizes = tuple(int(n) for n in rng.choice(np.arange(1, 14), rank, replace=False))
+        ends = (-2, -1, 0, 0, 0, 1, 1, 1, 2, 3, 6)
+        case = Conv(
+            x=(int(rng.integers(1, 4)), *sizes, groups * inputs),
+            w=(*pick(1, 2, 3, 3, 4, 5), inputs, groups * outputs),
+            strides=pick(1, 1, 2, 2, 3, 5),
+            padding=tuple(zip(pick(*ends), pick(*ends), strict=True)),
+            dilation=pick(1, 1, 1, 2, 3),
+            spread=pick(1, 2, 2, 3) if rng.random() < 0.25 else None,
+            groups=groups,
+        )
+        if all(case.y):
+            return case
+
+
+def lower_for_cuda(fn, *args):
+    return jax.jit(fn).trace(*args).lower(lowering_platforms=("cuda",)).as_text()

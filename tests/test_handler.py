@@ -1,0 +1,145 @@
+"""Tuning, caching, graph capture and failure, on the GPU."""
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jax_cudnn_conv as jcc
+
+from .reference import Conv
+from .support import assert_close, check_passes, drop_in, normal, run, tensors, three_passes
+
+pytestmark = pytest.mark.gpu
+
+CASE = Conv((4, 14, 18, 32), (3, 3, 32, 64), (2, 1), ((0, 1), (1, 1)))
+conv = drop_in(CASE)
+
+
+def test_the_fastest_timed_engine_runs_and_is_tuned_once(rng):
+    data = tensors(rng, CASE, "bfloat16")
+    report = jcc.explain(three_passes(conv), *data)
+    for entry in report:
+        assert len(entry.candidates) > 1
+        assert entry.engine == entry.candidates[0].engine
+        assert all(
+            c.microseconds > 0 and c.workspace_bytes <= entry.workspace_bytes
+            for c in entry.candidates
+        )
+        assert f"{entry.candidates[-1].microseconds:.1f} us" in str(report)
+    run(three_passes(conv), *data)
+    again = jcc.explain(three_passes(conv), *data)
+    assert [entry.candidates for entry in again] == [entry.candidates for entry in report]
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_every_candidate_can_be_named_and_is_right(rng, dtype):
+    x, w, dy = data = tensors(rng, CASE, dtype)
+    passes = three_passes(drop_in(CASE, precision="highest"))
+    expected = CASE.passes(x, w, dy)
+    for index in range(3):
+
+        def one_pass(*data, index=index):
+            return passes(*data)[index]
+
+        (entry,) = jcc.explain(one_pass, *data)
+        for candidate in entry.candidates:
+            with jcc.options(engine=candidate.engine):
+                assert_close(run(one_pass, *data), expected[index])
+                assert jcc.explain(one_pass, *data)[0].engine == candidate.engine
+
+
+def test_without_autotuning_nothing_is_timed(rng):
+    with jcc.options(autotune=False):
+        check_passes(rng, CASE, "float16")
+        (entry,) = jcc.explain(conv, *tensors(rng, CASE, "float16")[:2])
+    assert entry.engine
+    assert not entry.candidates
+
+
+def test_no_workspace_at_all(rng):
+    with jcc.options(workspace_limit=0):
+        check_passes(rng, CASE, "float16")
+
+
+def test_a_failure_names_the_problem_and_leaves_the_process_usable(rng):
+    x, w, _ = tensors(rng, CASE, "float16")
+    message = r"fprop of float16 x\(4, 14, 18, 32\).*no engine can run it.*fprop/eng9999"
+    with jcc.options(engine="fprop/eng9999"), pytest.raises(Exception, match=message):
+        conv(x, w).block_until_ready()
+    assert_close(run(conv, x, w), CASE.forward(x, w))
+
+
+def test_a_chain_replays_as_a_cuda_graph(rng):
+    case = Conv((2, 6, 10, 16), (3, 3, 16, 16), padding=((1, 1), (1, 1)))
+    x, kernels = normal(rng, case.x), [normal(rng, case.w) / 12 for _ in range(40)]
+
+    @jax.jit
+    def chain(x, kernels):
+        for w in kernels:
+            x = jcc.cudnn_conv2d(x, w, precision="highest")
+        return x
+
+    def launches_after(calls, inputs=jax.device_put((x, kernels))):  # noqa: B008
+        for _ in range(calls):
+            chain(*inputs).block_until_ready()
+        return jcc.explain(chain, *inputs)[0].launches
+
+    # XLA calls the handler again only to capture it for buffers at new addresses.
+    warm = launches_after(5)
+    assert warm >= 40
+    assert launches_after(50) - warm < 5 * 40
+
+    x = expected = normal(rng, case.x)
+    for w in kernels:
+        expected = case.forward(expected, w)
+    assert_close(chain(x, kernels), expected)
+
+
+def test_threads_tune_and_run_at_once(rng):
+    case = Conv((3, 10, 13, 24), (3, 3, 24, 40))
+    inputs = [tensors(rng, case, "float16") for _ in range(8)]
+    passes = jax.jit(three_passes(drop_in(case)))
+    with ThreadPoolExecutor(8) as pool:
+        results = list(pool.map(lambda data: [passes(*data) for _ in range(20)][-1], inputs))
+    for data, result in zip(inputs, results, strict=True):
+        assert_close(result, case.passes(*data))
+
+
+def test_shard_map_on_the_gpu(rng):
+    mesh = jax.make_mesh((1,), ("data",), devices=jax.devices()[:1])
+    batch, whole = jax.P("data"), jax.P()
+    mapped = jax.shard_map(
+        three_passes(conv), in_specs=(batch, whole, batch), out_specs=(batch, batch, whole)
+    )
+    data = tensors(rng, CASE, "float16")
+    with jax.set_mesh(mesh):
+        placed = [jax.device_put(a, s) for a, s in zip(data, (batch, whole, batch), strict=True)]
+        assert_close(run(mapped, *placed), CASE.passes(*data))
+
+
+def test_a_program_from_the_compilation_cache_runs(tmp_path):
+    script = """
+import jax, numpy as np
+from jax_cudnn_conv import cudnn_conv1d
+jax.monitoring.register_event_listener(lambda event, **_: print(event))
+print(np.asarray(jax.jit(cudnn_conv1d)(np.ones((1, 5, 8), "f"), np.ones((3, 8, 8), "f")))[0, 1, 0])
+"""
+    environment = os.environ | {
+        "JAX_COMPILATION_CACHE_DIR": str(tmp_path),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+    for _ in range(2):
+        output = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
+        assert output.split()[-1] == "24.0"
+    assert "cache_hits" in output
+
+
+def test_complex_numbers_run_through_xla_and_explain_says_so():
+    x, w = jnp.full((1, 4, 5, 2), 1j), jnp.full((3, 3, 2, 2), 2j)
+    assert jcc.cudnn_conv2d(x, w)[0, 1, 1, 0] == -36
+    assert "no complex64 convolution" in jcc.explain(jcc.cudnn_conv2d, x, w)[0].reason

@@ -1,0 +1,144 @@
+"""What a program for CUDA contains. None of this needs a GPU."""
+
+import re
+import subprocess
+import sys
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_cudnn_conv as jcc
+from jax_cudnn_conv import _library, _lowering, _native
+from jax_cudnn_conv._primitives import PRIMITIVES
+
+from .reference import Conv
+from .support import (
+    assert_close,
+    drop_in,
+    lower_for_cuda,
+    on_cpu,
+    random_case,
+    tensors,
+    three_passes,
+)
+
+CASE = Conv((2, 12, 10, 16), (3, 3, 16, 24), (2, 2), ((0, 1), (0, 1)))
+
+
+def calls(fn, *args):
+    return [line for line in lower_for_cuda(fn, *args).splitlines() if "@jax_cudnn_conv(" in line]
+
+
+def workspace(case, rng):
+    (call,) = calls(drop_in(case), *tensors(rng, case, "bfloat16")[:2])
+    return int(re.search(r"tensor<(\d+)xui8>", call)[1])
+
+
+@pytest.mark.parametrize("spread", [(1, 1), (2, 2)])
+def test_each_pass_is_one_call_without_a_padded_copy(rng, spread):
+    case = Conv(
+        CASE.x, CASE.w, CASE.strides if spread == (1, 1) else None, CASE.padding, None, spread
+    )
+    program = lower_for_cuda(three_passes(drop_in(case)), *tensors(rng, case))
+    assert sorted(re.findall(r'pass = "(\w+)"', program)) == ["dgrad", "fprop", "wgrad"]
+    assert "stablehlo.convolution" not in program
+    assert "stablehlo.pad" not in program
+
+
+@pytest.mark.parametrize(
+    ("argument", "default", "exact"),
+    [
+        (None, None, 0),
+        ("high", None, 0),
+        ("highest", None, 1),
+        (("default", "highest"), None, 1),
+        (None, "float32", 1),
+        ("default", "highest", 0),
+    ],
+)
+def test_precision_reaches_every_pass(rng, argument, default, exact):
+    with jax.default_matmul_precision(default):
+        lines = calls(three_passes(drop_in(CASE, precision=argument)), *tensors(rng, CASE))
+    assert [f"exact = {exact} :" in line for line in lines] == [True] * 3
+
+
+def test_workspace_follows_the_problem_and_the_limit(rng):
+    large = Conv((16, 64, 80, 64), (3, 3, 64, 64))
+    assert workspace(Conv((1, 4, 5, 8), (1, 1, 8, 8)), rng) < 2**20 < workspace(large, rng)
+    with jcc.options(workspace_limit=1000):
+        assert workspace(large, rng) == 1000
+
+
+def test_fallback_is_an_error_on_request_and_only_for_cuda():
+    x, w = jnp.ones((1, 4, 5, 2), jnp.int32), jnp.ones((3, 3, 2, 2), jnp.int32)
+    assert "stablehlo.convolution" in lower_for_cuda(jcc.cudnn_conv2d, x, w)
+    with jcc.options(fallback="error"):
+        with pytest.raises(RuntimeError, match=r"fprop of x\(1, 4, 5, 2\).*no int32 convolution"):
+            lower_for_cuda(jcc.cudnn_conv2d, x, w)
+        with on_cpu():
+            assert jcc.cudnn_conv2d(np.asarray(x), np.asarray(w))[0, 1, 1, 0] == 18
+
+
+def test_symbolic_batch_goes_through_xla():
+    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 6, 7, 4"), jnp.float32)
+    w = jax.ShapeDtypeStruct((3, 3, 4, 8), jnp.float32)
+    exported = jax.export.export(jax.jit(jcc.cudnn_conv2d), platforms=["cuda"])(x, w)
+    assert "stablehlo.convolution" in exported.mlir_module()
+
+
+def test_a_library_that_fails_to_load_is_reported_on_cuda_only():
+    script = """
+import importlib.machinery as m, numpy as np, jax
+load = m.ExtensionFileLoader.create_module
+def fail(self, spec):
+    if spec.name == "jax_cudnn_conv._native":
+        raise ImportError("version GLIBCXX_9 not found")
+    return load(self, spec)
+m.ExtensionFileLoader.create_module = fail
+jax.config.update("jax_platforms", "cpu")
+from jax_cudnn_conv import cudnn_conv1d
+x, w = np.ones((1, 5, 2), "f"), np.ones((3, 2, 2), "f")
+print(cudnn_conv1d(x, w)[0, 1, 0])
+jax.jit(cudnn_conv1d).trace(x, w).lower(lowering_platforms=("cuda",))
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert result.stdout.strip() == "6.0"
+    assert "native library failed to load: version GLIBCXX_9 not found" in result.stderr
+
+
+def stand_in_for_the_handler(target, results, first, second, **attributes):
+    """Has the native module check the attributes, then does what they say with the reference."""
+    assert target == _library.TARGET
+    values = {name: np.asarray(value).tolist() for name, value in attributes.items()}
+    _native.plan_report(0, values)
+    unknown = {"fprop": "y", "dgrad": "x", "wgrad": "w"}[values["pass"]]
+    arrays = dict(zip("xwy".replace(unknown, ""), (first, second), strict=True))
+    arrays[unknown] = np.zeros(results[0].shape)
+    assert all(list(arrays[role].shape) == values[role] for role in "xwy")
+    x, w, y = arrays["x"], np.moveaxis(arrays["w"], 0, -1), arrays["y"]
+    padding = tuple(zip(values["pad_low"], values["pad_high"], strict=True))
+    groups = x.shape[-1] // w.shape[-2]
+    case = Conv(x.shape, w.shape, values["strides"], padding, values["dilation"], groups=groups)
+    y, dx, dw = case.passes(x, w, y)
+    return {"y": y, "x": dx, "w": np.moveaxis(dw, -1, 0)}[unknown].astype(results[0].dtype), None
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_what_surrounds_the_call_keeps_the_result(monkeypatch, seed):
+    monkeypatch.setattr(jax.ffi, "ffi_call", lambda *a: partial(stand_in_for_the_handler, *a))
+    for pass_, primitive in PRIMITIVES.items():
+
+        def impl(a, b, *, problem, pass_=pass_, **params):
+            if _lowering.choose_route(problem, a.dtype, a.dtype, False).name == "zeros":
+                return jnp.zeros(problem.shape(pass_.result))
+            return jnp.asarray(_lowering.run_native(pass_, problem, a, b, **params))
+
+        monkeypatch.setattr(primitive, "impl", impl)
+    rng = np.random.default_rng(seed)
+    case = random_case(rng)
+    data = tensors(rng, case)
+    with on_cpu():
+        assert_close(three_passes(drop_in(case))(*data), case.passes(*data))
