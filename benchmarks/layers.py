@@ -1,0 +1,122 @@
+"""Times and checks single layers: this library, XLA and PyTorch, all three passes."""
+
+import argparse
+import functools
+import json
+import os
+import statistics
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import jax_cudnn_conv
+
+from . import reference
+from .contenders import CONTENDERS, with_even_padding
+from .timing import gpu_time
+from .workload import WORKLOADS, Layer, load_layers
+
+# The test suite's bounds. float32 runs as TF32.
+_TOLERANCE = {"bfloat16": 1.6e-2, "float16": 2e-3, "float32": 4e-3}
+
+Row = dict[str, Any]
+
+
+@functools.lru_cache(maxsize=1)
+def _data(layer: Layer) -> tuple[reference.Tensors, reference.Tensors]:
+    tensors = reference.random_tensors(layer)
+    expected = reference.three_passes(layer, tensors)
+    torch.cuda.synchronize()
+    return tensors, expected
+
+
+def _measure(contender: str, layer: Layer) -> Row:
+    if contender == "PyTorch":
+        layer = with_even_padding(layer)
+    tensors, expected = _data(layer)
+    result: Row = {"us": [], "errors": [], "kernels": []}
+    for pass_, wanted in zip(CONTENDERS[contender](layer, tensors), expected, strict=True):
+        output, microseconds, kernels = gpu_time(pass_.call)
+        result["us"].append(microseconds)
+        result["errors"].append(reference.error(pass_.convert(output), wanted))
+        result["kernels"].append(kernels)
+    result["right"] = max(result["errors"]) <= _TOLERANCE[layer.dtype]
+    return result
+
+
+def _speedup(row: Row, peer: str) -> float:
+    return sum(row[peer]["us"]) / sum(row["ours"]["us"])
+
+
+def _print_cells(*cells: str) -> None:
+    print("|", " | ".join(cells), "|", flush=True)
+
+
+def _print_row(row: Row, peers: list[str]) -> None:
+    def times(result: Row) -> str:
+        text = " / ".join(f"{us:.0f}" for us in result["us"])
+        return text if result["right"] else f"{text} (error {max(result['errors']):.1e})"
+
+    _print_cells(
+        row["name"],
+        f"{row['floor']:.0f}",
+        *(times(row[name]) for name in ("ours", *peers)),
+        *(f"{_speedup(row, peer):.2f}" for peer in peers),
+    )
+
+
+def _print_summary(rows: list[Row], peers: list[str]) -> None:
+    print()
+    _print_cells("Geometric mean", "Ours / floor", *(f"{peer} / ours" for peer in peers))
+    _print_cells(*["---"] * (2 + len(peers)))
+    for family in (*dict.fromkeys(row["family"] for row in rows), "all"):
+        members = [row for row in rows if family in (row["family"], "all")]
+        ratios = [[sum(row["ours"]["us"]) / (3 * row["floor"]) for row in members]]
+        ratios += [[_speedup(row, peer) for row in members] for peer in peers]
+        _print_cells(family, *(f"{statistics.geometric_mean(r):.2f}" for r in ratios))
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.layers", description=__doc__)
+    add = parser.add_argument
+    add("patterns", nargs="*", help="families, layer names or globs (default: every layer)")
+    add("--peers", nargs="*", choices=["XLA", "PyTorch"], default=["XLA", "PyTorch"])
+    add("--workloads", type=Path, default=WORKLOADS, help="a file of layers")
+    add("--json", type=Path, help="also write every time, error and kernel name here")
+    add("--bandwidth", type=float, default=3.0, help="TB/s, for the floor (default: an H100's)")
+    add("--teraflops", type=float, default=798.0, help="in 16 bits, likewise")
+    return parser
+
+
+def main() -> int:
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the GPU.
+    parser = _parser()
+    args = parser.parse_args()
+    try:
+        layers = load_layers(args.workloads, args.patterns)
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
+    if not torch.cuda.is_available():
+        parser.error("this benchmark needs an NVIDIA GPU and a CUDA build of PyTorch")
+    jax_cudnn_conv.set_options(fallback="error")
+
+    peers = args.peers
+    print(f"{torch.cuda.get_device_name()}; us for forward / input gradient / weight gradient\n")
+    _print_cells("Layer", "Floor", "Ours", *peers, *(f"{peer} / ours" for peer in peers))
+    _print_cells(*["---"] * (3 + 2 * len(peers)))
+    rows = []
+    for layer in layers:
+        floor = layer.floor(args.bandwidth, args.teraflops)
+        row: Row = {"name": layer.name, "family": layer.family, "floor": floor}
+        rows.append(row | {name: _measure(name, layer) for name in ("ours", *peers)})
+        _print_row(rows[-1], peers)
+        if args.json:
+            args.json.write_text(json.dumps(rows))
+    _print_summary(rows, peers)
+    return 0 if all(row["ours"]["right"] for row in rows) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

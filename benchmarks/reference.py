@@ -1,0 +1,48 @@
+"""Random operands, and the three passes from their definition in float64, without cuDNN."""
+
+import itertools
+
+import torch
+
+from .workload import Layer
+
+Tensors = tuple[torch.Tensor, ...]
+
+
+def random_tensors(layer: Layer) -> Tensors:
+    """x, w and the cotangent of y."""
+    torch.manual_seed(0)
+    dtype = getattr(torch, layer.dtype)
+    return tuple(torch.randn(s, dtype=dtype, device="cuda") for s in (layer.x, layer.w, layer.y))
+
+
+def three_passes(layer: Layer, tensors: Tensors) -> Tensors:
+    x, w, dy = (tensor.double().unflatten(-1, (layer.groups, -1)) for tensor in tensors)
+    spans = [(n - 1) * s + 1 for n, s in zip(layer.x[1:-1], layer.input_dilation, strict=True)]
+    sizes = [span + sum(pads) for span, pads in zip(spans, layer.padding, strict=True)]
+    real = (
+        slice(None),
+        *(
+            slice(low, low + span, step)
+            for (low, _), span, step in zip(layer.padding, spans, layer.input_dilation, strict=True)
+        ),
+    )
+    padded = x.new_zeros((layer.x[0], *sizes, *x.shape[-2:]))
+    padded[real] = x
+    y, dx, dw = torch.zeros_like(dy), torch.zeros_like(padded), torch.zeros_like(w)
+    for tap in itertools.product(*map(range, layer.w[:-2])):
+        axes = zip(tap, layer.kernel_dilation, layer.y[1:-1], layer.strides, strict=True)
+        seen = (slice(None), *(slice(r * d, r * d + (n - 1) * s + 1, s) for r, d, n, s in axes))
+        y += torch.einsum("...gc,cgk->...gk", padded[seen], w[tap])
+        dx[seen] += torch.einsum("...gk,cgk->...gc", dy, w[tap])
+        if layer.w[-2] == 1:  # As a matrix product this would be one very long row.
+            dw[tap][0] = (padded[seen] * dy).flatten(0, -3).sum(0)
+        else:
+            dw[tap] = torch.einsum("ngc,ngk->cgk", padded[seen].flatten(0, -3), dy.flatten(0, -3))
+    return y.flatten(-2), dx[real].flatten(-2), dw.flatten(-2)
+
+
+def error(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    """The largest error of any element, as a share of its own size plus the typical size."""
+    scale = expected.abs() + expected.square().mean().sqrt()
+    return float(((actual.double() - expected).abs() / scale).nan_to_num(torch.inf).max())

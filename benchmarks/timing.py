@@ -1,0 +1,43 @@
+"""One clock for JAX and PyTorch: how long a call keeps the GPU busy, by CUPTI's records."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import torch
+
+_SAMPLES = 9
+_ATTEMPTS = 3
+
+
+def _busy_times(events: Sequence[Any]) -> list[tuple[str, float]]:
+    """Counts overlaps once. XLA launches kernels early, which then wait for the one before."""
+    times, covered = [], 0.0
+    for event in events:
+        start, end = event.time_range.start, event.time_range.end
+        times.append((event.name, max(end - max(start, covered), 0.0)))
+        covered = max(covered, end)
+    return times
+
+
+def gpu_time(call: Callable[[], Any]) -> tuple[Any, float, list[tuple[str, float]]]:
+    """The call's result, its median microseconds, and that sample's kernels, copies and fills."""
+
+    def run() -> Any:
+        result = jax.block_until_ready(call())
+        torch.cuda.synchronize()
+        return result
+
+    result = run()
+    for _ in range(_ATTEMPTS):  # CUPTI now and then loses a record.
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            for _ in range(_SAMPLES):
+                run()
+        events = [e for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
+        events.sort(key=lambda event: event.time_range.start)
+        count, rest = divmod(len(events), _SAMPLES)
+        if count and not rest:
+            samples = [_busy_times(events[i : i + count]) for i in range(0, len(events), count)]
+            timed = sorted((sum(time for _, time in sample), sample) for sample in samples)
+            return result, *timed[_SAMPLES // 2]
+    raise RuntimeError(f"the profiler saw {len(events)} GPU events in {_SAMPLES} equal calls")
