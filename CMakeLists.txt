@@ -33,6 +33,7 @@ nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOMINSIZE
   ffi/plan_cache.cc
   ffi/request.cc
   ffi/shared_library.cc
+  ffi/spot_check.cc
   ffi/test_bench.cc
   ffi/tuner.cc)
 target_include_directories(_native PRIVATE ffi)

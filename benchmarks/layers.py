@@ -1,11 +1,11 @@
 """Times and checks single layers: this library, XLA and PyTorch, all three passes."""
 
 import argparse
-import functools
 import json
 import os
 import statistics
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
@@ -24,26 +24,27 @@ _TOLERANCE = {"bfloat16": 1.6e-2, "float16": 2e-3, "float32": 4e-3}
 Row = dict[str, Any]
 
 
-@functools.lru_cache(maxsize=1)
-def _data(layer: Layer) -> tuple[reference.Tensors, reference.Tensors]:
-    tensors = reference.random_tensors(layer)
-    expected = reference.three_passes(layer, tensors)
+def _measure(layer: Layer, contenders: list[str]) -> Row:
+    variants = {c: with_even_padding(layer) if c == "PyTorch" else layer for c in contenders}
+    tensors = {variant: reference.random_tensors(variant) for variant in set(variants.values())}
+    expected = {variant: reference.three_passes(variant, t) for variant, t in tensors.items()}
     torch.cuda.synchronize()
-    return tensors, expected
+    passes = {name: CONTENDERS[name](v, tensors[v]) for name, v in variants.items()}
 
-
-def _measure(contender: str, layer: Layer) -> Row:
-    if contender == "PyTorch":
-        layer = with_even_padding(layer)
-    tensors, expected = _data(layer)
-    result: Row = {"us": [], "errors": [], "kernels": []}
-    for pass_, wanted in zip(CONTENDERS[contender](layer, tensors), expected, strict=True):
-        output, microseconds, kernels = gpu_time(pass_.call)
-        result["us"].append(microseconds)
-        result["errors"].append(reference.error(pass_.convert(output), wanted))
-        result["kernels"].append(kernels)
-    result["right"] = max(result["errors"]) <= _TOLERANCE[layer.dtype]
-    return result
+    results: Row = {}
+    for name, variant in variants.items():
+        outputs = (pass_.convert(pass_.call()) for pass_ in passes[name])
+        errors = list(map(reference.error, outputs, expected[variant]))
+        right = max(errors) <= _TOLERANCE[layer.dtype]
+        results[name] = {"errors": errors, "right": right, "us": [], "kernels": []}
+    # Everyone has tuned by now, which leaves the clock throttled for a moment.
+    time.sleep(0.3)
+    for index in range(3):
+        for name in contenders:
+            microseconds, kernels = gpu_time(passes[name][index].call)
+            results[name]["us"].append(microseconds)
+            results[name]["kernels"].append(kernels)
+    return results
 
 
 def _speedup(row: Row, peer: str) -> float:
@@ -110,7 +111,7 @@ def main() -> int:
     for layer in layers:
         floor = layer.floor(args.bandwidth, args.teraflops)
         row: Row = {"name": layer.name, "family": layer.family, "floor": floor}
-        rows.append(row | {name: _measure(name, layer) for name in ("ours", *peers)})
+        rows.append(row | _measure(layer, ["ours", *peers]))
         _print_row(rows[-1], peers)
         if args.json:
             args.json.write_text(json.dumps(rows))

@@ -20,17 +20,17 @@ def _busy_times(events: Sequence[Any]) -> list[tuple[str, float]]:
     return times
 
 
-def gpu_time(call: Callable[[], Any]) -> tuple[Any, float, list[tuple[str, float]]]:
-    """The call's result, its median microseconds, and that sample's kernels, copies and fills."""
+def gpu_time(call: Callable[[], Any]) -> tuple[float, list[tuple[str, float]]]:
+    """A warmed-up call's median microseconds, and that sample's kernels, copies and fills."""
 
-    def run() -> Any:
-        result = jax.block_until_ready(call())
+    def run() -> None:
+        jax.block_until_ready(call())
         torch.cuda.synchronize()
-        return result
 
-    result = run()
+    run()
+    activities = [torch.profiler.ProfilerActivity.CUDA]
     for _ in range(_ATTEMPTS):  # CUPTI now and then loses a record.
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        with torch.profiler.profile(activities=activities, acc_events=True) as profile:
             for _ in range(_SAMPLES):
                 run()
         events = [e for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
@@ -39,5 +39,5 @@ def gpu_time(call: Callable[[], Any]) -> tuple[Any, float, list[tuple[str, float
         if count and not rest:
             samples = [_busy_times(events[i : i + count]) for i in range(0, len(events), count)]
             timed = sorted((sum(time for _, time in sample), sample) for sample in samples)
-            return result, *timed[_SAMPLES // 2]
+            return timed[_SAMPLES // 2]
     raise RuntimeError(f"the profiler saw {len(events)} GPU events in {_SAMPLES} equal calls")

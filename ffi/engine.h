@@ -3,6 +3,7 @@
 
 #include <cuda.h>
 
+#include <array>
 #include <cstdint>
 #include <memory>
 #include <string>
@@ -10,11 +11,9 @@
 
 namespace jcc {
 
-// Device pointers. The pass decides which of x, w and y is written.
+// Device pointers. The pass decides which tensor is written.
 struct Buffers {
-  void* x;
-  void* w;
-  void* y;
+  std::array<void*, 3> tensors;  // By `Tensor`: x, w and y.
   void* workspace;
 };
 

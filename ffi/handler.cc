@@ -79,27 +79,26 @@ ffi::Error Guarded(const CallSite* site, Stage stage) noexcept {
   }
 }
 
-void* Pointer(const ffi::AnyBuffer& buffer, const Problem& p, const Sizes& shape, char name) {
-  constexpr ffi::DataType kTypes[] = {ffi::F16, ffi::BF16, ffi::F32, ffi::F64};
-  if (buffer.element_type() != kTypes[static_cast<int>(p.dtype)] ||
-      !std::ranges::equal(buffer.dimensions(), shape)) {
-    throw InvalidArgument(Concat("the buffer for ", name, " has another shape or dtype"));
-  }
-  return buffer.untyped_data();
-}
-
-// The operands are x, w and y in that order, less the one that is the result.
 Buffers Bind(const Request& request, const ffi::AnyBuffer& first, const ffi::AnyBuffer& second,
              const ffi::AnyBuffer& result, const ffi::AnyBuffer& workspace) {
-  const Problem& p = request.problem;
   if (static_cast<int64_t>(workspace.size_bytes()) < request.policy.workspace_bytes) {
     throw InvalidArgument("the workspace buffer is smaller than its attribute says");
   }
-  const auto& x = p.pass == Pass::kDgrad ? result : first;
-  const auto& w = p.pass == Pass::kWgrad ? result : p.pass == Pass::kFprop ? second : first;
-  const auto& y = p.pass == Pass::kFprop ? result : second;
-  return {Pointer(x, p, p.x, 'x'), Pointer(w, p, p.w, 'w'), Pointer(y, p, p.y, 'y'),
-          workspace.untyped_data()};
+  const Problem& p = request.problem;
+  Buffers buffers{{}, workspace.untyped_data()};
+  auto bind = [&](Tensor tensor, const ffi::AnyBuffer& buffer) {
+    constexpr ffi::DataType kTypes[] = {ffi::F16, ffi::BF16, ffi::F32, ffi::F64};
+    if (buffer.element_type() != kTypes[static_cast<int>(p.dtype)] ||
+        !std::ranges::equal(buffer.dimensions(), p.shape(tensor))) {
+      throw InvalidArgument(
+          Concat("the buffer for ", "xwy"[tensor], " has another shape or dtype"));
+    }
+    buffers.tensors[tensor] = buffer.untyped_data();
+  };
+  bind(p.operands()[0], first);
+  bind(p.operands()[1], second);
+  bind(p.result(), result);
+  return buffers;
 }
 
 ffi::ErrorOr<std::unique_ptr<CallSite>> Instantiate(ffi::Dictionary attributes) {

@@ -3,10 +3,14 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
+#include <utility>
+
 #include "attributes.h"
 #include "cudnn/library.h"
 #include "handler.h"
 #include "plan_cache.h"
+#include "spot_check.h"
 
 namespace jcc {
 namespace {
@@ -43,6 +47,22 @@ nb::object PlanReport(int ordinal, const nb::dict& attributes) {
   return report;
 }
 
+// Runs the tuner's check on a host function from the operands' patterns to the result's bytes.
+bool PassesSpotCheck(const nb::dict& attributes, const nb::callable& compute) {
+  const Problem p = ReadRequest(PythonAttributes{attributes}).problem;
+  auto pattern = [&](int operand) {
+    const std::vector<char> bytes = OperandPattern(p.operands()[operand], p.dtype);
+    return nb::bytes(bytes.data(), bytes.size());
+  };
+  const auto result = nb::cast<nb::bytes>(compute(pattern(0), pattern(1)));
+  if (std::cmp_not_equal(result.size(), p.bytes(p.result()))) {
+    throw InvalidArgument("the result has the wrong size");
+  }
+  return std::ranges::all_of(ChooseSpots(p), [&](const Spot& spot) {
+    return spot.Matches(result.c_str() + spot.index * ByteWidth(p.dtype), p.dtype);
+  });
+}
+
 }  // namespace
 
 NB_MODULE(_native, m) {
@@ -57,6 +77,7 @@ NB_MODULE(_native, m) {
     return Capsules({{"type_id", handler.state_id}, {"type_info", handler.state_info}});
   });
   m.def("plan_report", &PlanReport, "ordinal"_a, "attributes"_a);
+  m.def("passes_spot_check", &PassesSpotCheck, "attributes"_a, "compute"_a);
   m.def("cudnn_version", [] { return cudnn::Api().GetVersion(); });
 }
 

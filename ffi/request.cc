@@ -48,12 +48,14 @@ const char* Name(DType dtype) { return kDTypeNames[static_cast<int>(dtype)]; }
 
 int64_t ByteWidth(DType dtype) { return dtype == DType::kF64 ? 8 : dtype == DType::kF32 ? 4 : 2; }
 
-int64_t Problem::Bytes(const Sizes& shape) const {
-  int64_t bytes = ByteWidth(dtype);
+int64_t Elements(const Sizes& shape) {
+  constexpr int64_t kMaxElements = int64_t{1} << 56;
+  int64_t count = 1;
   for (int64_t size : shape) {
-    Require(!__builtin_mul_overflow(bytes, size, &bytes), "a tensor's size overflows 64 bits");
+    Require(!__builtin_mul_overflow(count, size, &count) && count < kMaxElements,
+            "a tensor is too large");
   }
-  return bytes;
+  return count;
 }
 
 void Request::Validate() const {

@@ -1,6 +1,7 @@
 // What one custom call asks for: a convolution pass, and how to choose its engine.
 #pragma once
 
+#include <array>
 #include <compare>
 #include <cstdint>
 #include <string>
@@ -13,6 +14,7 @@ using Sizes = std::vector<int64_t>;
 
 // A pass computes one of the tensors y, x and w from the other two.
 enum class Pass { kFprop, kDgrad, kWgrad };
+enum Tensor { kX, kW, kY };
 enum class DType { kF16, kBF16, kF32, kF64 };
 
 Pass ParsePass(std::string_view name);
@@ -20,6 +22,7 @@ DType ParseDType(std::string_view name);
 const char* Name(Pass pass);
 const char* Name(DType dtype);
 int64_t ByteWidth(DType dtype);
+int64_t Elements(const Sizes& shape);
 
 // Always described as the forward convolution y = conv(x, w), whichever pass runs.
 struct Problem {
@@ -33,7 +36,12 @@ struct Problem {
 
   int rank() const { return static_cast<int>(strides.size()); }
   int64_t groups() const { return x.back() / w.back(); }
-  int64_t Bytes(const Sizes& shape) const;
+  const Sizes& shape(Tensor tensor) const { return tensor == kX ? x : tensor == kW ? w : y; }
+  int64_t bytes(Tensor tensor) const { return Elements(shape(tensor)) * ByteWidth(dtype); }
+  Tensor result() const { return pass == Pass::kFprop ? kY : pass == Pass::kDgrad ? kX : kW; }
+  std::array<Tensor, 2> operands() const {
+    return {result() == kX ? kW : kX, result() == kY ? kW : kY};
+  }
   auto operator<=>(const Problem&) const = default;
 };
 

@@ -1,34 +1,15 @@
 #include "test_bench.h"
 
 #include <algorithm>
-#include <cstring>
-#include <random>
 #include <vector>
 
 namespace jcc {
 namespace {
 
-// Random values of either sign and a magnitude from 1/4 to 1. Zeros would draw less power than real
-// data, and so favour other engines.
-std::vector<char> OrdinaryValues(DType dtype) {
-  constexpr int kCount = 8192;
-  constexpr int kMantissaBits[] = {10, 7, 23, 52};
-  const int width = ByteWidth(dtype);
-  const int mantissa = kMantissaBits[static_cast<int>(dtype)];
-  const uint64_t sign = uint64_t{1} << (8 * width - 1);
-  const uint64_t bias = (sign >> (mantissa + 1)) - 1;
-  std::mt19937_64 random;
-  std::vector<char> bytes(kCount * width);
-  for (int i = 0; i < kCount; ++i) {
-    const uint64_t bits = ((bias - 2) << mantissa) + (random() >> (63 - mantissa));
-    const uint64_t value = bits | (random() & sign);
-    std::memcpy(&bytes[i * width], &value, width);
-  }
-  return bytes;
-}
+CUdeviceptr Address(void* buffer) { return reinterpret_cast<CUdeviceptr>(buffer); }
 
 void Fill(void* buffer, size_t bytes, const std::vector<char>& pattern, CUstream stream) {
-  const auto base = reinterpret_cast<CUdeviceptr>(buffer);
+  const CUdeviceptr base = Address(buffer);
   size_t filled = std::min(bytes, pattern.size());
   JCC_CUDA(MemcpyHtoDAsync, base, pattern.data(), filled, stream);
   for (; filled < bytes; filled *= 2) {
@@ -41,17 +22,17 @@ void Fill(void* buffer, size_t bytes, const std::vector<char>& pattern, CUstream
 std::optional<TestBench> TestBench::Make(const Problem& p, int64_t workspace_bytes, CUstream stream,
                                          const Allocate& allocate) {
   Buffers buffers{};
-  const std::pair<void**, int64_t> tensors[] = {
-      {&buffers.x, p.Bytes(p.x)}, {&buffers.w, p.Bytes(p.w)}, {&buffers.y, p.Bytes(p.y)}};
-  for (auto [buffer, bytes] : tensors) {
-    if (!(*buffer = allocate(bytes))) return std::nullopt;
+  for (Tensor tensor : {kX, kW, kY}) {
+    if (!(buffers.tensors[tensor] = allocate(p.bytes(tensor)))) return std::nullopt;
   }
   if (workspace_bytes > 0 && !(buffers.workspace = allocate(workspace_bytes))) return std::nullopt;
 
-  TestBench bench(stream, buffers);
-  const std::vector<char> pattern = OrdinaryValues(p.dtype);
-  for (auto [buffer, bytes] : tensors) Fill(*buffer, bytes, pattern, stream);
-  JCC_CUDA(StreamSynchronize, stream);
+  TestBench bench(p, workspace_bytes, stream, buffers);
+  for (Tensor tensor : p.operands()) {
+    const std::vector<char> pattern = OperandPattern(tensor, p.dtype);
+    Fill(buffers.tensors[tensor], p.bytes(tensor), pattern, stream);
+    JCC_CUDA(StreamSynchronize, stream);
+  }
   return bench;
 }
 
@@ -62,6 +43,33 @@ TestBench::Recording TestBench::Record(const Engine& engine, int launches) const
     for (int i = 0; i < launches; ++i) engine.Launch(stream_, buffers_);
   };
   return {cuda::Capture(stream_, enqueue), launches};
+}
+
+void TestBench::Poison() const {
+  const Tensor result = problem_.result();
+  JCC_CUDA(MemsetAsync, Address(buffers_.tensors[result]), 0xff, problem_.bytes(result), stream_);
+  if (buffers_.workspace) {
+    JCC_CUDA(MemsetAsync, Address(buffers_.workspace), 0xff, workspace_bytes_, stream_);
+  }
+}
+
+bool TestBench::ResultIsRight() const {
+  // One copy of a small result is quicker than a copy for each spot.
+  constexpr int64_t kWholeCopyBytes = 1 << 20;
+  const Tensor result = problem_.result();
+  const int64_t width = ByteWidth(problem_.dtype), bytes = problem_.bytes(result);
+  const bool whole = bytes <= kWholeCopyBytes;
+  std::vector<char> host(whole ? bytes : width);
+  auto fetch = [&](int64_t offset) {
+    JCC_CUDA(MemcpyDtoHAsync, host.data(), Address(buffers_.tensors[result]) + offset, host.size(),
+             stream_);
+    JCC_CUDA(StreamSynchronize, stream_);
+  };
+  if (whole) fetch(0);
+  return std::ranges::all_of(spots_, [&](const Spot& spot) {
+    if (!whole) fetch(spot.index * width);
+    return spot.Matches(&host[whole ? spot.index * width : 0], problem_.dtype);
+  });
 }
 
 void TestBench::Replay(const Recording& recording) const {

@@ -1,5 +1,5 @@
-// Times engines on scratch buffers. The call's own buffers will not do: while it initializes, its
-// inputs are not computed yet and its output may share memory with live data.
+// Checks and times engines on scratch buffers. The call's own buffers will not do: while it
+// initializes, its inputs are not computed yet and its output may share memory with live data.
 #pragma once
 
 #include <functional>
@@ -8,6 +8,7 @@
 #include "cuda/driver.h"
 #include "engine.h"
 #include "request.h"
+#include "spot_check.h"
 
 namespace jcc {
 
@@ -31,6 +32,12 @@ class TestBench {
   };
   Recording Record(const Engine& engine, int launches) const;
 
+  // Fills the result and the workspace with NaNs, so that an engine cannot pass the check on what
+  // another has left there.
+  void Poison() const;
+  // Whether the last replay's result is right, at the spots that the host has worked out.
+  bool ResultIsRight() const;
+
   // Enqueues a replay without timing it. Called just before Time, it keeps the GPU busy while the
   // host enqueues the timed one, so that the host's delay is not part of the time.
   void Replay(const Recording& recording) const;
@@ -39,10 +46,15 @@ class TestBench {
   double Time(const Recording& recording) const;
 
  private:
-  TestBench(CUstream stream, const Buffers& buffers) : stream_(stream), buffers_(buffers) {}
+  TestBench(const Problem& problem, int64_t workspace_bytes, CUstream stream,
+            const Buffers& buffers)
+      : problem_(problem), workspace_bytes_(workspace_bytes), stream_(stream), buffers_(buffers) {}
 
+  const Problem& problem_;
+  int64_t workspace_bytes_;
   CUstream stream_;
   Buffers buffers_;
+  std::vector<Spot> spots_ = ChooseSpots(problem_);
   cuda::Event start_ = cuda::MakeEvent();
   cuda::Event stop_ = cuda::MakeEvent();
 };

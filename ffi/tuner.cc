@@ -28,7 +28,10 @@ void SortByTime(std::span<Contestant> contestants) {
   std::ranges::stable_sort(contestants, {}, &Contestant::microseconds);
 }
 
-std::vector<Contestant> FirstLook(Candidates& candidates, const TestBench& bench) {
+// Runs each engine once, and keeps those that can be captured and give the right result. Without
+// autotuning, it stops at the first of them.
+std::vector<Contestant> FirstLook(const Request& request, Candidates& candidates,
+                                  const TestBench& bench) {
   std::vector<Contestant> contestants;
   double best = INFINITY;
   for (auto& engine : candidates.engines) {
@@ -39,14 +42,22 @@ std::vector<Contestant> FirstLook(Candidates& candidates, const TestBench& bench
       candidates.refusals.push_back(Concat(engine->name(), ": ", failure.what()));
       continue;
     }
-    // The first replay also uploads the graph, so it only tells the hopeless apart.
+    bench.Poison();
     double time = bench.Time(*recording);
-    if (time < 2 * best + 200) {
+    if (!bench.ResultIsRight()) {
+      candidates.refusals.push_back(Concat(engine->name(), ": gave a wrong result"));
+      Warn(Concat("dropped the engine ", engine->name(), ", which gave a wrong result for the ",
+                  Describe(request.problem)));
+      continue;
+    }
+    // The first replay also uploads the graph, so it only tells the hopeless apart.
+    if (request.policy.autotune && time < 2 * best + 200) {
       bench.Replay(*recording);
       time = std::min(time, bench.Time(*recording));
     }
     best = std::min(best, time);
     contestants.push_back({std::move(engine), time});
+    if (!request.policy.autotune) break;
   }
   SortByTime(contestants);
   return contestants;
@@ -98,8 +109,9 @@ std::optional<TestBench> MakeBench(const Problem& problem, const Candidates& can
   auto bench = TestBench::Make(problem, workspace_bytes, device.tuning_stream.get(), allocate_idle);
   static std::atomic_flag warned;
   if (!bench && !warned.test_and_set()) {
-    Warn(Concat("too little free GPU memory to time the engines for the ", Describe(problem),
-                ". Here and wherever else that happens, the first of them runs untimed."));
+    Warn(Concat("too little free GPU memory to check and time the engines for the ",
+                Describe(problem),
+                ". Here and wherever else that happens, the first of them runs untried."));
   }
   return bench;
 }
@@ -112,15 +124,14 @@ std::unique_ptr<Plan> Tune(const Request& request, Device& device, CUstream stre
   if (candidates.engines.empty()) ThrowNoEngine(request.policy, candidates.refusals);
 
   auto plan = std::make_unique<Plan>();
-  const auto bench = request.policy.autotune
-                         ? MakeBench(request.problem, candidates, device, stream, allocate)
-                         : std::nullopt;
-  if (bench) {
-    std::vector<Contestant> contestants = FirstLook(candidates, *bench);
+  if (const auto bench = MakeBench(request.problem, candidates, device, stream, allocate)) {
+    std::vector<Contestant> contestants = FirstLook(request, candidates, *bench);
     if (contestants.empty()) ThrowNoEngine(request.policy, candidates.refusals);
-    RunFinal(contestants, *bench);
-    for (const auto& [engine, microseconds] : contestants) {
-      plan->trials.push_back({engine->name(), engine->workspace_bytes(), microseconds});
+    if (request.policy.autotune) {
+      RunFinal(contestants, *bench);
+      for (const auto& [engine, microseconds] : contestants) {
+        plan->trials.push_back({engine->name(), engine->workspace_bytes(), microseconds});
+      }
     }
     plan->engine = std::move(contestants.front().engine);
   } else {

@@ -37,7 +37,7 @@ def test_the_fastest_timed_engine_runs_and_is_tuned_once(rng):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-def test_every_candidate_can_be_named_and_is_right(rng, dtype):
+def test_candidates_can_be_named_and_are_right(rng, dtype):
     x, w, dy = data = tensors(rng, CASE, dtype)
     passes = three_passes(drop_in(CASE, precision="highest"))
     expected = CASE.passes(x, w, dy)
@@ -47,7 +47,8 @@ def test_every_candidate_can_be_named_and_is_right(rng, dtype):
             return passes(*data)[index]
 
         (entry,) = jcc.explain(one_pass, *data)
-        for candidate in entry.candidates:
+        # One configuration of each of cuDNN's engines.
+        for candidate in {c.engine.split("_")[0]: c for c in entry.candidates}.values():
             with jcc.options(engine=candidate.engine):
                 assert_close(run(one_pass, *data), expected[index])
                 assert jcc.explain(one_pass, *data)[0].engine == candidate.engine

@@ -14,6 +14,7 @@ import jax_cudnn_conv as jcc
 from jax_cudnn_conv import _library, _lowering, _native
 from jax_cudnn_conv._primitives import PRIMITIVES
 
+from . import handler_model
 from .reference import Conv
 from .support import (
     assert_close,
@@ -114,16 +115,7 @@ def stand_in_for_the_handler(target, results, first, second, **attributes):
     assert target == _library.TARGET
     values = {name: np.asarray(value).tolist() for name, value in attributes.items()}
     _native.plan_report(0, values)
-    unknown = {"fprop": "y", "dgrad": "x", "wgrad": "w"}[values["pass"]]
-    arrays = dict(zip("xwy".replace(unknown, ""), (first, second), strict=True))
-    arrays[unknown] = np.zeros(results[0].shape)
-    assert all(list(arrays[role].shape) == values[role] for role in "xwy")
-    x, w, y = arrays["x"], np.moveaxis(arrays["w"], 0, -1), arrays["y"]
-    padding = tuple(zip(values["pad_low"], values["pad_high"], strict=True))
-    groups = x.shape[-1] // w.shape[-2]
-    case = Conv(x.shape, w.shape, values["strides"], padding, values["dilation"], groups=groups)
-    y, dx, dw = case.passes(x, w, y)
-    return {"y": y, "x": dx, "w": np.moveaxis(dw, -1, 0)}[unknown].astype(results[0].dtype), None
+    return handler_model.compute(values, first, second), None
 
 
 @pytest.mark.parametrize("seed", range(40))

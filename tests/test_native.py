@@ -3,16 +3,16 @@
 import subprocess
 import sys
 
+import jax.numpy as jnp
+import numpy as np
 import pytest
 
 from jax_cudnn_conv import _native
 
-VALID = {
-    "version": 1, "pass": "fprop", "dtype": "float32",
-    "x": [2, 9, 4], "w": [6, 3, 2], "y": [2, 4, 6],
-    "strides": [2], "dilation": [1], "pad_low": [0], "pad_high": [1],
-    "exact": 0, "autotune": 1, "engine": "auto", "workspace_bytes": 12345,
-}  # fmt: skip
+from .handler_model import attributes_of, compute, operand_roles
+from .reference import Conv
+
+VALID = attributes_of(Conv((2, 9, 4), (3, 2, 6), (2,), ((0, 1),), groups=2), "fprop", "float32")
 
 
 def test_a_valid_request_that_never_ran_has_no_plan():
@@ -37,6 +37,38 @@ def test_a_valid_request_that_never_ran_has_no_plan():
 def test_malformed_requests_are_refused(change, message):
     with pytest.raises(ValueError, match=message):
         _native.plan_report(0, VALID | change)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
+@pytest.mark.parametrize("pass_", ["fprop", "dgrad", "wgrad"])
+@pytest.mark.parametrize(
+    "case",
+    [
+        Conv((3, 40, 64), (4, 64, 80), (3,), ((5, 1),), (2,)),
+        Conv((2, 30, 28, 12), (3, 2, 4, 6), (2, 1), ((1, 0), (1, 2)), (1, 3), groups=3),
+        Conv((2, 5, 6, 7, 2), (3, 2, 1, 1, 4), (1, 2, 3), ((2, 1), (2, 1), (0, 0)), groups=2),
+    ],
+)
+def test_the_tuners_check_tells_right_from_wrong(case, pass_, dtype):
+    attributes = attributes_of(case, pass_, dtype)
+
+    def passes(spoil=lambda result: result, **changes):
+        def engine(*patterns):
+            operands = (
+                np.resize(np.frombuffer(pattern, jnp.dtype(dtype)), attributes[role])
+                for pattern, role in zip(patterns, operand_roles(attributes), strict=True)
+            )
+            return spoil(compute(attributes | changes, *operands)).tobytes()
+
+        return _native.passes_spot_check(attributes, engine)
+
+    def leave_last_unwritten(result):
+        result.flat[-1] = np.nan
+        return result
+
+    assert passes()
+    assert not passes(leave_last_unwritten)
+    assert not passes(pad_low=attributes["pad_high"], pad_high=attributes["pad_low"])
 
 
 def test_xla_accepts_the_handler_and_gets_its_errors_as_statuses():

@@ -30,6 +30,8 @@ struct Driver {
   JCC_SYMBOL(GraphInstantiate, cuGraphInstantiateWithFlags);
   JCC_SYMBOL(GraphLaunch, cuGraphLaunch);
   JCC_SYMBOL(MemcpyDtoDAsync, cuMemcpyDtoDAsync_v2);
+  JCC_SYMBOL(MemcpyDtoHAsync, cuMemcpyDtoHAsync_v2);
+  JCC_SYMBOL(MemsetAsync, cuMemsetD8Async);
   JCC_SYMBOL(MemcpyHtoDAsync, cuMemcpyHtoDAsync_v2);
   JCC_SYMBOL(StreamBeginCapture, cuStreamBeginCapture_v2);
   JCC_SYMBOL(StreamCreate, cuStreamCreate);

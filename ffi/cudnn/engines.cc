@@ -19,10 +19,10 @@ namespace fe = cudnn_frontend;
 
 // On real layers the best of cuDNN's first two dozen is within 2% of the best of all.
 constexpr size_t kMaxEngines = 24;
+// Without timing, the others only stand by in case the first gives a wrong result.
+constexpr size_t kUntimedEngines = 4;
 // After this many engines with tensor cores, one without would only be slow to time.
 constexpr int kEnoughTensorCoreEngines = 6;
-
-enum Uid : int64_t { kX = 1, kW, kY };
 
 void Check(fe::error_t status) {
   if (status.is_bad()) throw Failure(Concat("cuDNN: ", status.get_message()));
@@ -42,7 +42,8 @@ Sizes AtLeast2D(Sizes spatial, int64_t fill) {
 
 // cuDNN lists axes channels-first and infers the layout from the strides. Those are always packed,
 // also on axes of size 1, where any other value makes it guess a wrong layout.
-void SetChannelsLast(fe::graph::Tensor_attributes& tensor, Uid uid, const Sizes& shape) {
+void SetChannelsLast(fe::graph::Tensor_attributes& attributes, const Problem& p, Tensor tensor) {
+  const Sizes& shape = p.shape(tensor);
   Sizes dims = AtLeast2D({shape.begin() + 1, shape.end() - 1}, 1);
   dims.insert(dims.begin(), {shape.front(), shape.back()});
   Sizes strides(dims.size(), 1);
@@ -52,7 +53,7 @@ void SetChannelsLast(fe::graph::Tensor_attributes& tensor, Uid uid, const Sizes&
     step *= dims[axis];
   }
   strides[0] = step;
-  tensor.set_uid(uid).set_dim(dims).set_stride(strides);
+  attributes.set_uid(tensor + 1).set_dim(dims).set_stride(strides);
 }
 
 template <typename Attributes>
@@ -74,29 +75,25 @@ class PassGraph : public fe::graph::Graph {
     // Spares the frontend a device query whose binary layout differs between CUDA 12 and 13.
     set_sm_version(device.compute_capability);
 
-    auto input = [&](Uid uid, const Sizes& shape) {
-      fe::graph::Tensor_attributes attributes;
-      SetChannelsLast(attributes, uid, shape);
+    using namespace fe::graph;
+    auto input = [&](Tensor which) {
+      Tensor_attributes attributes;
+      SetChannelsLast(attributes, p, which);
       return tensor(attributes);
     };
-    auto output = [](auto result, Uid uid, const Sizes& shape) {
-      SetChannelsLast(result->set_output(true), uid, shape);
-    };
-    using namespace fe::graph;
+    std::shared_ptr<Tensor_attributes> result;
     switch (p.pass) {
       case Pass::kFprop:
-        output(conv_fprop(input(kX, p.x), input(kW, p.w), Geometry<Conv_fprop_attributes>(p)), kY,
-               p.y);
+        result = conv_fprop(input(kX), input(kW), Geometry<Conv_fprop_attributes>(p));
         break;
       case Pass::kDgrad:
-        output(conv_dgrad(input(kY, p.y), input(kW, p.w), Geometry<Conv_dgrad_attributes>(p)), kX,
-               p.x);
+        result = conv_dgrad(input(kY), input(kW), Geometry<Conv_dgrad_attributes>(p));
         break;
       case Pass::kWgrad:
-        output(conv_wgrad(input(kY, p.y), input(kX, p.x), Geometry<Conv_wgrad_attributes>(p)), kW,
-               p.w);
+        result = conv_wgrad(input(kY), input(kX), Geometry<Conv_wgrad_attributes>(p));
         break;
     }
+    SetChannelsLast(result->set_output(true), p, p.result());
     Check(validate());
     const auto lease = device.planning_handle.Borrow(device.tuning_stream.get());
     Check(build_operation_graph(lease.handle));
@@ -127,9 +124,10 @@ class PlanEngine : public Engine {
   int64_t workspace_bytes() const override { return workspace_bytes_; }
 
   void Launch(CUstream stream, const Buffers& buffers) const override {
-    void* by_uid[] = {buffers.x, buffers.w, buffers.y};
+    auto by_uid = buffers.tensors;
     const auto lease = device_.launch_handle.Borrow(stream);
-    Check(graph_->execute_plan_at_index(lease.handle, by_uid, 3, buffers.workspace, index_));
+    Check(graph_->execute_plan_at_index(lease.handle, by_uid.data(), by_uid.size(),
+                                        buffers.workspace, index_));
   }
 
  private:
@@ -154,9 +152,8 @@ bool KeepsNumerics(const PassGraph& graph, int64_t index, const Problem& p) {
 // on large dilated layers, for which cuDNN ships kernels of older architectures only.
 bool WorthCompiling(const Problem& p) {
   constexpr double kLargeFlops = 1e10;
-  const double elements = p.Bytes(p.y) / ByteWidth(p.dtype);
-  const double taps = p.Bytes(p.w) / ByteWidth(p.dtype) / p.w.front();
-  return std::ranges::max(p.dilation) > 1 && 2 * elements * taps > kLargeFlops;
+  const double flops = 2.0 * Elements(p.y) * (Elements(p.w) / p.w.front());
+  return std::ranges::max(p.dilation) > 1 && flops > kLargeFlops;
 }
 
 }  // namespace
@@ -173,12 +170,12 @@ Candidates FindEngines(const Request& request, Device& device) {
   Candidates found;
   std::set<std::string> seen;
   int with_tensor_cores = 0;
-  bool may_compile = WorthCompiling(problem);
+  bool may_compile = policy.autotune && WorthCompiling(problem);
   for (int64_t i = 0; i < graph->get_execution_plan_count(); ++i) {
     const bool compiles = graph->Has(i, fe::BehaviorNote_t::RUNTIME_COMPILATION);
     const bool tensor_cores = graph->Has(i, fe::NumericalNote_t::TENSOR_CORE);
     if (!found.engines.empty()) {
-      if (by_name || !policy.autotune) break;
+      if (by_name || (!policy.autotune && found.engines.size() >= kUntimedEngines)) break;
       if (compiles ? !may_compile : found.engines.size() >= kMaxEngines) continue;
       if (!tensor_cores && with_tensor_cores >= kEnoughTensorCoreEngines) continue;
     }

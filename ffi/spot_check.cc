@@ -1,0 +1,173 @@
+#include "spot_check.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cmath>
+#include <cstring>
+#include <random>
+#include <span>
+
+namespace jcc {
+namespace {
+
+// Distinct primes, so that no shift by whole rows or channels maps the operands onto themselves.
+constexpr std::array<int64_t, 3> kPeriods = {8191, 8179, 8171};
+constexpr size_t kMaxSpots = 48;
+constexpr size_t kMinSpots = 3;
+constexpr int64_t kTermBudget = 4'000'000;  // An element of a weight gradient is a very long sum.
+
+// Of either sign and a magnitude from 1/4 to 1, and exact in every dtype.
+const std::vector<float>& Values(Tensor tensor) {
+  static const auto values = [] {
+    std::mt19937 random;
+    std::array<std::vector<float>, 3> all;
+    for (size_t t = 0; t < all.size(); ++t) {
+      for (int64_t i = 0; i < kPeriods[t]; ++i) {
+        const float magnitude = (64 + random() % 192) / 256.0f;
+        all[t].push_back(random() % 2 ? magnitude : -magnitude);
+      }
+    }
+    return all;
+  }();
+  return values[tensor];
+}
+
+uint64_t Encode(float value, DType dtype) {
+  const auto bits = std::bit_cast<uint32_t>(value);
+  if (dtype == DType::kF64) return std::bit_cast<uint64_t>(static_cast<double>(value));
+  if (dtype == DType::kF32) return bits;
+  if (dtype == DType::kBF16) return bits >> 16;
+  return (bits >> 16 & 0x8000) | (((bits & 0x7fffffff) >> 13) - ((127 - 15) << 10));
+}
+
+double Decode(uint64_t bits, DType dtype) {
+  if (dtype == DType::kF64) return std::bit_cast<double>(bits);
+  if (dtype == DType::kF32) return std::bit_cast<float>(static_cast<uint32_t>(bits));
+  if (dtype == DType::kBF16) return std::bit_cast<float>(static_cast<uint32_t>(bits << 16));
+  const int exponent = bits >> 10 & 31, mantissa = bits & 1023;
+  if (exponent == 31) return NAN;
+  const double magnitude = std::ldexp(mantissa + (exponent ? 1024 : 0), std::max(exponent, 1) - 25);
+  return bits & 0x8000 ? -magnitude : magnitude;
+}
+
+// A product w * x that belongs to an element of y is a choice of one link along the batch, one
+// along each spatial axis and one among the channels. A link adds to the flat index of x, w and y.
+using Link = std::array<int64_t, 3>;
+using Links = std::vector<Link>;
+
+// The links of the products that make up the result's element at `at`.
+std::vector<Links> LinksOf(const Problem& p, const Sizes& at) {
+  const Tensor result = p.result();
+  const int last = p.rank() + 1;
+  auto step = [&](Tensor tensor, int axis) {
+    const Sizes& shape = p.shape(tensor);
+    return Elements({shape.begin() + axis + 1, shape.end()});
+  };
+  // Every position along an axis of `tensor`, or the one that is fixed because it is the result.
+  auto positions = [&](Tensor tensor, int axis) {
+    return tensor == result ? std::pair{at[axis], at[axis] + 1}
+                            : std::pair{int64_t{0}, p.shape(tensor)[axis]};
+  };
+  std::vector<Links> all(last + 1);
+
+  for (auto [n, end] = positions(result == kX ? kX : kY, 0); n < end; ++n) {
+    all[0].push_back({n * step(kX, 0), 0, n * step(kY, 0)});
+  }
+  for (int axis = 1; axis < last; ++axis) {
+    const Link steps = {step(kX, axis), step(kW, axis), step(kY, axis)};
+    const int64_t stride = p.strides[axis - 1];
+    for (auto [tap, taps] = positions(kW, axis); tap < taps; ++tap) {
+      const int64_t shift = tap * p.dilation[axis - 1] - p.pad_low[axis - 1];
+      auto [out, end] = positions(kY, axis);
+      if (result == kX) {
+        if (at[axis] < shift || (at[axis] - shift) % stride) continue;
+        out = (at[axis] - shift) / stride;
+        end = std::min(end, out + 1);
+      }
+      for (; out < end; ++out) {
+        const int64_t in = out * stride + shift;
+        if (in < 0 || in >= p.x[axis]) continue;
+        all[axis].push_back({in * steps[kX], tap * steps[kW], out * steps[kY]});
+      }
+    }
+  }
+  const int64_t inputs = p.w.back(), outputs = p.y.back() / p.groups(), filter = step(kW, 0);
+  if (result == kX) {
+    for (int64_t j = 0, k = at[last] / inputs * outputs; j < outputs; ++j, ++k) {
+      all[last].push_back({at[last], k * filter + at[last] % inputs, k});
+    }
+  } else {
+    const int64_t k = at[result == kW ? 0 : last];
+    for (auto [c, end] = positions(kW, last); c < end; ++c) {
+      all[last].push_back({k / outputs * inputs + c, k * filter + c, k});
+    }
+  }
+  return all;
+}
+
+struct Sum {
+  const std::vector<float>&first, &second;
+  const std::array<Tensor, 2> operands;
+  double total = 0, squares = 0;
+  int64_t terms = 0;
+
+  void Add(std::span<const Links> axes, int64_t i, int64_t j) {
+    for (const Link& link : axes.front()) {
+      const int64_t a = i + link[operands[0]], b = j + link[operands[1]];
+      if (axes.size() > 1) {
+        Add(axes.subspan(1), a, b);
+        continue;
+      }
+      const double term = first[a % first.size()] * second[b % second.size()];
+      total += term;
+      squares += term * term;
+      ++terms;
+    }
+  }
+};
+
+}  // namespace
+
+std::vector<char> OperandPattern(Tensor tensor, DType dtype) {
+  const size_t width = ByteWidth(dtype);
+  std::vector<char> bytes(kPeriods[tensor] * width);
+  for (int64_t i = 0; i < kPeriods[tensor]; ++i) {
+    const uint64_t bits = Encode(Values(tensor)[i], dtype);
+    std::memcpy(&bytes[i * width], &bits, width);
+  }
+  return bytes;
+}
+
+bool Spot::Matches(const void* element, DType dtype) const {
+  uint64_t bits = 0;
+  std::memcpy(&bits, element, ByteWidth(dtype));
+  return std::abs(Decode(bits, dtype) - expected) <= tolerance;
+}
+
+std::vector<Spot> ChooseSpots(const Problem& p) {
+  std::mt19937_64 random;
+  std::vector<Spot> spots;
+  int64_t terms = 0;
+  while (spots.size() < kMinSpots || (spots.size() < kMaxSpots && terms < kTermBudget)) {
+    // The first spot is the first element, and the second the last. Others mix ends and middles.
+    Sizes at;
+    int64_t index = 0;
+    for (int64_t size : p.shape(p.result())) {
+      const size_t kind = spots.size() < 2 ? spots.size() : random() % 4;
+      at.push_back(kind == 0 ? 0 : kind == 1 ? size - 1 : random() % size);
+      index = index * size + at.back();
+    }
+    std::vector<Links> axes = LinksOf(p, at);
+    std::ranges::sort(axes, {}, &Links::size);  // The longest loop goes innermost.
+    const auto operands = p.operands();
+    Sum sum{Values(operands[0]), Values(operands[1]), operands};
+    sum.Add(axes, 0, 0);
+    terms += sum.terms;
+    const double tolerance = (std::abs(sum.total) + std::sqrt(sum.squares)) / 64;
+    spots.push_back({index, sum.total, tolerance});
+  }
+  return spots;
+}
+
+}  // namespace jcc

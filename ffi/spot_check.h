@@ -1,0 +1,27 @@
+// Known operands for a pass, and a sample of its result worked out on the host. Some of cuDNN's
+// engines accept a problem and then compute something else; this is how the tuner finds them out.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "request.h"
+
+namespace jcc {
+
+// The bytes that, repeated, fill the tensor x, w or y. The values are random, as zeros would hide
+// errors and draw less power than real data.
+std::vector<char> OperandPattern(Tensor tensor, DType dtype);
+
+struct Spot {
+  int64_t index;  // Into the flattened result.
+  double expected;
+  double tolerance;  // Wide enough for any rounding. It is there to catch wrong or missing terms.
+
+  bool Matches(const void* element, DType dtype) const;
+};
+
+// Elements of the result for those operands, many of them on its edges.
+std::vector<Spot> ChooseSpots(const Problem& problem);
+
+}  // namespace jcc
