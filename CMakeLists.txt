@@ -8,6 +8,7 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
 
 # Every third-party header comes from a wheel in pyproject.toml's build requirements, so that a
 # system CUDA is neither needed nor picked up.
@@ -23,10 +24,27 @@ wheel_include_dir(CUDA_INCLUDE nvidia-cuda-runtime nvidia/cu13/include)
 wheel_include_dir(CUDNN_INCLUDE nvidia-cudnn-cu13 nvidia/cudnn/include)
 wheel_include_dir(FRONTEND_INCLUDE nvidia-cudnn-frontend include)
 
+# NVRTC compiles the kernels at run time, so their text is embedded in the module.
+file(GLOB KERNEL_FILES CONFIGURE_DEPENDS ffi/depthwise/kernels/*)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${KERNEL_FILES})
+foreach(path IN LISTS KERNEL_FILES)
+  get_filename_component(name "${path}" NAME)
+  file(READ "${path}" text)
+  string(APPEND KERNEL_SOURCES "{\"${name}\", R\"source(${text})source\"},\n")
+endforeach()
+file(CONFIGURE OUTPUT generated/kernel_sources.inc CONTENT "@KERNEL_SOURCES@" @ONLY)
+
 nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOMINSIZE
+  ffi/candidates.cc
   ffi/cuda/driver.cc
+  ffi/cuda/nvrtc.cc
   ffi/cudnn/engines.cc
   ffi/cudnn/library.cc
+  ffi/cudnn/transposed_kernel.cc
+  ffi/depthwise/cost.cc
+  ffi/depthwise/engines.cc
+  ffi/depthwise/specialise.cc
+  ffi/depthwise/tilings.cc
   ffi/device.cc
   ffi/handler.cc
   ffi/module.cc
@@ -36,13 +54,13 @@ nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOMINSIZE
   ffi/spot_check.cc
   ffi/test_bench.cc
   ffi/tuner.cc)
-target_include_directories(_native PRIVATE ffi)
+target_include_directories(_native PRIVATE ffi "${CMAKE_CURRENT_BINARY_DIR}/generated")
 target_include_directories(_native SYSTEM PRIVATE
   "${XLA_INCLUDE}" "${CUDA_INCLUDE}" "${CUDNN_INCLUDE}" "${FRONTEND_INCLUDE}")
 target_compile_definitions(_native PRIVATE
   NV_CUDNN_FRONTEND_USE_DYNAMIC_LOADING CUDNN_FRONTEND_SKIP_JSON_LIB)
 target_compile_options(_native PRIVATE
   -Wall -Wextra -Wshadow $<$<BOOL:${JAX_CUDNN_CONV_WERROR}>:-Werror>)
-target_link_libraries(_native PRIVATE ${CMAKE_DL_LIBS})
+target_link_libraries(_native PRIVATE ${CMAKE_DL_LIBS} Threads::Threads)
 
 install(TARGETS _native LIBRARY DESTINATION jax_cudnn_conv)

@@ -15,6 +15,7 @@ Device& Device::Get(int ordinal) {
         .compute_capability =
             10 * cuda::DeviceAttribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
             cuda::DeviceAttribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
+        .multiprocessors = cuda::DeviceAttribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
     };
   }
   return *device;

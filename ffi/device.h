@@ -4,6 +4,7 @@
 #include <mutex>
 
 #include "cuda/driver.h"
+#include "cuda/module.h"
 #include "cudnn/library.h"
 
 namespace jcc {
@@ -15,6 +16,7 @@ struct Device {
 
   const int ordinal;
   const int compute_capability;  // 90 for an H100.
+  const int multiprocessors;
 
   // Held while a plan is made, so that two tuners never time against each other.
   std::mutex tuning{};
@@ -24,6 +26,9 @@ struct Device {
   // Two handles, so that slow planning does not hold up launches.
   cudnn::Handle planning_handle{};
   cudnn::Handle launch_handle{};
+
+  // Loaded on first use, under `tuning`.
+  std::shared_ptr<const cuda::Module> transpose{};
 };
 
 }  // namespace jcc

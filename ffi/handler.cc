@@ -89,7 +89,7 @@ Buffers Bind(const Request& request, const ffi::AnyBuffer& first, const ffi::Any
   auto bind = [&](Tensor tensor, const ffi::AnyBuffer& buffer) {
     constexpr ffi::DataType kTypes[] = {ffi::F16, ffi::BF16, ffi::F32, ffi::F64};
     if (buffer.element_type() != kTypes[static_cast<int>(p.dtype)] ||
-        !std::ranges::equal(buffer.dimensions(), p.shape(tensor))) {
+        !std::ranges::equal(buffer.dimensions(), p.stored_shape(tensor))) {
       throw InvalidArgument(
           Concat("the buffer for ", "xwy"[tensor], " has another shape or dtype"));
     }

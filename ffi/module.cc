@@ -1,5 +1,6 @@
 // The Python module jax_cudnn_conv._native. Its types are in jax_cudnn_conv/_native.pyi.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -8,6 +9,9 @@
 
 #include "attributes.h"
 #include "cudnn/library.h"
+#include "depthwise/engines.h"
+#include "depthwise/sources.h"
+#include "depthwise/tilings.h"
 #include "handler.h"
 #include "plan_cache.h"
 #include "spot_check.h"
@@ -63,6 +67,31 @@ bool PassesSpotCheck(const nb::dict& attributes, const nb::callable& compute) {
   });
 }
 
+// For each tiling that would be tried: its name, its main file, and all of its files.
+nb::list KernelSources(const nb::dict& attributes, int multiprocessors) {
+  const Problem p = ReadRequest(PythonAttributes{attributes}).problem;
+  nb::list kernels;
+  if (!depthwise::Covers(p)) return kernels;
+  for (const auto& schedule : depthwise::ProposeSchedules(p, multiprocessors)) {
+    nb::dict files;
+    for (const auto& [name, text] : depthwise::Sources(p, schedule)) files[name.c_str()] = text;
+    kernels.append(nb::make_tuple(depthwise::EngineName(p.pass, schedule),
+                                  depthwise::MainFile(p.pass), files));
+  }
+  return kernels;
+}
+
+nb::bytes Compile(const std::string& main, const std::map<std::string, std::string>& files,
+                  int compute_capability) {
+  std::vector<cuda::SourceFile> sources;
+  for (const auto& [name, text] : files) sources.push_back({name, text});
+  const std::string image = [&] {
+    const nb::gil_scoped_release release;
+    return cuda::Compile(main, sources, compute_capability);
+  }();
+  return nb::bytes(image.data(), image.size());
+}
+
 }  // namespace
 
 NB_MODULE(_native, m) {
@@ -78,6 +107,8 @@ NB_MODULE(_native, m) {
   });
   m.def("plan_report", &PlanReport, "ordinal"_a, "attributes"_a);
   m.def("passes_spot_check", &PassesSpotCheck, "attributes"_a, "compute"_a);
+  m.def("kernel_sources", &KernelSources, "attributes"_a, "multiprocessors"_a);
+  m.def("compile", &Compile, "main"_a, "files"_a, "compute_capability"_a);
   m.def("cudnn_version", [] { return cudnn::Api().GetVersion(); });
 }
 

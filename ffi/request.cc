@@ -58,6 +58,21 @@ int64_t Elements(const Sizes& shape) {
   return count;
 }
 
+Sizes Problem::stored_shape(Tensor tensor) const {
+  Sizes sizes = shape(tensor);
+  if (tensor == kW && outputs_last) std::ranges::rotate(sizes, sizes.begin() + 1);
+  return sizes;
+}
+
+bool Policy::AdmitsFamily(std::string_view family) const {
+  if (!names_one_engine()) return engine == "auto" || engine == family;
+  return (engine.find("/kernel") != std::string::npos) == (family == "kernel");
+}
+
+bool Policy::Admits(std::string_view family, std::string_view name) const {
+  return names_one_engine() ? engine == name : AdmitsFamily(family);
+}
+
 void Request::Validate() const {
   const Problem& p = problem;
   const size_t rank = p.strides.size();

@@ -32,11 +32,13 @@ struct Problem {
   Sizes w;  // output channels, spatial axes, input channels of one group
   Sizes y;  // batch, spatial axes, channels
   Sizes strides, dilation, pad_low, pad_high;
-  bool exact;  // Forbids TF32.
+  bool exact;         // Forbids TF32.
+  bool outputs_last;  // Whether w lies in memory with its first axis moved to the end.
 
   int rank() const { return static_cast<int>(strides.size()); }
   int64_t groups() const { return x.back() / w.back(); }
   const Sizes& shape(Tensor tensor) const { return tensor == kX ? x : tensor == kW ? w : y; }
+  Sizes stored_shape(Tensor tensor) const;
   int64_t bytes(Tensor tensor) const { return Elements(shape(tensor)) * ByteWidth(dtype); }
   Tensor result() const { return pass == Pass::kFprop ? kY : pass == Pass::kDgrad ? kX : kW; }
   std::array<Tensor, 2> operands() const {
@@ -47,9 +49,12 @@ struct Problem {
 
 struct Policy {
   bool autotune;
-  std::string engine;  // A family such as "cudnn", "auto" for every family, or one engine's name.
+  std::string engine;  // "auto", the family "cudnn" or "kernel", or one engine's name.
   int64_t workspace_bytes;
 
+  bool names_one_engine() const { return engine.find('/') != std::string::npos; }
+  bool AdmitsFamily(std::string_view family) const;
+  bool Admits(std::string_view family, std::string_view name) const;
   auto operator<=>(const Policy&) const = default;
 };
 

@@ -2,15 +2,20 @@
 
 #include <dlfcn.h>
 
-#include <utility>
-
 #include "error.h"
 
 namespace jcc {
 
-SharedLibrary::SharedLibrary(std::string soname)
-    : soname_(std::move(soname)), handle_(dlopen(soname_.c_str(), RTLD_NOW)) {
-  if (!handle_) throw Failure(Concat("cannot load ", soname_, ": ", dlerror()));
+SharedLibrary::SharedLibrary(std::initializer_list<const char*> sonames) {
+  std::string reasons;
+  for (int flags : {RTLD_NOW | RTLD_NOLOAD, RTLD_NOW}) {
+    for (const char* soname : sonames) {
+      soname_ = soname;
+      if ((handle_ = dlopen(soname, flags))) return;
+      if (flags == RTLD_NOW) reasons += Concat(reasons.empty() ? "" : "; ", dlerror());
+    }
+  }
+  throw Failure(Concat("cannot load a library: ", reasons));
 }
 
 void* SharedLibrary::Find(const char* name) const {

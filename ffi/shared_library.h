@@ -1,6 +1,7 @@
 // NVIDIA's libraries are opened at run time, so that one build loads with or without them.
 #pragma once
 
+#include <initializer_list>
 #include <string>
 
 namespace jcc {
@@ -8,8 +9,9 @@ namespace jcc {
 // Stays loaded for the life of the process, like the copy that JAX holds.
 class SharedLibrary {
  public:
-  // Opening by soname yields the copy that JAX has already loaded. Throws the loader's reason.
-  explicit SharedLibrary(std::string soname);
+  // Takes the first of `sonames` that JAX has already loaded, or else the first that loads. Throws
+  // the loader's reason.
+  SharedLibrary(std::initializer_list<const char*> sonames);
 
   void* handle() const { return handle_; }
 
@@ -22,7 +24,7 @@ class SharedLibrary {
   void* Find(const char* name) const;
 
   std::string soname_;
-  void* handle_;
+  void* handle_ = nullptr;
 };
 
 // Declares a member that points at a function of `library`, typed by the function's own header.

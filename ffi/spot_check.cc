@@ -51,6 +51,14 @@ double Decode(uint64_t bits, DType dtype) {
   return bits & 0x8000 ? -magnitude : magnitude;
 }
 
+// How far apart in memory neighbours along an axis are.
+int64_t Step(const Problem& p, Tensor tensor, int axis) {
+  const Sizes& shape = p.shape(tensor);
+  const int64_t packed = Elements({shape.begin() + axis + 1, shape.end()});
+  if (tensor != kW || !p.outputs_last) return packed;
+  return axis == 0 ? 1 : packed * shape.front();
+}
+
 // A product w * x that belongs to an element of y is a choice of one link along the batch, one
 // along each spatial axis and one among the channels. A link adds to the flat index of x, w and y.
 using Link = std::array<int64_t, 3>;
@@ -60,10 +68,7 @@ using Links = std::vector<Link>;
 std::vector<Links> LinksOf(const Problem& p, const Sizes& at) {
   const Tensor result = p.result();
   const int last = p.rank() + 1;
-  auto step = [&](Tensor tensor, int axis) {
-    const Sizes& shape = p.shape(tensor);
-    return Elements({shape.begin() + axis + 1, shape.end()});
-  };
+  auto step = [&](Tensor tensor, int axis) { return Step(p, tensor, axis); };
   // Every position along an axis of `tensor`, or the one that is fixed because it is the result.
   auto positions = [&](Tensor tensor, int axis) {
     return tensor == result ? std::pair{at[axis], at[axis] + 1}
@@ -95,12 +100,12 @@ std::vector<Links> LinksOf(const Problem& p, const Sizes& at) {
   const int64_t inputs = p.w.back(), outputs = p.y.back() / p.groups(), filter = step(kW, 0);
   if (result == kX) {
     for (int64_t j = 0, k = at[last] / inputs * outputs; j < outputs; ++j, ++k) {
-      all[last].push_back({at[last], k * filter + at[last] % inputs, k});
+      all[last].push_back({at[last], k * filter + at[last] % inputs * step(kW, last), k});
     }
   } else {
     const int64_t k = at[result == kW ? 0 : last];
     for (auto [c, end] = positions(kW, last); c < end; ++c) {
-      all[last].push_back({k / outputs * inputs + c, k * filter + c, k});
+      all[last].push_back({k / outputs * inputs + c, k * filter + c * step(kW, last), k});
     }
   }
   return all;
@@ -156,7 +161,7 @@ std::vector<Spot> ChooseSpots(const Problem& p) {
     for (int64_t size : p.shape(p.result())) {
       const size_t kind = spots.size() < 2 ? spots.size() : random() % 4;
       at.push_back(kind == 0 ? 0 : kind == 1 ? size - 1 : random() % size);
-      index = index * size + at.back();
+      index += at.back() * Step(p, p.result(), at.size() - 1);
     }
     std::vector<Links> axes = LinksOf(p, at);
     std::ranges::sort(axes, {}, &Links::size);  // The longest loop goes innermost.

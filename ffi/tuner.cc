@@ -4,7 +4,7 @@
 #include <cmath>
 #include <span>
 
-#include "cudnn/engines.h"
+#include "candidates.h"
 #include "error.h"
 
 namespace jcc {
@@ -120,7 +120,7 @@ std::optional<TestBench> MakeBench(const Problem& problem, const Candidates& can
 
 std::unique_ptr<Plan> Tune(const Request& request, Device& device, CUstream stream,
                            const Allocate& allocate) {
-  Candidates candidates = cudnn::FindEngines(request, device);
+  Candidates candidates = FindCandidates(request, device);
   if (candidates.engines.empty()) ThrowNoEngine(request.policy, candidates.refusals);
 
   auto plan = std::make_unique<Plan>();

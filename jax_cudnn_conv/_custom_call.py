@@ -13,12 +13,18 @@ from ._problem import ROLES, Pass, Problem, Role, Shape
 
 _VERSION = 1
 _KIB, _MIB = 1 << 10, 1 << 20
+_DEPTHWISE_BYTES_PER_WEIGHT = 64  # The least that our kernels need: 16 float32 partial sums.
 
 
-def _native_shape(problem: Problem, role: Role) -> Shape:
-    """The handler takes the kernel with its output channels first, as cuDNN's fast engines do."""
+def _outputs_first(problem: Problem, role: Role) -> Shape:
     shape = problem.shape(role)
     return (shape[-1], *shape[:-1]) if role == "w" else shape
+
+
+def _is_depthwise(problem: Problem, dtype: np.dtype) -> bool:
+    """Whether our own kernels can run it: each group has one channel on one side."""
+    narrow = problem.in_channels == 1 or (problem.out_channels == 1 and problem.groups > 1)
+    return narrow and dtype != np.float64
 
 
 def _is_exact(problem: Problem, dtype: np.dtype) -> bool:
@@ -29,8 +35,12 @@ def _workspace_bytes(pass_: Pass, problem: Problem, dtype: np.dtype) -> int:
     """Scratch memory for a pass, by a rule, so that the program does not depend on any GPU."""
     x, w, y = (math.prod(problem.shape(role)) for role in ROLES)
     # Engines that split their sums keep partial results, which weight gradients depend on most.
-    ceiling = max((32 if pass_ is Pass.WGRAD else 16) * _MIB, 8 * w)
-    size = min(4 * (x + y) + 64 * w + 256 * _KIB, ceiling)
+    ceiling = (32 if pass_ is Pass.WGRAD else 16) * _MIB
+    size = min(4 * (x + y) + 64 * w + 256 * _KIB, max(ceiling, 8 * w))
+    if _is_depthwise(problem, dtype):
+        size = max(size, _DEPTHWISE_BYTES_PER_WEIGHT * w)
+        if problem.groups > 1 or problem.out_channels == 1:
+            return size
     # cuDNN copies the activations to pad their channels to whole vectors, and to make them
     # channels-first for its engines without tensor cores.
     channels = (problem.in_channels, problem.out_channels)
@@ -43,21 +53,28 @@ def _workspace_bytes(pass_: Pass, problem: Problem, dtype: np.dtype) -> int:
 
 def attributes(pass_: Pass, problem: Problem, dtype: np.dtype, options: Options) -> dict[str, Any]:
     named_pass, slash, _ = options.engine.partition("/")
+    binds = not slash or named_pass == str(pass_)
     workspace = _workspace_bytes(pass_, problem, dtype)
     if options.workspace_limit is not None:
         workspace = min(workspace, int(options.workspace_limit))
+    # cuDNN's fast engines want the kernel's output channels first, and our own kernels last.
+    needed = max(_DEPTHWISE_BYTES_PER_WEIGHT * math.prod(problem.shape("w")), _KIB)
+    outputs_last = (
+        _is_depthwise(problem, dtype) and options.engine != "cudnn" and workspace >= needed
+    )
     return {
         "version": _VERSION,
         "pass": str(pass_),
         "dtype": dtype.name,
-        **{role: _native_shape(problem, role) for role in ROLES},
+        **{role: _outputs_first(problem, role) for role in ROLES},
         "strides": problem.along("stride"),
         "dilation": problem.along("dilation"),
         "pad_low": problem.along("low"),
         "pad_high": problem.along("high"),
         "exact": int(_is_exact(problem, dtype)),
+        "outputs_last": int(outputs_last),
         "autotune": int(options.autotune),
-        "engine": "auto" if slash and named_pass != str(pass_) else options.engine,
+        "engine": options.engine if binds else "auto",
         "workspace_bytes": workspace,
     }
 
@@ -67,16 +84,18 @@ def run(pass_: Pass, problem: Problem, a: jax.Array, b: jax.Array, options: Opti
     native()
     values = attributes(pass_, problem, a.dtype, options)
     # Plain transposes, which XLA can fuse with a cast of the kernel or cancel against others.
+    transposed = None if values["outputs_last"] else "w"
     operands = [
-        jnp.moveaxis(array, -1, 0) if role == "w" else array
+        jnp.moveaxis(array, -1, 0) if role == transposed else array
         for role, array in zip(pass_.operands, (a, b), strict=True)
     ]
+    role = pass_.result
     results = (
-        jax.ShapeDtypeStruct(_native_shape(problem, pass_.result), a.dtype),
+        jax.ShapeDtypeStruct(values[role] if role == transposed else problem.shape(role), a.dtype),
         jax.ShapeDtypeStruct((values["workspace_bytes"],), np.uint8),
     )
     encoded = {
         k: v if isinstance(v, str) else np.asarray(v, np.int64)[()] for k, v in values.items()
     }
     result, _ = jax.ffi.ffi_call(TARGET, results)(*operands, **encoded)
-    return jnp.moveaxis(result, 0, -1) if pass_ is Pass.WGRAD else result
+    return jnp.moveaxis(result, 0, -1) if role == transposed else result

@@ -92,7 +92,7 @@ def _device_of(arguments: Any) -> Any:
     for leaf in jax.tree.leaves(arguments):
         if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer) and leaf.committed:
             return min(leaf.sharding.addressable_devices, key=operator.attrgetter("id"))
-    default = jax.config.jax_default_device
+    default = jax.config.jax_default_device  # type: ignore[attr-defined]
     return default if isinstance(default, jax.Device) else jax.local_devices(backend=default)[0]
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-_ENGINE = re.compile(r"auto|cudnn|(fprop|dgrad|wgrad)/\S+")
+_ENGINE = re.compile(r"auto|cudnn|kernel|(fprop|dgrad|wgrad)/\S+")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Options:
             "autotune": (isinstance(self.autotune, bool), "True or False"),
             "engine": (
                 isinstance(self.engine, str) and _ENGINE.fullmatch(self.engine),
-                '"auto", "cudnn" or a name that explain() printed, such as "fprop/eng0"',
+                '"auto", "cudnn", "kernel" or a name that explain() printed, such as "fprop/eng0"',
             ),
             "workspace_limit": (limit is None or (is_count and limit >= 0), "None or a byte count"),
             "fallback": (self.fallback in ("allow", "error"), '"allow" or "error"'),
@@ -58,8 +58,9 @@ def options(**changes: Any) -> Iterator[None]:
 
     Args:
       autotune: Whether to time the engines on first use. If False, the most promising one runs.
-      engine: "auto" or "cudnn", or a name that `explain` printed. A name starts with its pass and
-        binds that pass only. It is good for the cuDNN version that printed it.
+      engine: "auto"; "cudnn" for cuDNN's engines only; "kernel" for our depthwise kernels only,
+        which is an error on other layers; or a name that `explain` printed. A name starts with its
+        pass and binds that pass only. It is good for the versions and the GPU that printed it.
       workspace_limit: The most bytes of scratch memory for one pass, or None to go by its size.
       fallback: "error" raises where a program for CUDA would use XLA's own convolution, and
         "allow" uses it. Other platforms ignore this.

@@ -47,7 +47,8 @@ def _abstract_eval(
         raise TypeError(f"{pass_} takes operands of one dtype and shapes {expected}, got {a}, {b}.")
     shape = problem.shape(pass_.result)
     sharding = result_sharding(pass_, a, b, shape)
-    return a.update(shape=shape, dtype=dtype, weak_type=False, sharding=sharding)
+    weak_type = a.weak_type and b.weak_type and dtype == a.dtype
+    return a.update(shape=shape, dtype=dtype, weak_type=weak_type, sharding=sharding)
 
 
 # The cotangent stands in for the result, and the pass that computes the unknown operand runs.

@@ -38,8 +38,9 @@ def assert_close(actual, expected, tolerance=None):
         np.testing.assert_allclose(got, want, rtol=bound, atol=bound * typical, equal_nan=False)
 
 
-def run(fn, *args):
-    """Runs `fn` under jit. On a GPU, proves that the handler launched each of its convolutions."""
+def run(fn, *args, engines=""):
+    """Runs `fn` under jit. On a GPU, proves that the handler launched each of its convolutions,
+    on an engine with `engines` in its name."""
     if not on_gpu():
         return jax.jit(fn)(*args)
     with jcc.options(fallback="error"):
@@ -48,7 +49,8 @@ def run(fn, *args):
         after = jcc.explain(fn, *args)
     assert before
     for old, new in zip(before, after, strict=True):
-        assert new.route == "zeros" or new.launches > old.launches, new
+        assert new.route == "zeros" or (new.launches > old.launches and engines in new.engine), new
+        assert not [r for r in new.refusals if "/kernel" in r and engines != "/eng"], new.refusals
     return result
 
 
@@ -74,14 +76,14 @@ def tensors(rng, case, dtype="float32"):
     return tuple(normal(rng, shape, dtype) for shape in (case.x, case.w, case.y))
 
 
-def check_passes(rng, case, dtype="float32", conv=None):
+def check_passes(rng, case, dtype="float32", conv=None, engines=""):
     """Checks all three passes. The dtype "tf32" is float32 at the default precision."""
     real = "float32" if dtype == "tf32" else dtype
     with contextlib.ExitStack() as stack:
         stack.enter_context(jax.enable_x64(dtype == "float64"))
         stack.enter_context(jax.default_matmul_precision("highest" if dtype == "float32" else None))
         data = tensors(rng, case, real)
-        results = run(three_passes(conv or drop_in(case)), *data)
+        results = run(three_passes(conv or drop_in(case)), *data, engines=engines)
     assert {result.dtype.name for result in results} == {real}
     assert_close(results, case.passes(*data), dtype)
 
@@ -113,3 +115,31 @@ def random_case(rng, rank=None):
 
 def lower_for_cuda(fn, *args):
     return jax.jit(fn).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+
+
+def random_depthwise_case(rng, for_handler=False):
+    """`for_handler` leaves out what the lowering removes: input dilation and negative padding."""
+    rank = int(rng.integers(1, 4))
+    longest, windows = {1: (300, (31, 67, 130)), 2: (40, (7, 13, 31)), 3: (12, (3, 4, 5))}[rank]
+
+    def pick(*values):
+        return tuple(int(value) for value in rng.choice(values, rank))
+
+    while True:
+        groups = int(rng.choice([1, 2, 3, 4, 7, 8, 20, 32, 67, 144]))
+        multiplier = int(rng.choice([1, 1, 1, 1, 2, 3, 8]))
+        inputs, outputs = (multiplier, 1) if groups > 1 and rng.random() < 0.3 else (1, multiplier)
+        sizes = tuple(int(n) for n in rng.choice(np.arange(1, longest), rank, replace=False))
+        window = pick(1, 2, 3, 3, 4, 5, *windows)
+        least = 0 if for_handler else -1
+        case = Conv(
+            x=(int(rng.integers(1, 4)), *sizes, groups * inputs),
+            w=(*window, inputs, groups * outputs),
+            strides=pick(1, 1, 1, 2, 2, 3, 4, 6),
+            padding=tuple(tuple(int(n) for n in rng.integers(least, k + 2, 2)) for k in window),
+            dilation=pick(1, 1, 1, 1, 2, 3, 4),
+            spread=pick(1, 2, 2, 4) if not for_handler and rng.random() < 0.2 else None,
+            groups=groups,
+        )
+        if all(case.y) and max(np.prod(case.x), np.prod(case.y)) * np.prod(window) < 5e6:
+            return case

@@ -70,3 +70,10 @@ def test_transposed_convolution_is_one_dgrad(rng):
     conv = partial(jcc.conv_transpose, strides=(2, 2), padding="SAME")
     report = jcc.explain(conv, normal(rng, (2, 4, 5, 3)), normal(rng, (4, 4, 3, 6)))
     assert [entry.pass_ for entry in report] == ["dgrad"]
+
+
+def test_two_weakly_typed_operands_give_a_weakly_typed_result():
+    weak, strong = (jax.ShapeDtypeStruct((2, 2, 3), "float32", weak_type=w) for w in (True, False))
+    conv = partial(jcc.conv_general_dilated, window_strides=(1,), padding="SAME")
+    assert jax.eval_shape(conv, weak, weak).weak_type
+    assert not jax.eval_shape(conv, weak, strong).weak_type

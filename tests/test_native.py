@@ -9,7 +9,7 @@ import pytest
 
 from jax_cudnn_conv import _native
 
-from .handler_model import attributes_of, compute, operand_roles
+from .handler_model import attributes_of, compute, operand_roles, stored_shape
 from .reference import Conv
 
 VALID = attributes_of(Conv((2, 9, 4), (3, 2, 6), (2,), ((0, 1),), groups=2), "fprop", "float32")
@@ -49,13 +49,14 @@ def test_malformed_requests_are_refused(change, message):
         Conv((2, 5, 6, 7, 2), (3, 2, 1, 1, 4), (1, 2, 3), ((2, 1), (2, 1), (0, 0)), groups=2),
     ],
 )
-def test_the_tuners_check_tells_right_from_wrong(case, pass_, dtype):
-    attributes = attributes_of(case, pass_, dtype)
+@pytest.mark.parametrize("outputs_last", [0, 1])
+def test_the_tuners_check_tells_right_from_wrong(case, pass_, dtype, outputs_last):
+    attributes = attributes_of(case, pass_, dtype, outputs_last=outputs_last)
 
     def passes(spoil=lambda result: result, **changes):
         def engine(*patterns):
             operands = (
-                np.resize(np.frombuffer(pattern, jnp.dtype(dtype)), attributes[role])
+                np.resize(np.frombuffer(pattern, jnp.dtype(dtype)), stored_shape(attributes, role))
                 for pattern, role in zip(patterns, operand_roles(attributes), strict=True)
             )
             return spoil(compute(attributes | changes, *operands)).tobytes()

@@ -29,10 +29,15 @@ struct Driver {
   JCC_SYMBOL(GraphExecDestroy, cuGraphExecDestroy);
   JCC_SYMBOL(GraphInstantiate, cuGraphInstantiateWithFlags);
   JCC_SYMBOL(GraphLaunch, cuGraphLaunch);
+  JCC_SYMBOL(LaunchKernel, cuLaunchKernel);
   JCC_SYMBOL(MemcpyDtoDAsync, cuMemcpyDtoDAsync_v2);
   JCC_SYMBOL(MemcpyDtoHAsync, cuMemcpyDtoHAsync_v2);
   JCC_SYMBOL(MemsetAsync, cuMemsetD8Async);
   JCC_SYMBOL(MemcpyHtoDAsync, cuMemcpyHtoDAsync_v2);
+  JCC_SYMBOL(ModuleGetFunction, cuModuleGetFunction);
+  JCC_SYMBOL(ModuleLoadData, cuModuleLoadData);
+  JCC_SYMBOL(ModuleUnload, cuModuleUnload);
+  JCC_SYMBOL(OccupancyMaxActiveBlocks, cuOccupancyMaxActiveBlocksPerMultiprocessor);
   JCC_SYMBOL(StreamBeginCapture, cuStreamBeginCapture_v2);
   JCC_SYMBOL(StreamCreate, cuStreamCreate);
   JCC_SYMBOL(StreamDestroy, cuStreamDestroy_v2);

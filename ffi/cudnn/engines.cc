@@ -166,7 +166,7 @@ Candidates FindEngines(const Request& request, Device& device) {
   const auto graph = std::make_shared<PassGraph>(problem, device);
   graph->deselect_workspace_greater_than(policy.workspace_bytes);
 
-  const bool by_name = policy.engine != "auto" && policy.engine != "cudnn";
+  const bool by_name = policy.names_one_engine();
   Candidates found;
   std::set<std::string> seen;
   int with_tensor_cores = 0;
@@ -182,7 +182,7 @@ Candidates FindEngines(const Request& request, Device& device) {
     std::string name;
     Check(graph->get_plan_name_at_index(i, name));
     name = Concat(Name(problem.pass), "/", name);
-    if (!seen.insert(name).second || (by_name && name != policy.engine)) continue;
+    if (!seen.insert(name).second || !policy.Admits("cudnn", name)) continue;
     if (!KeepsNumerics(*graph, i, problem)) {
       found.refusals.push_back(Concat(name, ": too imprecise"));
       continue;

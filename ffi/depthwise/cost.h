@@ -1,0 +1,16 @@
+// A rough model of what a schedule costs. It only ranks schedules; the tuner times the best.
+#pragma once
+
+#include "depthwise/specialise.h"
+
+namespace jcc::depthwise {
+
+// About how many registers a thread needs so as not to spill.
+int Registers(Pass pass, const Schedule& schedule);
+
+// How many positions of the source one block reads, for each of its channels.
+double BlockFootprint(Pass pass, const Schedule& schedule);
+
+double Microseconds(const Problem& problem, const Schedule& schedule, int multiprocessors);
+
+}  // namespace jcc::depthwise

@@ -1,0 +1,64 @@
+// Adjacent channels: floats in registers, and one aligned access in memory.
+#pragma once
+
+#include "instructions.cuh"
+
+namespace jcc::depthwise {
+
+template <int N>
+struct Vector {
+  float at[N];
+};
+
+template <typename T, int N>
+struct alignas(sizeof(T) * N) Words {
+  unsigned at[sizeof(T) * N / 4];
+};
+
+// Zeros unless `valid`, in which case alone `address` is read.
+template <int N, typename T>
+INLINE inline Vector<N> Load(const T* address, bool valid) {
+  Vector<N> vector;
+  if constexpr (sizeof(T) * N == 2) {
+    vector.at[0] = Widen(T{}, valid ? address->bits : 0, false);
+  } else {
+    Words<T, N> words{};
+    if (valid) words = *reinterpret_cast<const Words<T, N>*>(address);
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      if constexpr (sizeof(T) == 4) {
+        vector.at[i] = __uint_as_float(words.at[i]);
+      } else {
+        vector.at[i] = Widen(T{}, words.at[i / 2], i % 2);
+      }
+    }
+  }
+  return vector;
+}
+
+template <int N, typename T>
+INLINE inline void Store(T* address, const Vector<N>& vector) {
+  if constexpr (sizeof(T) * N == 2) {
+    address->bits = Narrow(T{}, vector.at[0], 0);
+  } else {
+    Words<T, N> words;
+#pragma unroll
+    for (unsigned i = 0; i < sizeof(words) / 4; ++i) {
+      if constexpr (sizeof(T) == 4) {
+        words.at[i] = __float_as_uint(vector.at[i]);
+      } else {
+        words.at[i] = Narrow(T{}, vector.at[2 * i], vector.at[2 * i + 1]);
+      }
+    }
+    StoreWords(address, words.at);
+  }
+}
+
+// `source` may be a single channel that all of the others share.
+template <int N, int M>
+INLINE inline void MultiplyAdd(Vector<N>& sum, const Vector<M>& source, const Vector<N>& factor) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) sum.at[i] = fmaf(source.at[i % M], factor.at[i], sum.at[i]);
+}
+
+}  // namespace jcc::depthwise

@@ -1,0 +1,118 @@
+// The weight gradient, in two kernels. Every sum has a fixed order, so the result is reproducible.
+#include "tile.cuh"
+
+namespace jcc::depthwise {
+
+constexpr unsigned kLanes = kSchedule.lanes, kSlots = kSchedule.slots, kParts = kSchedule.parts;
+constexpr Index kWidth = kSchedule.source_width * kSchedule.tiled_width;
+constexpr Index kChannels = kSchedule.channels;
+constexpr int kTaps = kD.chunk * kH.chunk * kW.chunk;
+constexpr long long kWeights = kSchedule.weights();
+
+// Adds up `sums` over the slots of the block, into kParts rows of `partials`.
+INLINE inline void WritePartials(const Vector<kVector> (&sums)[kTaps], unsigned lane_block,
+                                 Index chunk_number, float* partials) {
+  constexpr int kStagedTaps = kStagedSums / kVector;
+  __shared__ float staged[kStagedSums][kThreads + 1];  // The extra column spreads rows over banks.
+  const Tile chunk = Tile::Numbered(0).Chunk(chunk_number);
+#pragma unroll 1
+  for (int first = 0; first < kTaps; first += kStagedTaps) {
+    __syncthreads();
+    // Registers cannot be indexed by `first`, so all are visited and this stage's are picked out.
+#pragma unroll
+    for (int i = 0; i < kTaps * kVector; ++i) {
+      if (i / kStagedSums * kStagedTaps == first)
+        staged[i % kStagedSums][threadIdx.x] = sums[i / kVector].at[i % kVector];
+    }
+    __syncthreads();
+#pragma unroll 1
+    for (unsigned item = threadIdx.x; item < kParts * kStagedSums * kLanes; item += kThreads) {
+      const unsigned v = item % kVector, lane = item / kVector % kLanes;
+      const unsigned staged_tap = item / (kVector * kLanes) % kStagedTaps;
+      const unsigned part = item / (kStagedSums * kLanes);
+      const int j = first + staged_tap;
+      const int jd = j / (kH.chunk * kW.chunk), jh = j / kW.chunk % kH.chunk, jw = j % kW.chunk;
+      const Index channel = FirstChannel(lane_block, lane) + v;
+      if (j >= kTaps || channel >= kChannels) continue;
+      if (!chunk.d.HasTap(jd) || !chunk.h.HasTap(jh) || !chunk.w.HasTap(jw)) continue;
+      float sum = 0;
+#pragma unroll 4
+      for (unsigned slot = part; slot < kSlots; slot += kParts) {
+        sum += staged[staged_tap * kVector + v][slot * kLanes + lane];
+      }
+      partials[part * kWeights + chunk.WeightOffset(jd, jh, jw) +
+               WeightChannel(channel / kWidth, channel % kWidth)] = sum;
+    }
+  }
+}
+
+// A thread keeps the sums of one chunk of taps in registers while it visits its share of the tiles.
+// The grid holds `splits` blocks for each chunk and each block of lanes.
+extern "C" __global__ void __launch_bounds__(kThreads, kSchedule.min_blocks)
+    depthwise_wgrad(const Element* __restrict__ x, const Element* __restrict__ y,
+                    float* __restrict__ partials, unsigned splits) {
+  constexpr unsigned kLaneBlocks = kSchedule.lane_blocks(), kChunks = kSchedule.chunks();
+  constexpr UnsignedIndex kTiles = kSchedule.tiles();
+  const unsigned lane_block = blockIdx.x % kLaneBlocks;
+  const unsigned chunk_number = blockIdx.x / kLaneBlocks % kChunks;
+  const UnsignedIndex split = blockIdx.x / (kLaneBlocks * kChunks);
+
+  const Index channel = FirstChannel(lane_block, threadIdx.x % kLanes);
+  x += kSchedule.source_width > 1 ? channel : channel / kWidth;
+  y += kSchedule.tiled_width > 1 ? channel : channel / kWidth;
+
+  Vector<kVector> sums[kTaps] = {};
+  UnsignedIndex number = channel < kChannels ? split * kSlots + threadIdx.x / kLanes : kTiles;
+#pragma unroll 1
+  for (; number < kTiles; number += splits * kSlots) {
+    const Tile chunk = Tile::Numbered(number).Chunk(chunk_number);
+    if (!chunk.HasWork()) continue;
+    Vector<kVector> cotangent[kD.tile][kH.tile][kW.tile];
+    ForEachProduct(
+        x, chunk,
+        [&](int td, int th, int jd, int jh) INLINE {
+          if (jd != 0 || jh != 0) return;
+#pragma unroll
+          for (int tw = 0; tw < kW.tile; ++tw) {
+            cotangent[td][th][tw] =
+                Load<kVector>(y + chunk.TiledOffset(td, th, tw), chunk.HasTiled(td, th, tw));
+          }
+        },
+        [&](int td, int th, int tw, int jd, int jh, int jw, const Vector<kSourceVector>& value)
+            INLINE {
+              MultiplyAdd(sums[(jd * kH.chunk + jh) * kW.chunk + jw], value, cotangent[td][th][tw]);
+            });
+  }
+  WritePartials(sums, lane_block, chunk_number, partials + split * kParts * kWeights);
+}
+
+// Adds up the `rows` partial sums of each weight.
+extern "C" __global__ void __launch_bounds__(kSumThreads)
+    depthwise_wgrad_sum(const float* __restrict__ partials, Element* __restrict__ weights,
+                        unsigned rows) {
+  constexpr unsigned kColumns = kSchedule.sum_columns;
+  __shared__ float sums[kSumThreads];
+  const long long weight = 1LL * blockIdx.x * kColumns + threadIdx.x % kColumns;
+  float sum = 0;
+  constexpr unsigned kRowStep = kSumThreads / kColumns, kLoadsInFlight = 8;
+#pragma unroll 1
+  for (unsigned first = threadIdx.x / kColumns; first < rows; first += kLoadsInFlight * kRowStep) {
+    float loaded[kLoadsInFlight];
+#pragma unroll
+    for (unsigned i = 0; i < kLoadsInFlight; ++i) {
+      const unsigned row = first + i * kRowStep;
+      loaded[i] = row < rows && weight < kWeights ? partials[row * kWeights + weight] : 0;
+    }
+#pragma unroll
+    for (float value : loaded) sum += value;
+  }
+#pragma unroll
+  for (unsigned half = kSumThreads / 2; half >= kColumns; half /= 2) {
+    if (threadIdx.x >= half && threadIdx.x < 2 * half) sums[threadIdx.x] = sum;
+    __syncthreads();
+    if (threadIdx.x < half) sum += sums[threadIdx.x + half];
+  }
+  if (threadIdx.x < kColumns && weight < kWeights) Store(weights + weight, Vector<1>{sum});
+}
+
+}  // namespace jcc::depthwise

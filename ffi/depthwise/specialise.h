@@ -1,0 +1,30 @@
+// From a problem and a tiling to the constants and the launch sizes of a kernel.
+#pragma once
+
+#include <array>
+#include <string>
+
+#include "depthwise/kernels/schedule.h"
+#include "request.h"
+
+namespace jcc::depthwise {
+
+// The free choices in a Schedule, which documents them.
+struct Tiling {
+  int vector;
+  std::array<int, 3> tile, chunk;
+  int lanes, slots;
+  int64_t strip;
+  int min_blocks;
+};
+
+Schedule MakeSchedule(const Problem& problem, const Tiling& tiling);
+
+// The contents of specialisation.h, which the kernels include.
+std::string Specialisation(const Problem& problem, const Schedule& schedule);
+
+std::string EngineName(Pass pass, const Schedule& schedule);
+
+constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+}  // namespace jcc::depthwise

@@ -1,0 +1,13 @@
+// Chooses, by rule, the few tilings that are worth compiling and timing.
+#pragma once
+
+#include <vector>
+
+#include "depthwise/specialise.h"
+
+namespace jcc::depthwise {
+
+// The most promising first. The last has no vector accesses, so it suits any alignment.
+std::vector<Schedule> ProposeSchedules(const Problem& problem, int multiprocessors);
+
+}  // namespace jcc::depthwise

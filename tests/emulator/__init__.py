@@ -1,0 +1,44 @@
+"""Compiles a depthwise kernel's source for the CPU, to check its arithmetic without a GPU."""
+
+import ctypes
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+
+HERE = Path(__file__).parent
+MARGIN = 4096
+
+
+def _among_nans(array):
+    """A 16-byte aligned copy, in a buffer whose NaNs give away an access out of bounds."""
+    buffer = np.full(array.size + 2 * MARGIN + 8, np.nan, array.dtype)
+    start = MARGIN + -buffer.ctypes.data % 16 // array.itemsize
+    inner = buffer[start : start + array.size].reshape(array.shape)
+    inner[...] = array
+    return inner, buffer
+
+
+def emulate(folder, main, files, first, second, result_shape):
+    """`folder` must be new, as a process loads the library at a path only once."""
+    folder.mkdir()
+    for name, text in files.items():
+        (folder / name).write_text(text)
+    shutil.copy(HERE / "instructions.cuh", folder)
+    library = folder / "kernel.so"
+    subprocess.check_call(
+        [
+            os.environ.get("CXX", "c++"), "-std=c++20", "-shared", "-fPIC", "-fvisibility=hidden",
+            "-fsanitize=alignment,bounds,signed-integer-overflow",
+            "-fsanitize-undefined-trap-on-error",
+            f"-I{folder}", f'-DMAIN_FILE="{main}"', f"-DWGRAD={int(main == 'wgrad.cu')}",
+            HERE / "launch.cc", "-o", library,
+        ]
+    )  # fmt: skip
+    result, buffer = _among_nans(np.full(result_shape, np.nan, first.dtype))
+    arrays = [_among_nans(first)[0], _among_nans(second)[0], result]
+    ctypes.CDLL(str(library)).run(*(ctypes.c_void_p(array.ctypes.data) for array in arrays))
+    assert np.count_nonzero(~np.isnan(buffer)) <= result.size
+    return result

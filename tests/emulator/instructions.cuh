@@ -1,0 +1,40 @@
+// Stands in for the kernels' instructions.cuh, and for as much of CUDA as they use.
+#pragma once
+
+#include <math.h>
+
+#define INLINE
+#define __global__
+#define __launch_bounds__(...)
+#define __shared__ static
+
+inline struct {
+  unsigned x;
+} blockIdx, threadIdx;
+
+void __syncthreads();
+inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
+
+namespace jcc::depthwise {
+
+struct bfloat16 {
+  unsigned short bits;
+};
+
+inline float Widen(bfloat16, unsigned word, bool high) {
+  return __uint_as_float((high ? word >> 16 : word) << 16);
+}
+
+inline unsigned Narrow(bfloat16, float low, float high) {
+  auto round = [](unsigned bits) { return (bits + 0x7fff + (bits >> 16 & 1)) >> 16; };
+  return round(__float_as_uint(high)) << 16 | round(__float_as_uint(low));
+}
+
+template <int N>
+void StoreWords(void* address, const unsigned (&words)[N]) {
+  if (reinterpret_cast<unsigned long>(address) % sizeof(words)) __builtin_trap();
+  __builtin_memcpy(address, words, sizeof(words));
+}
+
+}  // namespace jcc::depthwise

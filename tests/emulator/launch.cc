@@ -1,0 +1,65 @@
+// Runs a specialised kernel on the CPU, a block at a time, with a coroutine for each thread.
+#include <stdlib.h>
+#include <string.h>
+#include <ucontext.h>
+
+#include MAIN_FILE
+
+using namespace jcc::depthwise;
+
+namespace {
+
+constexpr int kMaxThreads = 1024, kStackBytes = 1 << 16;
+ucontext_t scheduler, contexts[kMaxThreads];
+bool finished[kMaxThreads];
+char stacks[kMaxThreads][kStackBytes];
+
+template <typename Kernel>
+void Launch(long long blocks, unsigned threads, Kernel kernel) {
+  static Kernel* running;
+  running = &kernel;
+  void (*entry)() = [] {
+    (*running)();
+    finished[threadIdx.x] = true;
+  };
+  for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {
+    for (unsigned t = 0; t < threads; ++t) {
+      getcontext(&contexts[t]);
+      contexts[t].uc_stack = {stacks[t], 0, kStackBytes};
+      contexts[t].uc_link = &scheduler;
+      makecontext(&contexts[t], entry, 0);
+      finished[t] = false;
+    }
+    // Each round runs every thread up to its next barrier.
+    for (bool waiting = true; waiting;) {
+      waiting = false;
+      for (threadIdx.x = 0; threadIdx.x < threads; ++threadIdx.x) {
+        if (!finished[threadIdx.x]) swapcontext(&scheduler, &contexts[threadIdx.x]);
+        waiting |= !finished[threadIdx.x];
+      }
+    }
+  }
+}
+
+}  // namespace
+
+void __syncthreads() { swapcontext(&contexts[threadIdx.x], &scheduler); }
+
+// The operands come in the order x, w, y.
+extern "C" __attribute__((visibility("default"))) void run(const Element* first, const Element* second, Element* result) {
+  constexpr Schedule s = kSchedule;
+#if WGRAD
+  constexpr unsigned kSplits = 2;
+  constexpr size_t kBytes = kSplits * s.parts * s.weights() * sizeof(float);
+  float* partials = static_cast<float*>(memset(malloc(kBytes), 0xff, kBytes));
+  Launch(kSplits * s.lane_blocks() * s.chunks(), s.threads(),
+         [&] { depthwise_wgrad(first, second, partials, kSplits); });
+  Launch((s.weights() + s.sum_columns - 1) / s.sum_columns, kSumThreads,
+         [&] { depthwise_wgrad_sum(partials, result, kSplits * s.parts); });
+  free(partials);
+#else
+  Launch(s.lane_blocks() * ((s.tiles() + s.slots - 1) / s.slots), s.threads(), [&] {
+    depthwise_gather(s.transposed ? second : first, s.transposed ? first : second, result);
+  });
+#endif
+}

@@ -1,0 +1,139 @@
+"""Our depthwise kernels on the GPU."""
+
+import os
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_cudnn_conv as jcc
+
+from .reference import Conv
+from .support import (
+    assert_close,
+    check_passes,
+    drop_in,
+    random_depthwise_case,
+    run,
+    tensors,
+    three_passes,
+)
+
+pytestmark = pytest.mark.gpu
+
+DTYPES = ["bfloat16", "float16", "float32"]
+CASE = Conv((4, 19, 26, 40), (5, 3, 1, 40), (2, 1), ((1, 2), (1, 1)), groups=40)
+
+
+@pytest.fixture
+def forced():
+    with jcc.options(engine="kernel"):
+        yield
+
+
+@pytest.mark.usefixtures("forced")
+@pytest.mark.parametrize("seed", range(int(os.environ.get("DEPTHWISE_CASES", "36"))))
+def test_random_geometries(seed):
+    rng = np.random.default_rng(1000 + seed)
+    check_passes(rng, random_depthwise_case(rng), DTYPES[seed % 3], engines="/kernel")
+
+
+@pytest.mark.usefixtures("forced")
+@pytest.mark.parametrize(
+    ("dtype", "case"),
+    [
+        ("bfloat16", Conv((2, 33, 40, 16), (31, 31, 1, 16), None, ((15, 15),) * 2, groups=16)),
+        ("float16", Conv((2, 900, 24), (401, 1, 24), None, ((400, 0),), groups=24)),
+        ("float32", Conv((2, 70, 131, 3), (11, 11, 1, 3), groups=3)),
+        ("bfloat16", Conv((2, 5, 7, 8), (16, 16, 1, 8), None, ((11, 11),) * 2, None, (8, 8), 8)),
+    ],
+)
+def test_large_windows(rng, dtype, case):
+    check_passes(rng, case, dtype, engines="/kernel")
+
+
+def test_both_families_are_timed_and_can_be_named(rng):
+    x, w, _ = tensors(rng, CASE, "float16")
+    (entry,) = jcc.explain(drop_in(CASE), x, w)
+    last_of_family = {"/kernel" in c.engine: c.engine for c in entry.candidates}
+    assert len(last_of_family) == 2
+    for name in last_of_family.values():
+        with jcc.options(engine=name):
+            assert_close(run(drop_in(CASE), x, w, engines=name), CASE.forward(x, w))
+
+
+@pytest.mark.parametrize("options", [{"engine": "cudnn"}, {"workspace_limit": 0}])
+def test_cudnn_alone(rng, options):
+    with jcc.options(**options):
+        check_passes(rng, CASE, "float16", engines="/eng")
+
+
+def test_without_autotuning_a_kernel_runs(rng):
+    with jcc.options(autotune=False):
+        check_passes(rng, CASE, "bfloat16", engines="/kernel")
+
+
+@pytest.mark.usefixtures("forced")
+def test_other_layers_refuse_the_kernels():
+    with pytest.raises(Exception, match="our kernels run depthwise layers"):
+        jcc.cudnn_conv1d(jnp.ones((1, 9, 4)), jnp.ones((3, 4, 4))).block_until_ready()
+
+
+@pytest.mark.usefixtures("forced")
+def test_the_weight_gradient_is_reproducible(rng):
+    case = Conv((16, 40, 56, 32), (3, 3, 1, 32), groups=32)
+    data = jax.device_put(tensors(rng, case))
+    gradient = jax.jit(lambda *data: three_passes(drop_in(case))(*data)[2])
+    assert len({np.asarray(gradient(*data)).tobytes() for _ in range(20)}) == 1
+
+
+@pytest.mark.usefixtures("forced")
+def test_nan_reaches_exactly_the_outputs_that_read_it(rng):
+    case = Conv((2, 300, 8), (67, 1, 8), (2,), ((5, 9),), groups=8)
+    x, w, dy = tensors(rng, case)
+    x[1, 150, 3] = dy[0, 60, 5] = np.nan
+    results = run(lambda *data: three_passes(drop_in(case))(*data)[:2], x, w, dy)
+    for result, expected in zip(results, case.passes(x, w, dy), strict=False):
+        np.testing.assert_array_equal(np.isnan(result), np.isnan(expected))
+
+
+@pytest.mark.usefixtures("forced")
+def test_more_than_2_to_the_31_elements(rng):
+    """Every example but the last is zero, so the last one's reference serves for all."""
+    case = Conv((1, 4100, 512), (4, 1, 512), None, ((3, 0),), groups=512)
+    batch = 2**31 // (4100 * 512) + 2
+    if jax.devices()[0].memory_stats()["bytes_limit"] < 40 * 2**30:
+        pytest.skip("needs 40 GiB of GPU memory")
+
+    def last_example(x, w, dy):
+        x, dy = (jnp.pad(a, ((batch - 1, 0), (0, 0), (0, 0))) for a in (x, dy))
+        y, dx, dw = three_passes(drop_in(case))(x, w, dy)
+        return y[-1:], dx[-1:], dw
+
+    data = tensors(rng, case, "bfloat16")
+    with jcc.options(autotune=False):
+        assert_close(jax.jit(last_example)(*data), case.passes(*data))
+
+
+def test_when_nvrtc_fails_cudnn_runs_after_one_warning(tmp_path):
+    """A library of that name, loaded first, stands in for an NVRTC that is broken."""
+    broken = tmp_path / "libnvrtc.so.13"
+    compiler = os.environ.get("CXX", "c++")
+    flags = ["-shared", "-Wl,-soname,libnvrtc.so.13", "-xc++", os.devnull]
+    subprocess.check_call([compiler, *flags, "-o", broken])
+    script = f"""
+import ctypes
+ctypes.CDLL("{broken}")
+import numpy as np
+from tests.support import check_passes
+from tests.test_depthwise import CASE
+for dtype in ("float16", "float32"):
+    check_passes(np.random.default_rng(0), CASE, dtype, engines="/eng")
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert result.stderr.count("cannot build our depthwise kernel") == 1
+    assert "has no nvrtcCompileProgram" in result.stderr

@@ -1,0 +1,78 @@
+"""The depthwise kernels without a GPU: compiled by NVRTC, and run on the CPU."""
+
+import ctypes
+import importlib.metadata
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from jax_cudnn_conv import _native
+
+from .emulator import emulate
+from .handler_model import RESULT, attributes_of, compute, operand_roles, stored_shape
+from .reference import Conv
+from .support import assert_close, normal, random_depthwise_case
+
+MULTIPROCESSORS = 132
+SPREAD = [
+    ("bfloat16", Conv((64, 56, 48, 96), (7, 7, 1, 96), None, ((3, 3), (3, 3)), groups=96)),
+    ("float16", Conv((32, 57, 40, 72), (3, 3, 1, 144), (2, 2), ((0, 1), (0, 1)), groups=72)),
+    ("float32", Conv((8, 500, 700, 1), (31, 31, 1, 1))),
+    ("bfloat16", Conv((4, 3000, 77), (257, 1, 77), None, ((512, 0),), (2,), groups=77)),
+    ("float16", Conv((2, 20, 30, 40, 48), (3, 3, 3, 3, 16), (1, 2, 3), groups=16)),
+    ("bfloat16", Conv((2**20, 2**14, 8), (4, 1, 8), groups=8)),
+]
+
+
+def kernels(case, pass_, dtype):
+    attributes = attributes_of(case, pass_, dtype, outputs_last=1)
+    return attributes, _native.kernel_sources(attributes, MULTIPROCESSORS)
+
+
+@pytest.fixture(scope="module")
+def nvrtc():
+    """Loads NVRTC as JAX's CUDA plugin would."""
+    wheel = importlib.metadata.distribution("nvidia-cuda-nvrtc")
+    ctypes.CDLL(str(wheel.locate_file("nvidia/cu13/lib/libnvrtc.so.13")))
+
+
+@pytest.mark.usefixtures("nvrtc")
+@pytest.mark.parametrize("pass_", RESULT)
+@pytest.mark.parametrize(("dtype", "case"), SPREAD)
+def test_nvrtc_compiles_for_each_architecture(case, dtype, pass_):
+    _, (best, *_, scalar) = kernels(case, pass_, dtype)
+    jobs = [(*kernel[1:], capability) for kernel in (best, scalar) for capability in (80, 90, 120)]
+    with ThreadPoolExecutor() as pool:
+        for image in pool.map(lambda job: _native.compile(*job), jobs):
+            assert image.startswith(b"\x7fELF")
+            assert b"depthwise_" in image
+
+
+@pytest.mark.usefixtures("nvrtc")
+def test_a_failed_compile_gives_the_compilers_reason():
+    with pytest.raises(RuntimeError, match=r"(?s)NVRTC.*broken\.cu.*no_such_type"):
+        _native.compile("broken.cu", {"broken.cu": "no_such_type x;"}, 90)
+
+
+def test_indices_are_wide_only_where_they_must_be():
+    def index_type(case):
+        files = kernels(case, "fprop", "bfloat16")[1][0][2]
+        return files["specialisation.h"].split("using Index = ")[1].split(";")[0]
+
+    assert index_type(Conv((8, 4096, 8), (4, 1, 8), groups=8)) == "int"
+    assert index_type(Conv((1, 2**31 - 1, 1), (4, 1, 1))) == "long long"
+    assert index_type(Conv((2**26, 2**14, 8), (4, 1, 8), groups=8)) == "long long"
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_the_source_is_right_on_the_cpu(tmp_path, seed):
+    rng = np.random.default_rng(seed)
+    case, dtype = random_depthwise_case(rng, for_handler=True), ["float32", "bfloat16"][seed % 2]
+    for pass_ in RESULT:
+        attributes, proposed = kernels(case, pass_, dtype)
+        _, main, files = proposed[rng.integers(len(proposed))]
+        roles = operand_roles(attributes)
+        operands = [normal(rng, stored_shape(attributes, role), dtype) for role in roles]
+        expected = compute(attributes | {"dtype": "float64"}, *operands)
+        assert_close(emulate(tmp_path / pass_, main, files, *operands, expected.shape), expected)
