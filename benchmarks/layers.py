@@ -33,10 +33,13 @@ def _measure(layer: Layer, contenders: list[str]) -> Row:
 
     results: Row = {}
     for name, variant in variants.items():
-        outputs = (pass_.convert(pass_.call()) for pass_ in passes[name])
+        start = time.perf_counter()
+        outputs = [pass_.convert(pass_.call()) for pass_ in passes[name]]
+        first_call = time.perf_counter() - start
         errors = list(map(reference.error, outputs, expected[variant]))
         right = max(errors) <= _TOLERANCE[layer.dtype]
-        results[name] = {"errors": errors, "right": right, "us": [], "kernels": []}
+        results[name] = {"errors": errors, "right": right, "first_call_s": first_call}
+        results[name] |= {"us": [], "kernels": []}
     # Everyone has tuned by now, which leaves the clock throttled for a moment.
     time.sleep(0.3)
     for index in range(3):

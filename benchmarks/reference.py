@@ -33,11 +33,13 @@ def three_passes(layer: Layer, tensors: Tensors) -> Tensors:
     for tap in itertools.product(*map(range, layer.w[:-2])):
         axes = zip(tap, layer.kernel_dilation, layer.y[1:-1], layer.strides, strict=True)
         seen = (slice(None), *(slice(r * d, r * d + (n - 1) * s + 1, s) for r, d, n, s in axes))
-        y += torch.einsum("...gc,cgk->...gk", padded[seen], w[tap])
-        dx[seen] += torch.einsum("...gk,cgk->...gc", dy, w[tap])
-        if layer.w[-2] == 1:  # As a matrix product this would be one very long row.
+        if layer.w[-2] == 1:  # Matrix products with a side of 1 are slow.
+            y.addcmul_(padded[seen], w[tap][0])
+            dx[seen] += (dy * w[tap][0]).sum(-1, keepdim=True)
             dw[tap][0] = (padded[seen] * dy).flatten(0, -3).sum(0)
         else:
+            y += torch.einsum("...gc,cgk->...gk", padded[seen], w[tap])
+            dx[seen] += torch.einsum("...gk,cgk->...gc", dy, w[tap])
             dw[tap] = torch.einsum("ngc,ngk->cgk", padded[seen].flatten(0, -3), dy.flatten(0, -3))
     return y.flatten(-2), dx[real].flatten(-2), dw.flatten(-2)
 

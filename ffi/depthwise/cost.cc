@@ -6,6 +6,12 @@
 namespace jcc::depthwise {
 namespace {
 
+// A data-centre GPU in round numbers. Only their ratios matter, and those vary little.
+constexpr double kDramBytesPerCycle = 15;  // For each multiprocessor, as is the next.
+constexpr double kL2BytesPerCycle = 24;
+constexpr double kMissCycles = 700;
+constexpr int kSchedulers = 4;
+
 // What a thread does for one chunk of taps, leaving out what is padding for every tile.
 struct Work {
   double products = 1, loads = 1, tile = 1, chunk = 1;
@@ -29,7 +35,21 @@ Work WorkOf(const Schedule& s) {
 
 int SourceVector(const Schedule& s) { return s.tiled_width > 1 ? 1 : s.vector; }
 
+// The L1 cycles for a warp's access of `vector` elements each, whose tiles are `step` positions
+// apart.
+double AccessCycles(const Schedule& s, double width, int vector, double step) {
+  constexpr double kLine = 128;
+  const double run = s.lanes * vector * width, runs = std::max(1.0, 32.0 / s.lanes);
+  const double distance = s.strip > 1 ? step * s.channels * width : kLine;
+  const double lines = distance > run ? runs * std::min(distance / kLine, 1.0) : 1;
+  return std::max({32 * vector * width / kLine, lines, 1.0});
+}
+
 }  // namespace
+
+int RegisterLimit(int threads, int min_blocks) {
+  return std::min<int>(kRegisterFile / (CeilDiv(threads, 32) * 32 * min_blocks) / 8 * 8, 255);
+}
 
 int Registers(Pass pass, const Schedule& s) {
   const bool wgrad = pass == Pass::kWgrad;
@@ -56,38 +76,50 @@ double BlockFootprint(Pass pass, const Schedule& s) {
   return extent(d, 1) * extent(h, down) * extent(w, across) * s.slots / (across * down);
 }
 
-double Microseconds(const Problem& p, const Schedule& s, int multiprocessors) {
+double Cycles(const Problem& p, const Schedule& s, int multiprocessors) {
   const bool wgrad = p.pass == Pass::kWgrad;
   const Work work = WorkOf(s);
   const double width = ByteWidth(p.dtype), widens = width == 2;
   const double steps = s.chunks() * (wgrad ? 1 : s.source_width);
-  const double blocks = s.lane_blocks() * CeilDiv(s.tiles(), s.slots);
-  const double warps = blocks * CeilDiv(s.threads(), 32);
-  const double held = wgrad ? work.tile : work.chunk;
+  const double held = wgrad ? work.tile : work.chunk, stores = wgrad ? 0 : work.tile;
+  const int source_vector = SourceVector(s);
+
+  // For one warp and one tile. The constants are index arithmetic, as counted in the machine code.
   const double instructions =
-      steps * (s.vector * work.products + work.loads * (1.5 + SourceVector(s) * widens) +
+      steps * (s.vector * work.products + work.loads * (1.5 + source_vector * widens) +
                held * (1 + s.vector * widens) + (wgrad ? 50 : 12)) +
-      (wgrad ? 0 : 50 + work.tile * (1.5 + s.vector * widens / 2));
+      stores * (2 + s.vector * widens / 2) + (wgrad ? 0 : 50);
   const Axis& w = s.axes[2];
-  auto waves = [&](int vector, double step) {
-    const double run = s.lanes * vector * width, runs = std::max(1.0, 32.0 / s.lanes);
-    const double distance = s.strip > 1 ? step * s.channels * width : 1e9;
-    return std::max({32 * vector * width / 128, 1.0,
-                     distance > run ? std::min(runs, runs * distance / 128) : 0});
-  };
   const double step = w.spacing > 1 ? 1 : w.tile;
-  const double l1 =
-      steps * (work.loads * waves(SourceVector(s), step * (s.transposed ? 1 : w.stride)) +
-               held * (wgrad ? waves(s.vector, step) : 1)) +
-      (wgrad ? 0 : 2 * work.tile * waves(s.vector, step));
-  const double l2 = blocks * s.lanes * s.vector * width *
-                    (BlockFootprint(p.pass, s) + s.slots * work.tile) * (wgrad ? steps : 1);
-  double sum = 0;
-  for (double t :
-       {warps * instructions / (4 * 1750.0 * multiprocessors),
-        warps * l1 / (1750.0 * multiprocessors), l2 / 5.5e6, (p.bytes(kX) + p.bytes(kY)) / 4e6})
-    sum += t * t * t;
-  return std::cbrt(sum);
+  const double tiled_access = AccessCycles(s, width, s.vector, step);
+  const double source_access =
+      AccessCycles(s, width, source_vector, step * (s.transposed ? 1 : w.stride));
+  const double l1_cycles =
+      steps * (work.loads * source_access + held * (wgrad ? tiled_access : 1)) +
+      2 * stores * tiled_access;
+  // A warp stalls once for each batch of loads that its spare registers can hold.
+  const double words = work.loads * std::max(source_vector * width / 4, 1.0);
+  const int warps_per_block = CeilDiv(s.threads(), 32);
+  const double spare = RegisterLimit(s.threads(), s.min_blocks) - Registers(p.pass, s) + 16;
+  const double lifetime = 1.5 * instructions +
+                          kMissCycles * (0.5 + steps * std::max(words / std::max(spare, 8.0), 0.5));
+
+  // For one multiprocessor.
+  const double blocks = 1.0 * s.lane_blocks() * CeilDiv(s.tiles(), s.slots) / multiprocessors;
+  const double warps = blocks * warps_per_block;
+  const double l2_bytes = blocks * s.lanes * s.vector * width *
+                          (BlockFootprint(p.pass, s) + s.slots * work.tile) * (wgrad ? steps : 1);
+  const double limits[] = {
+      warps * instructions / kSchedulers,
+      warps * l1_cycles,
+      l2_bytes / kL2BytesPerCycle,
+      (p.bytes(kX) + p.bytes(kY)) / kDramBytesPerCycle / multiprocessors,
+      blocks / s.min_blocks * lifetime,
+  };
+  // The units overlap, but not perfectly, so this is a soft maximum. The last blocks run alone.
+  double cubes = 0;
+  for (double limit : limits) cubes += limit * limit * limit;
+  return std::cbrt(cubes) + lifetime / (wgrad ? steps : 1) / 2;
 }
 
 }  // namespace jcc::depthwise

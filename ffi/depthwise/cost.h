@@ -5,12 +5,17 @@
 
 namespace jcc::depthwise {
 
+constexpr int kRegisterFile = 65536;
+
+// How many registers a thread may use if a multiprocessor is to hold `min_blocks` blocks.
+int RegisterLimit(int threads, int min_blocks);
+
 // About how many registers a thread needs so as not to spill.
 int Registers(Pass pass, const Schedule& schedule);
 
 // How many positions of the source one block reads, for each of its channels.
 double BlockFootprint(Pass pass, const Schedule& schedule);
 
-double Microseconds(const Problem& problem, const Schedule& schedule, int multiprocessors);
+double Cycles(const Problem& problem, const Schedule& schedule, int multiprocessors);
 
 }  // namespace jcc::depthwise

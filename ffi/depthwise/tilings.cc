@@ -10,9 +10,9 @@
 namespace jcc::depthwise {
 namespace {
 
-constexpr size_t kProposals = 6;
+constexpr size_t kProposals = 8;
 // These bound the unrolled code, and with it the time to compile.
-constexpr int kMaxProducts = 1600;
+constexpr int kMaxProducts = 1400;
 constexpr int kMaxScalarProducts = 256;
 constexpr int kMaxSpan = 260;
 constexpr int kMaxRegisters = 210;
@@ -74,10 +74,6 @@ int64_t ChooseStrip(const Problem& p, Schedule s) {
   return best;
 }
 
-int ChooseMinBlocks(int registers, int threads) {
-  return std::max<int>(1, 65536 / (CeilDiv(threads, 32) * 32 * std::max(registers, 64)));
-}
-
 struct Ranked {
   double cost;
   Schedule schedule;
@@ -101,8 +97,13 @@ std::vector<Ranked> RankAll(const Problem& p, int multiprocessors) {
     const int span = s.axes[0].span() * s.axes[1].span() * s.axes[2].span();
     if (Products(s) > kMaxProducts || registers > kMaxRegisters || span > kMaxSpan) return;
     s.strip = ChooseStrip(p, s);
-    s.min_blocks = ChooseMinBlocks(registers, s.threads());
-    all.push_back({Microseconds(p, s, multiprocessors), s});
+    Ranked best{INFINITY, s};
+    for (int min_blocks : {2, 3, 4, 5, 6, 8}) {
+      s.min_blocks = min_blocks;
+      if (RegisterLimit(s.threads(), min_blocks) < registers) break;
+      if (const double cost = Cycles(p, s, multiprocessors); cost < best.cost) best = {cost, s};
+    }
+    all.push_back(best);
   };
   for (int vector : {1, 2, 4, 8}) {
     if (!CanVectorise(p, plain, vector)) continue;
@@ -119,22 +120,39 @@ std::vector<Ranked> RankAll(const Problem& p, int multiprocessors) {
       }
     }
   }
-  std::ranges::stable_sort(all, {}, &Ranked::cost);
   return all;
+}
+
+// The model is rough, so timing near twins of one schedule would waste the few proposals.
+double Likeness(const Schedule& a, const Schedule& b) {
+  auto near = [](double x, double y) { return std::max(x / y, y / x) < 1.5; };
+  int shared = 2 * (a.vector == b.vector) + near(Products(a), Products(b));
+  shared += std::ranges::equal(a.axes, b.axes, near, &Axis::tile, &Axis::tile) * 2;
+  shared += std::ranges::equal(a.axes, b.axes, {}, &Axis::chunk, &Axis::chunk);
+  return std::pow(shared / 6.0, 2);
 }
 
 }  // namespace
 
 std::vector<Schedule> ProposeSchedules(const Problem& p, int multiprocessors) {
   std::vector<Schedule> proposed;
-  const std::vector<Ranked> all = RankAll(p, multiprocessors);
-  for (const Ranked& ranked : all) {
-    if (proposed.size() >= kProposals) break;
-    proposed.push_back(ranked.schedule);
+  std::vector<Ranked> all = RankAll(p, multiprocessors);
+  const Schedule scalar =
+      std::ranges::min(all, {}, [](const Ranked& r) {
+        const bool small = r.schedule.vector == 1 && Products(r.schedule) <= kMaxScalarProducts;
+        return small ? r.cost : INFINITY;
+      }).schedule;
+  auto same = [&](const Ranked& r) {
+    return EngineName(p.pass, r.schedule) == EngineName(p.pass, scalar);
+  };
+  while (proposed.size() + 1 < kProposals && !all.empty()) {
+    const auto best = std::ranges::min_element(all, {}, &Ranked::cost);
+    const Schedule chosen = best->schedule;
+    if (!same(*best)) proposed.push_back(chosen);
+    all.erase(best);
+    for (Ranked& other : all) other.cost *= 1 + 0.2 * Likeness(chosen, other.schedule);
   }
-  proposed.push_back(std::ranges::find_if(all, [](const Ranked& r) {
-                       return r.schedule.vector == 1 && Products(r.schedule) <= kMaxScalarProducts;
-                     })->schedule);
+  proposed.push_back(scalar);
   return proposed;
 }
 
