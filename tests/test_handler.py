@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import pytest
 
 import jax_cudnn_conv as jcc
+from jax_cudnn_conv import _native
 
 from .reference import Conv
 from .support import assert_close, check_passes, drop_in, normal, run, tensors, three_passes
@@ -52,6 +53,20 @@ def test_candidates_can_be_named_and_are_right(rng, dtype):
             with jcc.options(engine=candidate.engine):
                 assert_close(run(one_pass, *data), expected[index])
                 assert jcc.explain(one_pass, *data)[0].engine == candidate.engine
+
+
+def test_an_engine_that_is_wrong_never_runs(rng):
+    """cuDNN 9.19 offers this engine for uneven padding, and computes something else."""
+    if _native.cudnn_version() // 100 != 919:
+        pytest.skip("needs cuDNN 9.19")
+    data = tensors(rng, CASE)
+
+    def wgrad(*data):
+        return three_passes(drop_in(CASE, precision="highest"))(*data)[2]
+
+    assert "wgrad/eng1: known to be wrong here" in jcc.explain(wgrad, *data)[0].refusals
+    with jcc.options(engine="wgrad/eng1"), pytest.raises(Exception, match="gave a wrong result"):
+        jax.jit(wgrad)(*data).block_until_ready()
 
 
 def test_without_autotuning_nothing_is_timed(rng):

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <set>
 
+#include "cudnn/bans.h"
 #include "error.h"
 
 namespace cudnn_frontend {
@@ -185,6 +186,10 @@ Candidates FindEngines(const Request& request, Device& device) {
     if (!seen.insert(name).second || !policy.Admits("cudnn", name)) continue;
     if (!KeepsNumerics(*graph, i, problem)) {
       found.refusals.push_back(Concat(name, ": too imprecise"));
+      continue;
+    }
+    if (!by_name && IsBanned(name, problem, Api().GetVersion())) {
+      found.refusals.push_back(Concat(name, ": known to be wrong here"));
       continue;
     }
     try {
