@@ -6,11 +6,19 @@
 namespace jcc::depthwise {
 namespace {
 
-// A data-centre GPU in round numbers. Only their ratios matter, and those vary little.
-constexpr double kDramBytesPerCycle = 15;  // For each multiprocessor, as is the next.
-constexpr double kL2BytesPerCycle = 24;
-constexpr double kMissCycles = 700;
-constexpr int kSchedulers = 4;
+// Effective rates for one multiprocessor, fitted to the times of 1,200 random schedules on an H200.
+// On another GPU they rank less well, which the tuner's timing makes up for.
+constexpr double kInstructionsPerCycle = 3.6;
+constexpr double kL1LinesPerCycle = 1.6;
+constexpr double kL2BytesPerCycle = 55;
+constexpr double kDramBytesPerCycle = 21;
+constexpr double kPartialLinePenalty = 1.2;
+// And for one warp: its pace, and its stall for a word that it loads, times its spare registers.
+constexpr double kCyclesPerInstruction = 1.25;
+constexpr double kStallCycles = 2200;
+constexpr double kFreeRegisters = 135;
+
+constexpr double kLineBytes = 128;
 
 // What a thread does for one chunk of taps, leaving out what is padding for every tile.
 struct Work {
@@ -35,14 +43,13 @@ Work WorkOf(const Schedule& s) {
 
 int SourceVector(const Schedule& s) { return s.tiled_width > 1 ? 1 : s.vector; }
 
-// The L1 cycles for a warp's access of `vector` elements each, whose tiles are `step` positions
-// apart.
-double AccessCycles(const Schedule& s, double width, int vector, double step) {
-  constexpr double kLine = 128;
+// The cache lines that a warp touches in an access of `vector` elements each, whose tiles are
+// `step` positions apart.
+double AccessLines(const Schedule& s, double width, int vector, double step) {
   const double run = s.lanes * vector * width, runs = std::max(1.0, 32.0 / s.lanes);
-  const double distance = s.strip > 1 ? step * s.channels * width : kLine;
-  const double lines = distance > run ? runs * std::min(distance / kLine, 1.0) : 1;
-  return std::max({32 * vector * width / kLine, lines, 1.0});
+  const double distance = s.strip > 1 ? step * s.channels * width : kLineBytes;
+  const double lines = distance > run ? runs * std::min(distance / kLineBytes, 1.0) : 1;
+  return std::max({32 * vector * width / kLineBytes, lines, 1.0});
 }
 
 }  // namespace
@@ -91,35 +98,39 @@ double Cycles(const Problem& p, const Schedule& s, int multiprocessors) {
       stores * (2 + s.vector * widens / 2) + (wgrad ? 0 : 50);
   const Axis& w = s.axes[2];
   const double step = w.spacing > 1 ? 1 : w.tile;
-  const double tiled_access = AccessCycles(s, width, s.vector, step);
+  const double tiled_access = AccessLines(s, width, s.vector, step);
   const double source_access =
-      AccessCycles(s, width, source_vector, step * (s.transposed ? 1 : w.stride));
-  const double l1_cycles =
-      steps * (work.loads * source_access + held * (wgrad ? tiled_access : 1)) +
-      2 * stores * tiled_access;
-  // A warp stalls once for each batch of loads that its spare registers can hold.
-  const double words = work.loads * std::max(source_vector * width / 4, 1.0);
-  const int warps_per_block = CeilDiv(s.threads(), 32);
-  const double spare = RegisterLimit(s.threads(), s.min_blocks) - Registers(p.pass, s) + 16;
-  const double lifetime = 1.5 * instructions +
-                          kMissCycles * (0.5 + steps * std::max(words / std::max(spare, 8.0), 0.5));
+      AccessLines(s, width, source_vector, step * (s.transposed ? 1 : w.stride));
+  const double l1_lines = steps * (work.loads * source_access + held * (wgrad ? tiled_access : 1)) +
+                          2 * stores * tiled_access;
+  // Spare registers let a warp have more loads in flight, and so stall less often.
+  const double words = steps * work.loads * std::max(source_vector * width / 4, 1.0);
+  const double spare = RegisterLimit(s.threads(), s.min_blocks) - Registers(p.pass, s);
+  const double lifetime =
+      kCyclesPerInstruction * instructions + kStallCycles * words / (spare + kFreeRegisters);
 
   // For one multiprocessor.
   const double blocks = 1.0 * s.lane_blocks() * CeilDiv(s.tiles(), s.slots) / multiprocessors;
-  const double warps = blocks * warps_per_block;
-  const double l2_bytes = blocks * s.lanes * s.vector * width *
-                          (BlockFootprint(p.pass, s) + s.slots * work.tile) * (wgrad ? steps : 1);
+  const double warps = blocks * CeilDiv(s.threads(), 32);
+  const double run = s.lanes * s.vector * width;
+  const double l2_bytes =
+      blocks * run * (BlockFootprint(p.pass, s) + s.slots * work.tile) * (wgrad ? steps : 1);
+  const double dram_bytes = 1.0 * (p.bytes(kX) + p.bytes(kY)) / multiprocessors *
+                            (run < kLineBytes && s.lane_blocks() > 1 ? kPartialLinePenalty : 1);
   const double limits[] = {
-      warps * instructions / kSchedulers,
-      warps * l1_cycles,
+      warps * instructions / kInstructionsPerCycle,
+      warps * l1_lines / kL1LinesPerCycle,
       l2_bytes / kL2BytesPerCycle,
-      (p.bytes(kX) + p.bytes(kY)) / kDramBytesPerCycle / multiprocessors,
+      dram_bytes / kDramBytesPerCycle,
       blocks / s.min_blocks * lifetime,
   };
-  // The units overlap, but not perfectly, so this is a soft maximum. The last blocks run alone.
-  double cubes = 0;
-  for (double limit : limits) cubes += limit * limit * limit;
-  return std::cbrt(cubes) + lifetime / (wgrad ? steps : 1) / 2;
+  // The units overlap, but not perfectly, so this is a soft maximum.
+  double squares = 0;
+  for (double limit : limits) squares += limit * limit;
+  // The last blocks run alone, and the weight gradient's then add up every thread's sums.
+  const double tail = 0.6 * lifetime / (wgrad ? steps : 1);
+  const double reduction = wgrad ? work.chunk * s.vector * s.threads() * s.min_blocks / 20.0 : 0;
+  return std::sqrt(squares) + tail + reduction;
 }
 
 }  // namespace jcc::depthwise

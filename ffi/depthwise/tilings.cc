@@ -11,11 +11,14 @@ namespace jcc::depthwise {
 namespace {
 
 constexpr size_t kProposals = 8;
+constexpr int kBlockThreads = 128;
 // These bound the unrolled code, and with it the time to compile.
 constexpr int kMaxProducts = 1400;
 constexpr int kMaxScalarProducts = 256;
 constexpr int kMaxSpan = 260;
-constexpr int kMaxRegisters = 210;
+// The estimate of registers is rough, and the compiler needs spare ones to load ahead.
+constexpr double kRegisterMargin = 1.25;
+constexpr int kMaxRegisters = 255 / kRegisterMargin;
 
 // For each limit, the size that splits `length` into the fewest, most even pieces within it.
 std::set<int> EvenPieces(int64_t length, std::initializer_list<int> limits) {
@@ -28,7 +31,7 @@ std::set<int> EvenPieces(int64_t length, std::initializer_list<int> limits) {
 std::vector<std::pair<int, int>> AxisChoices(const Axis& a) {
   std::vector<std::pair<int, int>> choices;
   for (int tile :
-       EvenPieces(CeilDiv(a.tiled_size, a.spacing), {1, 2, 3, 4, 6, 8, 12, 16, 24, 32})) {
+       EvenPieces(CeilDiv(a.tiled_size, a.spacing), {1, 2, 3, 4, 6, 7, 8, 12, 16, 24, 32})) {
     for (int chunk : EvenPieces(CeilDiv(a.window, a.tap_step), {1, 2, 4, 8, 16, 32})) {
       if ((tile - 1) * a.slide + chunk <= kMaxSpan) choices.emplace_back(tile, chunk);
     }
@@ -100,7 +103,7 @@ std::vector<Ranked> RankAll(const Problem& p, int multiprocessors) {
     Ranked best{INFINITY, s};
     for (int min_blocks : {2, 3, 4, 5, 6, 8}) {
       s.min_blocks = min_blocks;
-      if (RegisterLimit(s.threads(), min_blocks) < registers) break;
+      if (RegisterLimit(s.threads(), min_blocks) < kRegisterMargin * registers) break;
       if (const double cost = Cycles(p, s, multiprocessors); cost < best.cost) best = {cost, s};
     }
     all.push_back(best);
@@ -109,7 +112,7 @@ std::vector<Ranked> RankAll(const Problem& p, int multiprocessors) {
     if (!CanVectorise(p, plain, vector)) continue;
     t.vector = vector;
     t.lanes = ChooseLanes(plain.channels / vector, 32);
-    t.slots = 128 / t.lanes;
+    t.slots = kBlockThreads / t.lanes;
     for (const auto& d : ds) {
       for (const auto& h : hs) {
         for (const auto& w : ws) {
