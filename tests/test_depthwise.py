@@ -65,6 +65,21 @@ def test_both_families_are_timed_and_can_be_named(rng):
             assert_close(run(drop_in(CASE), x, w, engines=name), CASE.forward(x, w))
 
 
+@pytest.mark.usefixtures("forced")
+@pytest.mark.parametrize("index", range(3))
+def test_unrolled_tiles_and_sweeps_are_right_whichever_is_faster(rng, index):
+    def one_pass(*data):
+        return three_passes(drop_in(CASE))(*data)[index]
+
+    data = tensors(rng, CASE, "float16")
+    (entry,) = jcc.explain(one_pass, *data)
+    last_of_kind = {"sweep" in c.engine: c.engine for c in entry.candidates}
+    assert len(last_of_kind) == 2
+    for name in last_of_kind.values():
+        with jcc.options(engine=name):
+            assert_close(run(one_pass, *data, engines=name), CASE.passes(*data)[index])
+
+
 @pytest.mark.parametrize("options", [{"engine": "cudnn"}, {"workspace_limit": 0}])
 def test_cudnn_alone(rng, options):
     with jcc.options(**options):

@@ -30,6 +30,12 @@ def kernels(case, pass_, dtype):
     return attributes, _native.kernel_sources(attributes, MULTIPROCESSORS)
 
 
+def by_kind(proposed):
+    """The unrolled kernels, and the sweeps if there are any."""
+    kinds = [[k for k in proposed if ("sweep" in k[0]) == sweeps] for sweeps in (False, True)]
+    return [kind for kind in kinds if kind]
+
+
 @pytest.fixture(scope="module")
 def nvrtc():
     """Loads NVRTC as JAX's CUDA plugin would."""
@@ -41,8 +47,9 @@ def nvrtc():
 @pytest.mark.parametrize("pass_", RESULT)
 @pytest.mark.parametrize(("dtype", "case"), SPREAD)
 def test_nvrtc_compiles_for_each_architecture(case, dtype, pass_):
-    _, (best, *_, scalar) = kernels(case, pass_, dtype)
-    jobs = [(*kernel[1:], capability) for kernel in (best, scalar) for capability in (80, 90, 120)]
+    _, proposed = kernels(case, pass_, dtype)
+    chosen = [kind[0] for kind in by_kind(proposed)] + proposed[-1:]
+    jobs = [(*kernel[1:], capability) for kernel in chosen for capability in (80, 90, 120)]
     with ThreadPoolExecutor() as pool:
         for image in pool.map(lambda job: _native.compile(*job), jobs):
             assert image.startswith(b"\x7fELF")
@@ -71,8 +78,10 @@ def test_the_source_is_right_on_the_cpu(tmp_path, seed):
     case, dtype = random_depthwise_case(rng, for_handler=True), ["float32", "bfloat16"][seed % 2]
     for pass_ in RESULT:
         attributes, proposed = kernels(case, pass_, dtype)
-        _, main, files = proposed[rng.integers(len(proposed))]
         roles = operand_roles(attributes)
         operands = [normal(rng, stored_shape(attributes, role), dtype) for role in roles]
         expected = compute(attributes | {"dtype": "float64"}, *operands)
-        assert_close(emulate(tmp_path / pass_, main, files, *operands, expected.shape), expected)
+        for kind in by_kind(proposed):
+            name, main, files = kind[rng.integers(len(kind))]
+            folder = tmp_path / name.replace("/", "_")
+            assert_close(emulate(folder, main, files, *operands, expected.shape), expected)

@@ -5,13 +5,11 @@
 
 namespace jcc::depthwise {
 
-constexpr int kRegisterFile = 65536;
-
 // How many registers a thread may use if a multiprocessor is to hold `min_blocks` blocks.
 int RegisterLimit(int threads, int min_blocks);
 
 // About how many registers a thread needs so as not to spill.
-int Registers(Pass pass, const Schedule& schedule);
+int Registers(const Problem& problem, const Schedule& schedule);
 
 // How many positions of the source one block reads, for each of its channels.
 double BlockFootprint(Pass pass, const Schedule& schedule);

@@ -16,11 +16,12 @@ int64_t ModularInverse(int64_t value, int64_t modulus) {
   return modulus - ModularInverse(modulus, value) * modulus / value;
 }
 
-Axis MakeAxis(const Problem& p, int index, int tile, int chunk) {
+// For the problem's spatial axis `i`, or for a missing one if there is no such axis.
+Axis MakeAxis(const Problem& p, int i, int tile, int chunk) {
   const bool transposed = p.pass == Pass::kDgrad;
   Axis a{};
   a.source_size = a.tiled_size = a.window = a.stride = a.dilation = 1;
-  if (const int i = index - (3 - p.rank()); i >= 0) {
+  if (i >= 0 && i < p.rank()) {
     a.source_size = (transposed ? p.y : p.x)[i + 1];
     a.tiled_size = (transposed ? p.x : p.y)[i + 1];
     a.window = p.w[i + 1];
@@ -66,7 +67,8 @@ bool NeedsWideIndex(const Schedule& s) {
   constexpr int64_t kLimit = 1 << 30;
   return std::max({s.tiles(), s.weights()}) > kLimit ||
          std::ranges::any_of(s.axes, [](const Axis& a) {
-           const double reach = 1.0 * (a.window + a.span()) * a.dilation + a.low;
+           // A sweep looks up to two steps past its span.
+           const double reach = (a.window + 3.0 * a.span()) * a.dilation + a.low;
            return 1.0 * (a.tiled_size + a.spacing * a.tile) * a.stride + a.source_size + reach >
                   kLimit;
          });
@@ -89,10 +91,10 @@ std::string Initializer(const Schedule& s) {
                 ", .weight_group_step = ", s.weight_group_step,
                 ", .weight_member_step = ", s.weight_member_step, ", .axes = {\n",
                 Initializer(s.axes[0]), ",\n", Initializer(s.axes[1]), ",\n",
-                Initializer(s.axes[2]), "},\n.vector = ", s.vector, ", .channels = ", s.channels,
-                ", .lanes = ", s.lanes, ", .slots = ", s.slots, ", .strip = ", s.strip,
-                ", .min_blocks = ", s.min_blocks, ", .parts = ", s.parts,
-                ", .sum_columns = ", s.sum_columns, "}");
+                Initializer(s.axes[2]), "},\n.sweeps = ", s.sweeps, ", .step = ", s.step,
+                ", .vector = ", s.vector, ", .channels = ", s.channels, ", .lanes = ", s.lanes,
+                ", .slots = ", s.slots, ", .strip = ", s.strip, ", .min_blocks = ", s.min_blocks,
+                ", .parts = ", s.parts, ", .sum_columns = ", s.sum_columns, "}");
 }
 
 }  // namespace
@@ -107,7 +109,11 @@ Schedule MakeSchedule(const Problem& p, const Tiling& t) {
   s.tiled_width = s.transposed ? inputs : outputs;
   s.weight_group_step = outputs;
   s.weight_member_step = inputs > 1 ? s.groups : 1;
-  for (int i = 0; i < 3; ++i) s.axes[i] = MakeAxis(p, i, t.tile[i], t.chunk[i]);
+  s.sweeps = t.sweep_step > 0;
+  s.step = s.sweeps ? t.sweep_step : t.tile[1];
+  // A lone axis is the width, unless it is to be swept.
+  const int first = s.sweeps && p.rank() == 1 ? 1 : 3 - p.rank();
+  for (int i = 0; i < 3; ++i) s.axes[i] = MakeAxis(p, i - first, t.tile[i], t.chunk[i]);
   s.vector = t.vector;
   s.channels = p.pass == Pass::kWgrad ? s.tap_weights() : s.groups * s.tiled_width;
   s.lanes = t.lanes;
@@ -133,7 +139,7 @@ std::string EngineName(Pass pass, const Schedule& s) {
   const auto& [d, h, w] = s.axes;
   return Concat(Name(pass), "/kernel_v", s.vector, "_t", d.tile, "x", h.tile, "x", w.tile, "_c",
                 d.chunk, "x", h.chunk, "x", w.chunk, "_b", s.lanes, "x", s.slots, "_s", s.strip,
-                "_m", s.min_blocks);
+                "_m", s.min_blocks, s.sweeps ? Concat("_sweep", s.step) : "");
 }
 
 }  // namespace jcc::depthwise

@@ -16,6 +16,7 @@ struct Tiling {
   int lanes, slots;
   int64_t strip;
   int min_blocks;
+  int sweep_step;  // 0 if the tile is unrolled whole.
 };
 
 Schedule MakeSchedule(const Problem& problem, const Tiling& tiling);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <optional>
 #include <set>
 
 #include "depthwise/cost.h"
@@ -10,15 +11,14 @@
 namespace jcc::depthwise {
 namespace {
 
-constexpr size_t kProposals = 8;
+constexpr size_t kProposals = 5;  // Of each kind: unrolled and swept.
 constexpr int kBlockThreads = 128;
 // These bound the unrolled code, and with it the time to compile.
-constexpr int kMaxProducts = 1400;
+constexpr int kMaxProducts = 1400, kMaxSweptProducts = 800;
 constexpr int kMaxScalarProducts = 256;
-constexpr int kMaxSpan = 260;
-// The estimate of registers is rough, and the compiler needs spare ones to load ahead.
-constexpr double kRegisterMargin = 1.25;
-constexpr int kMaxRegisters = 255 / kRegisterMargin;
+constexpr int kMaxSpan = 260, kMaxSweptSpan = 40;
+// In an unrolled tile the estimate of registers is rough, and loading ahead takes spare ones.
+constexpr double kUnrolledRegisterMargin = 1.25;
 
 // For each limit, the size that splits `length` into the fewest, most even pieces within it.
 std::set<int> EvenPieces(int64_t length, std::initializer_list<int> limits) {
@@ -27,16 +27,42 @@ std::set<int> EvenPieces(int64_t length, std::initializer_list<int> limits) {
   return sizes;
 }
 
-// Pairs of a tile and a chunk size.
-std::vector<std::pair<int, int>> AxisChoices(const Axis& a) {
-  std::vector<std::pair<int, int>> choices;
-  for (int tile :
-       EvenPieces(CeilDiv(a.tiled_size, a.spacing), {1, 2, 3, 4, 6, 7, 8, 12, 16, 24, 32})) {
-    for (int chunk : EvenPieces(CeilDiv(a.window, a.tap_step), {1, 2, 4, 8, 16, 32})) {
-      if ((tile - 1) * a.slide + chunk <= kMaxSpan) choices.emplace_back(tile, chunk);
+struct AxisChoice {
+  int tile, chunk, sweep_step;
+};
+
+int64_t Positions(const Axis& a) { return CeilDiv(a.tiled_size, a.spacing); }
+int64_t Taps(const Axis& a) { return CeilDiv(a.window, a.tap_step); }
+
+std::vector<AxisChoice> UnrolledChoices(const Axis& a, bool whole_window) {
+  std::vector<AxisChoice> choices;
+  for (int tile : EvenPieces(Positions(a), {1, 2, 3, 4, 6, 7, 8, 12, 16, 24, 32})) {
+    for (int chunk : EvenPieces(Taps(a), {1, 2, 4, 8, 16, 32})) {
+      if (whole_window && chunk < Taps(a)) continue;
+      if ((tile - 1) * a.slide + chunk <= kMaxSpan) choices.push_back({tile, chunk, 0});
     }
   }
   return choices;
+}
+
+std::vector<AxisChoice> SweptChoices(const Axis& a) {
+  std::vector<AxisChoice> choices;
+  if (Taps(a) > kMaxSpan) return choices;
+  for (int tile : EvenPieces(Positions(a), {8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512})) {
+    for (int step : {1, 2, 3, 4, 6, 8, 12, 16}) {
+      if (2 * step <= tile && step * a.slide <= kMaxSweptSpan) {
+        choices.push_back({tile, static_cast<int>(Taps(a)), step});
+      }
+    }
+  }
+  return choices;
+}
+
+// A sweep stores its sums after one round, which must have a tap for every position.
+bool CanSweep(const Problem& p, const Schedule& s) {
+  if (p.pass == Pass::kWgrad) return true;
+  auto leaves_gaps = [](const Axis& a) { return a.common > 1 || a.window < a.tap_step; };
+  return s.source_width == 1 && !(s.transposed && std::ranges::any_of(s.axes, leaves_gaps));
 }
 
 // A vector must be contiguous and aligned in the result, the weights and the source.
@@ -58,6 +84,18 @@ int ChooseLanes(int64_t vectors, int target) {
     if (waste(lanes) < waste(best)) best = lanes;
   }
   return best;
+}
+
+// Pairs of a vector and a number of lanes. A sweep has few warps, so it also tries the narrower
+// blocks that may fill more of them.
+std::set<std::pair<int, int>> ChannelChoices(const Problem& p, const Schedule& s) {
+  std::set<std::pair<int, int>> choices;
+  for (int vector : {1, 2, 4, 8}) {
+    if (!CanVectorise(p, s, vector)) continue;
+    choices.emplace(vector, ChooseLanes(s.channels / vector, 32));
+    if (s.sweeps) choices.emplace(vector, ChooseLanes(s.channels / vector, 16));
+  }
+  return choices;
 }
 
 // The strip that lets a block read the least. With only a few channels a warp has to lie along the
@@ -82,43 +120,52 @@ struct Ranked {
   Schedule schedule;
 };
 
-int Products(const Schedule& s) {
-  int64_t products = s.vector;
-  for (const Axis& a : s.axes) products *= a.tile * a.chunk;
-  return std::min<int64_t>(products, INT32_MAX);
+// Both count what is unrolled.
+double Products(const Schedule& s) {
+  const auto& [d, h, w] = s.axes;
+  return 1.0 * s.vector * d.tile * s.step * w.tile * d.chunk * h.chunk * w.chunk;
+}
+double Span(const Schedule& s) {
+  const auto& [d, h, w] = s.axes;
+  return 1.0 * d.span() * (s.sweeps ? s.step * h.slide : h.span()) * w.span();
 }
 
-std::vector<Ranked> RankAll(const Problem& p, int multiprocessors) {
-  Tiling t{1, {1, 1, 1}, {1, 1, 1}, 1, 1, 1, 1};
+// Chooses the strip and the occupancy, unless the schedule is too large.
+std::optional<Ranked> Complete(const Problem& p, Schedule s, int multiprocessors) {
+  if (Products(s) > (s.sweeps ? kMaxSweptProducts : kMaxProducts)) return std::nullopt;
+  if (Span(s) > (s.sweeps ? kMaxSweptSpan : kMaxSpan)) return std::nullopt;
+  const double registers = Registers(p, s) * (s.sweeps ? 1 : kUnrolledRegisterMargin);
+  std::optional<Ranked> best;
+  for (int min_blocks : {2, 3, 4, 5, 6, 8}) {
+    if (RegisterLimit(s.threads(), min_blocks) < registers) break;
+    if (!best) s.strip = ChooseStrip(p, s);
+    s.min_blocks = min_blocks;
+    const double cost = Cycles(p, s, multiprocessors);
+    if (!best || cost < best->cost) best = {cost, s};
+  }
+  return best;
+}
+
+std::vector<Ranked> RankAll(const Problem& p, bool sweeps, int multiprocessors) {
+  Tiling t{1, {1, 1, 1}, {1, 1, 1}, 1, 1, 1, 1, sweeps};
   const Schedule plain = MakeSchedule(p, t);
-  const auto [ds, hs, ws] = std::array{AxisChoices(plain.axes[0]), AxisChoices(plain.axes[1]),
-                                       AxisChoices(plain.axes[2])};
   std::vector<Ranked> all;
-  auto consider = [&] {
-    Schedule s = MakeSchedule(p, t);
-    const int registers = Registers(p.pass, s);
-    const int span = s.axes[0].span() * s.axes[1].span() * s.axes[2].span();
-    if (Products(s) > kMaxProducts || registers > kMaxRegisters || span > kMaxSpan) return;
-    s.strip = ChooseStrip(p, s);
-    Ranked best{INFINITY, s};
-    for (int min_blocks : {2, 3, 4, 5, 6, 8}) {
-      s.min_blocks = min_blocks;
-      if (RegisterLimit(s.threads(), min_blocks) < kRegisterMargin * registers) break;
-      if (const double cost = Cycles(p, s, multiprocessors); cost < best.cost) best = {cost, s};
-    }
-    all.push_back(best);
-  };
-  for (int vector : {1, 2, 4, 8}) {
-    if (!CanVectorise(p, plain, vector)) continue;
+  if (sweeps && !CanSweep(p, plain)) return all;
+  const auto ds = UnrolledChoices(plain.axes[0], sweeps);
+  const auto hs = sweeps ? SweptChoices(plain.axes[1]) : UnrolledChoices(plain.axes[1], false);
+  const auto ws = UnrolledChoices(plain.axes[2], sweeps);
+  for (const auto& [vector, lanes] : ChannelChoices(p, plain)) {
     t.vector = vector;
-    t.lanes = ChooseLanes(plain.channels / vector, 32);
-    t.slots = kBlockThreads / t.lanes;
-    for (const auto& d : ds) {
-      for (const auto& h : hs) {
-        for (const auto& w : ws) {
-          t.tile = {d.first, h.first, w.first};
-          t.chunk = {d.second, h.second, w.second};
-          consider();
+    t.lanes = lanes;
+    t.slots = kBlockThreads / lanes;
+    for (const AxisChoice& d : ds) {
+      for (const AxisChoice& h : hs) {
+        for (const AxisChoice& w : ws) {
+          t.tile = {d.tile, h.tile, w.tile};
+          t.chunk = {d.chunk, h.chunk, w.chunk};
+          t.sweep_step = h.sweep_step;
+          if (auto ranked = Complete(p, MakeSchedule(p, t), multiprocessors))
+            all.push_back(*ranked);
         }
       }
     }
@@ -135,26 +182,28 @@ double Likeness(const Schedule& a, const Schedule& b) {
   return std::pow(shared / 6.0, 2);
 }
 
+void AppendBest(std::vector<Ranked> all, std::vector<Schedule>& proposed) {
+  for (size_t i = 0; i < kProposals && !all.empty(); ++i) {
+    const auto best = std::ranges::min_element(all, {}, &Ranked::cost);
+    proposed.push_back(best->schedule);
+    all.erase(best);
+    for (Ranked& other : all) other.cost *= 1 + 0.2 * Likeness(proposed.back(), other.schedule);
+  }
+}
+
 }  // namespace
 
 std::vector<Schedule> ProposeSchedules(const Problem& p, int multiprocessors) {
+  std::vector<Ranked> unrolled = RankAll(p, false, multiprocessors);
+  const auto small = std::ranges::min_element(unrolled, {}, [](const Ranked& r) {
+    return r.schedule.vector == 1 && Products(r.schedule) <= kMaxScalarProducts ? r.cost : INFINITY;
+  });
+  const Schedule scalar = small->schedule;
+  unrolled.erase(small);
+
   std::vector<Schedule> proposed;
-  std::vector<Ranked> all = RankAll(p, multiprocessors);
-  const Schedule scalar =
-      std::ranges::min(all, {}, [](const Ranked& r) {
-        const bool small = r.schedule.vector == 1 && Products(r.schedule) <= kMaxScalarProducts;
-        return small ? r.cost : INFINITY;
-      }).schedule;
-  auto same = [&](const Ranked& r) {
-    return EngineName(p.pass, r.schedule) == EngineName(p.pass, scalar);
-  };
-  while (proposed.size() + 1 < kProposals && !all.empty()) {
-    const auto best = std::ranges::min_element(all, {}, &Ranked::cost);
-    const Schedule chosen = best->schedule;
-    if (!same(*best)) proposed.push_back(chosen);
-    all.erase(best);
-    for (Ranked& other : all) other.cost *= 1 + 0.2 * Likeness(chosen, other.schedule);
-  }
+  AppendBest(std::move(unrolled), proposed);
+  AppendBest(RankAll(p, true, multiprocessors), proposed);
   proposed.push_back(scalar);
   return proposed;
 }

@@ -31,6 +31,8 @@ inline unsigned Narrow(bfloat16, float low, float high) {
   return round(__float_as_uint(high)) << 16 | round(__float_as_uint(low));
 }
 
+inline void Pin(float&) {}
+
 template <int N>
 void StoreWords(void* address, const unsigned (&words)[N]) {
   if (reinterpret_cast<unsigned long>(address) % sizeof(words)) __builtin_trap();

@@ -46,7 +46,8 @@ void Launch(long long blocks, unsigned threads, Kernel kernel) {
 void __syncthreads() { swapcontext(&contexts[threadIdx.x], &scheduler); }
 
 // The operands come in the order x, w, y.
-extern "C" __attribute__((visibility("default"))) void run(const Element* first, const Element* second, Element* result) {
+extern "C" __attribute__((visibility("default"))) void run(const Element* first,
+                                                           const Element* second, Element* result) {
   constexpr Schedule s = kSchedule;
 #if WGRAD
   constexpr unsigned kSplits = 2;

@@ -39,6 +39,9 @@ INLINE inline unsigned Narrow(float16, float low, float high) {
   return word;
 }
 
+// Hides where a value came from, so that the compiler keeps it rather than working it out again.
+INLINE inline void Pin(float& value) { asm volatile("" : "+f"(value)); }
+
 // One store. The compiler sometimes splits a plain assignment into a store for each word.
 template <int N>
 INLINE inline void StoreWords(void* address, const unsigned (&w)[N]) {

@@ -1,4 +1,4 @@
-// Everything that a depthwise kernel is specialised to. The host fills one in (schedule.cc) and
+// Everything that a depthwise kernel is specialised to. The host fills one in (specialise.cc) and
 // hands it to NVRTC as the constant `kSchedule`, so this file is compiled for both.
 //
 // A thread owns a few adjacent channels and a tile of positions, and unrolls a chunk of the
@@ -52,7 +52,11 @@ struct Schedule {
   long long source_width, tiled_width;
   // A tap's weights are the kernel's last two axes, in which groups and their channels lie so.
   long long weight_group_step, weight_member_step;
-  Axis axes[3];  // Missing axes come first, with a size of 1.
+  Axis axes[3];  // Depth, height and width. Missing ones have a size of 1.
+
+  // A tile is either unrolled whole, or swept by a loop down its height (sweep.cuh).
+  bool sweeps;
+  int step;  // How many rows of the tile are unrolled.
 
   int vector;          // Channels for each thread.
   long long channels;  // All the channels that threads own.
@@ -67,6 +71,8 @@ struct Schedule {
   int parts, sum_columns;
 
   constexpr int threads() const { return lanes * slots; }
+  // How many rows of the tile a step of a sweep leaves unfinished.
+  constexpr int carried_rows() const { return sweeps ? (axes[1].chunk - 1) / axes[1].slide : 0; }
   constexpr long long lane_blocks() const { return (channels / vector + lanes - 1) / lanes; }
   constexpr long long tiles() const {
     return batch * axes[0].tiles * axes[1].tiles * axes[2].tiles;
@@ -80,8 +86,8 @@ struct Schedule {
   }
 };
 
-constexpr int kStagedSums =
-    16;  // How many of its sums a thread passes through shared memory at once.
+// How many of its sums a thread passes through shared memory at once.
+constexpr int kStagedSums = 16;
 constexpr int kMaxParts = 16;
 constexpr int kSumThreads = 512;
 

@@ -12,6 +12,7 @@ constexpr int kSourceVector = kSchedule.tiled_width > 1 ? 1 : kVector;
 constexpr long long kSourceChannels = kSchedule.groups * kSchedule.source_width;
 constexpr long long kTiledChannels = kSchedule.groups * kSchedule.tiled_width;
 constexpr int kThreads = kSchedule.threads();
+constexpr int kStep = kSchedule.step, kCarriedRows = kSchedule.carried_rows();
 
 // A tile, and one chunk of its taps, along one axis.
 template <int kAxis>
@@ -74,6 +75,19 @@ struct Place {
   }
 };
 
+// In elements, from a tile's first position, and from its first source element.
+INLINE inline long long TiledDistance(long long td, long long th, long long tw) {
+  constexpr long long row = kW.tiled_size, plane = kH.tiled_size * row;
+  return (td * plane * Place<0>::kTiledStep + th * row * Place<1>::kTiledStep +
+          tw * Place<2>::kTiledStep) *
+         kTiledChannels;
+}
+INLINE inline long long SourceDistance(long long id, long long ih, long long iw) {
+  constexpr long long row = kW.source_size, plane = kH.source_size * row;
+  return (id * plane * kD.source_step + ih * row * kH.source_step + iw * kW.source_step) *
+         kSourceChannels;
+}
+
 struct Tile {
   Index example;
   Place<0> d;
@@ -99,6 +113,9 @@ struct Tile {
   }
 
   INLINE bool HasWork() const { return d.HasWork() && h.HasWork() && w.HasWork(); }
+  INLINE bool HasTap(int jd, int jh, int jw) const {
+    return d.HasTap(jd) && h.HasTap(jh) && w.HasTap(jw);
+  }
   INLINE bool HasTiled(int td, int th, int tw) const {
     return d.HasTiled(td) && h.HasTiled(th) && w.HasTiled(tw);
   }
@@ -108,15 +125,13 @@ struct Tile {
     constexpr long long row = kW.tiled_size, plane = kH.tiled_size * row;
     return (example * (kD.tiled_size * plane) + d.tiled * plane + h.tiled * row + w.tiled) *
                kTiledChannels +
-           (td * plane * d.kTiledStep + th * row * h.kTiledStep + 1LL * tw * w.kTiledStep) *
-               kTiledChannels;
+           TiledDistance(td, th, tw);
   }
   INLINE long long SourceOffset(int id, int ih, int iw) const {
     constexpr long long row = kW.source_size, plane = kH.source_size * row;
     return (example * (kD.source_size * plane) + d.source * plane + h.source * row + w.source) *
                kSourceChannels +
-           (id * plane * kD.source_step + ih * row * kH.source_step + iw * kW.source_step) *
-               kSourceChannels;
+           SourceDistance(id, ih, iw);
   }
   INLINE long long WeightOffset(int jd, int jh, int jw) const {
     constexpr long long row = kW.window, plane = kH.window * row, tap = kSchedule.tap_weights();
@@ -134,44 +149,66 @@ INLINE inline Index FirstChannel(unsigned lane_block, unsigned lane) {
   return (static_cast<Index>(lane_block) * kSchedule.lanes + lane) * kVector;
 }
 
-// Loads the chunk's source one row at a time. For each row of the tile (td, th) that a row of taps
-// (jd, jh) links with it, calls `begin(td, th, jd, jh)`, and then `product(td, th, tw, jd, jh, jw,
-// source element)` for every link along the row. A row of taps first comes up with td = th = 0, and
-// a row of the tile with jd = jh = 0, which lets callers load them no sooner than they are needed.
+// Calls `visit(td, row, tw)` for the positions of `kRows` rows of the tile.
+template <int kRows, typename Visit>
+INLINE inline void ForEachPosition(Visit visit) {
+#pragma unroll
+  for (int i = 0; i < kRows * kD.tile * kW.tile; ++i) {
+    visit(i / kW.tile % kD.tile, i / (kD.tile * kW.tile), i % kW.tile);
+  }
+}
+
+constexpr int kSpanD = kD.span(), kSpanW = kW.span();
+using SourceRow = Vector<kSourceVector>[kSpanW];
+
+// For each row of the tile (td, th) that a row of taps (jd, jh) links with the source's row (id,
+// ih), calls `begin(td, th, jd, jh)`, and then `product(td, th, tw, jd, jh, jw, source element)`
+// for every link along the row. In a sweep, rows count from the step's first, so carried ones are
+// negative.
+template <typename Begin, typename Product>
+INLINE inline void ForEachProductOfRow(int id, int ih, const SourceRow& row, Begin begin,
+                                       Product product) {
+  constexpr int kSlideD = kD.slide, kSlideH = kH.slide, kSlideW = kW.slide;
+#pragma unroll
+  for (int td = 0; td < kD.tile; ++td) {
+#pragma unroll
+    for (int th = -kCarriedRows; th < kStep; ++th) {
+      const int jd = id - td * kSlideD, jh = ih - th * kSlideH;
+      if (jd < 0 || jd >= kD.chunk || jh < 0 || jh >= kH.chunk) continue;
+      begin(td, th, jd, jh);
+      if (Place<0>::IsAlwaysPadding(id)) continue;
+      if (!kSchedule.sweeps && Place<1>::IsAlwaysPadding(ih)) continue;
+#pragma unroll
+      for (int jw = 0; jw < kW.chunk; ++jw) {
+#pragma unroll
+        for (int tw = 0; tw < kW.tile; ++tw) {
+          const int iw = tw * kSlideW + jw;
+          if (!Place<2>::IsAlwaysPadding(iw)) product(td, th, tw, jd, jh, jw, row[iw]);
+        }
+      }
+    }
+  }
+}
+
+// Does that for all of the chunk's source, loading one row at a time. A row of taps first comes up
+// with td = th = 0, and a row of the tile with jd = jh = 0, which lets callers load them no sooner
+// than they are needed.
 template <typename Begin, typename Product>
 INLINE inline void ForEachProduct(const Element* source, const Tile& tile, Begin begin,
                                   Product product) {
-  constexpr int kSpanD = kD.span(), kSpanH = kH.span(), kSpanW = kW.span();
-  constexpr int kSlideD = kD.slide, kSlideH = kH.slide, kSlideW = kW.slide;
+  constexpr int kSpanH = kH.span();
 #pragma unroll
   for (int id = 0; id < kSpanD; ++id) {
 #pragma unroll
     for (int ih = 0; ih < kSpanH; ++ih) {
       const bool has_row = tile.d.HasSource(id) && tile.h.HasSource(ih);
-      Vector<kSourceVector> row[kSpanW];
+      SourceRow row;
 #pragma unroll
       for (int iw = 0; iw < kSpanW; ++iw) {
         row[iw] = Load<kSourceVector>(source + tile.SourceOffset(id, ih, iw),
                                       has_row && tile.w.HasSource(iw));
       }
-#pragma unroll
-      for (int td = 0; td < kD.tile; ++td) {
-#pragma unroll
-        for (int th = 0; th < kH.tile; ++th) {
-          const int jd = id - td * kSlideD, jh = ih - th * kSlideH;
-          if (jd < 0 || jd >= kD.chunk || jh < 0 || jh >= kH.chunk) continue;
-          begin(td, th, jd, jh);
-          if (tile.d.IsAlwaysPadding(id) || tile.h.IsAlwaysPadding(ih)) continue;
-#pragma unroll
-          for (int jw = 0; jw < kW.chunk; ++jw) {
-#pragma unroll
-            for (int tw = 0; tw < kW.tile; ++tw) {
-              const int iw = tw * kSlideW + jw;
-              if (!tile.w.IsAlwaysPadding(iw)) product(td, th, tw, jd, jh, jw, row[iw]);
-            }
-          }
-        }
-      }
+      ForEachProductOfRow(id, ih, row, begin, product);
     }
   }
 }

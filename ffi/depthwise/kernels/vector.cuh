@@ -10,30 +10,47 @@ struct Vector {
   float at[N];
 };
 
+// N elements as they lie in memory. A lone 16-bit one is the low half of its word.
 template <typename T, int N>
-struct alignas(sizeof(T) * N) Words {
-  unsigned at[sizeof(T) * N / 4];
+struct alignas(sizeof(T) * N < 4 ? 4 : sizeof(T) * N) Words {
+  unsigned at[(sizeof(T) * N + 3) / 4];
 };
 
 // Zeros unless `valid`, in which case alone `address` is read.
 template <int N, typename T>
-INLINE inline Vector<N> Load(const T* address, bool valid) {
-  Vector<N> vector;
+INLINE inline Words<T, N> Fetch(const T* address, bool valid) {
+  Words<T, N> words{};
   if constexpr (sizeof(T) * N == 2) {
-    vector.at[0] = Widen(T{}, valid ? address->bits : 0, false);
+    if (valid) words.at[0] = address->bits;
   } else {
-    Words<T, N> words{};
     if (valid) words = *reinterpret_cast<const Words<T, N>*>(address);
+  }
+  return words;
+}
+
+template <typename T, int N>
+INLINE inline Vector<N> Unpack(const Words<T, N>& words) {
+  Vector<N> vector;
 #pragma unroll
-    for (int i = 0; i < N; ++i) {
-      if constexpr (sizeof(T) == 4) {
-        vector.at[i] = __uint_as_float(words.at[i]);
-      } else {
-        vector.at[i] = Widen(T{}, words.at[i / 2], i % 2);
-      }
+  for (int i = 0; i < N; ++i) {
+    if constexpr (sizeof(T) == 4) {
+      vector.at[i] = __uint_as_float(words.at[i]);
+    } else {
+      vector.at[i] = Widen(T{}, words.at[i / 2], i % 2);
     }
   }
   return vector;
+}
+
+template <int N>
+INLINE inline void Pin(Vector<N>& vector) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) Pin(vector.at[i]);
+}
+
+template <int N, typename T>
+INLINE inline Vector<N> Load(const T* address, bool valid) {
+  return Unpack(Fetch<N>(address, valid));
 }
 
 template <int N, typename T>

@@ -1,5 +1,5 @@
 // The weight gradient, in two kernels. Every sum has a fixed order, so the result is reproducible.
-#include "tile.cuh"
+#include "sweep.cuh"
 
 namespace jcc::depthwise {
 
@@ -8,6 +8,32 @@ constexpr Index kWidth = kSchedule.source_width * kSchedule.tiled_width;
 constexpr Index kChannels = kSchedule.channels;
 constexpr int kTaps = kD.chunk * kH.chunk * kW.chunk;
 constexpr long long kWeights = kSchedule.weights();
+
+INLINE inline void AddTile(const Element* x, const Element* y, const Tile& chunk,
+                           Vector<kVector> (&sums)[kTaps]) {
+  auto product = [&](const Vector<kVector>& cotangent, int jd, int jh, int jw,
+                     const Vector<kSourceVector>& element) INLINE {
+    MultiplyAdd(sums[(jd * kH.chunk + jh) * kW.chunk + jw], element, cotangent);
+  };
+  if constexpr (kSchedule.sweeps) {
+    Sweep(x, y, chunk, Fetch<kVector, Element>, product,
+          [](const Element*, const Vector<kVector>&) INLINE {});
+  } else {
+    Vector<kVector> cotangents[kStep][kD.tile][kW.tile];
+    ForEachProduct(
+        x, chunk,
+        [&](int td, int th, int jd, int jh) INLINE {
+          if (jd != 0 || jh != 0) return;
+#pragma unroll
+          for (int tw = 0; tw < kW.tile; ++tw) {
+            cotangents[th][td][tw] =
+                Load<kVector>(y + chunk.TiledOffset(td, th, tw), chunk.HasTiled(td, th, tw));
+          }
+        },
+        [&](int td, int th, int tw, int jd, int jh, int jw, const Vector<kSourceVector>& element)
+            INLINE { product(cotangents[th][td][tw], jd, jh, jw, element); });
+  }
+}
 
 // Adds up `sums` over the slots of the block, into kParts rows of `partials`.
 INLINE inline void WritePartials(const Vector<kVector> (&sums)[kTaps], unsigned lane_block,
@@ -33,8 +59,7 @@ INLINE inline void WritePartials(const Vector<kVector> (&sums)[kTaps], unsigned 
       const int j = first + staged_tap;
       const int jd = j / (kH.chunk * kW.chunk), jh = j / kW.chunk % kH.chunk, jw = j % kW.chunk;
       const Index channel = FirstChannel(lane_block, lane) + v;
-      if (j >= kTaps || channel >= kChannels) continue;
-      if (!chunk.d.HasTap(jd) || !chunk.h.HasTap(jh) || !chunk.w.HasTap(jw)) continue;
+      if (j >= kTaps || channel >= kChannels || !chunk.HasTap(jd, jh, jw)) continue;
       float sum = 0;
 #pragma unroll 4
       for (unsigned slot = part; slot < kSlots; slot += kParts) {
@@ -66,22 +91,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kSchedule.min_blocks)
 #pragma unroll 1
   for (; number < kTiles; number += splits * kSlots) {
     const Tile chunk = Tile::Numbered(number).Chunk(chunk_number);
-    if (!chunk.HasWork()) continue;
-    Vector<kVector> cotangent[kD.tile][kH.tile][kW.tile];
-    ForEachProduct(
-        x, chunk,
-        [&](int td, int th, int jd, int jh) INLINE {
-          if (jd != 0 || jh != 0) return;
-#pragma unroll
-          for (int tw = 0; tw < kW.tile; ++tw) {
-            cotangent[td][th][tw] =
-                Load<kVector>(y + chunk.TiledOffset(td, th, tw), chunk.HasTiled(td, th, tw));
-          }
-        },
-        [&](int td, int th, int tw, int jd, int jh, int jw, const Vector<kSourceVector>& value)
-            INLINE {
-              MultiplyAdd(sums[(jd * kH.chunk + jh) * kW.chunk + jw], value, cotangent[td][th][tw]);
-            });
+    if (chunk.HasWork()) AddTile(x, y, chunk, sums);
   }
   WritePartials(sums, lane_block, chunk_number, partials + split * kParts * kWeights);
 }
