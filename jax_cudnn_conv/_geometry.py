@@ -23,7 +23,7 @@ def make_problem(
     return Problem(batch, groups, kernel[-2], kernel[-1] // groups, axes, precision)
 
 
-def _extents(w: jax.Array, dilation: Shape) -> list[int]:
+def window_extents(w: jax.Array, dilation: Shape) -> list[int]:
     return [extent(window, d) for window, d in zip(w.shape[:-2], dilation, strict=True)]
 
 
@@ -38,7 +38,7 @@ def forward(
     precision: Any,
     dtype: np.dtype,
 ) -> jax.Array:
-    extents = _extents(w, dilation)
+    extents = window_extents(w, dilation)
     pads = resolve_padding(padding, x.shape[1:-1], extents, strides)
     if pads.mode:
         x, pads = pads.copy(x), Padding(((0, 0),) * len(strides))
@@ -69,7 +69,7 @@ def adjoint(
     dtype: np.dtype,
     output_padding: Shape | None,
 ) -> jax.Array:
-    extents, out = _extents(w, dilation), y.shape[1:-1]
+    extents, out = window_extents(w, dilation), y.shape[1:-1]
     # `stride` input sizes lead to each output size, and output_padding counts from the smallest.
     keeps_size = isinstance(padding, str) and padding != "VALID"
     if output_padding is None:

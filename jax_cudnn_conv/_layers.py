@@ -1,6 +1,5 @@
 """What the linen and nnx layers compute. Both name their fields alike, so either can be `layer`."""
 
-import math
 from typing import Any
 
 import jax
@@ -8,9 +7,11 @@ import jax.numpy as jnp
 
 from ._arguments import per_axis
 from ._epilogue import apply_epilogue
+from ._geometry import window_extents
 from ._lax_api import conv_general_dilated, conv_transpose
+from ._layout import one_batch_axis
 from ._padding import LAX_NAMES, Padding, parse_padding, resolve_padding
-from ._problem import Shape, extent
+from ._problem import Shape
 from ._xla import channels_last
 
 
@@ -66,20 +67,14 @@ def _steps(layer: Any, field: str) -> Shape:
     )
 
 
-def _one_batch_axis(x: jax.Array, rank: int) -> tuple[jax.Array, Shape]:
-    batch_shape = x.shape[: -rank - 1]
-    return x.reshape(math.prod(batch_shape), *x.shape[-rank - 1 :]), batch_shape
-
-
 def convolve(layer: Any, x: jax.Array, kernel: jax.Array, out_sharding: Any = None) -> jax.Array:
     rank = kernel.ndim - 2
-    x, batch_shape = _one_batch_axis(x, rank)
+    x, batch_shape = one_batch_axis(x, rank)
     strides, dilation = _steps(layer, "strides"), _steps(layer, "kernel_dilation")
     spread = _steps(layer, "input_dilation")
     padding = parse_padding(type(layer).__name__, layer.padding, rank)
     if padding not in LAX_NAMES:
-        extents = [extent(k, d) for k, d in zip(kernel.shape[:rank], dilation, strict=True)]
-        pads = resolve_padding(padding, x.shape[1:-1], extents, strides)
+        pads = resolve_padding(padding, x.shape[1:-1], window_extents(kernel, dilation), strides)
         x, padding = (pads.copy(x), "VALID") if pads.mode else (x, pads.pairs)
     y = conv_general_dilated(
         x, kernel, strides, padding, spread, dilation, channels_last(rank),
@@ -93,7 +88,7 @@ def convolve(layer: Any, x: jax.Array, kernel: jax.Array, out_sharding: Any = No
 
 def convolve_transposed(layer: Any, x: jax.Array, kernel: jax.Array) -> jax.Array:
     caller, rank = type(layer).__name__, kernel.ndim - 2
-    x, batch_shape = _one_batch_axis(x, rank)
+    x, batch_shape = one_batch_axis(x, rank)
     strides = _steps(layer, "strides")
     padding = parse_padding(caller, layer.padding, rank)
     if isinstance(padding, str) and padding not in ("SAME", "VALID", "CIRCULAR"):

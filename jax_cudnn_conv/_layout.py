@@ -6,9 +6,16 @@ import jax
 import jax.numpy as jnp
 
 from ._arguments import as_int
+from ._problem import Shape
 
 # By rank. "NHWC" and "NCHW" stand for their family at any rank.
 _SPATIAL_NAMES = {1: ("W", "L", "H", "HW"), 2: ("HW",), 3: ("DHW", "HW")}
+
+
+def one_batch_axis(x: jax.Array, rank: int) -> tuple[jax.Array, Shape]:
+    """x with its batch axes, if any, merged into one, and the shape that they had."""
+    batch_shape = x.shape[: -rank - 1]
+    return x.reshape(math.prod(batch_shape), *x.shape[-rank - 1 :]), batch_shape
 
 
 class Layout:
@@ -39,8 +46,7 @@ class Layout:
         self._batch_shape = x.shape[: -rank - 1]
 
     def activations_in(self, x: jax.Array) -> jax.Array:
-        x = jnp.moveaxis(x, self.channel_axis, -1)
-        return x.reshape(math.prod(self._batch_shape), *x.shape[-self._rank - 1 :])
+        return one_batch_axis(jnp.moveaxis(x, self.channel_axis, -1), self._rank)[0]
 
     def activations_out(self, y: jax.Array) -> jax.Array:
         return jnp.moveaxis(y.reshape(*self._batch_shape, *y.shape[1:]), -1, self.channel_axis)
