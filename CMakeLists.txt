@@ -35,12 +35,14 @@ endforeach()
 file(CONFIGURE OUTPUT generated/kernel_sources.inc CONTENT "@KERNEL_SOURCES@" @ONLY)
 
 nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOMINSIZE
+  ffi/backlog.cc
   ffi/candidates.cc
   ffi/cuda/driver.cc
   ffi/cuda/nvrtc.cc
   ffi/cudnn/engines.cc
   ffi/cudnn/library.cc
   ffi/cudnn/transposed_kernel.cc
+  ffi/depthwise/compilation.cc
   ffi/depthwise/cost.cc
   ffi/depthwise/engines.cc
   ffi/depthwise/specialise.cc

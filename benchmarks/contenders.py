@@ -26,12 +26,7 @@ class Pass:
 def jax_passes(function: Callable[..., jax.Array], layer: Layer, tensors: Tensors) -> list[Pass]:
     """Takes and returns HWIO kernels, so any change of their layout is part of the time."""
     x, w, dy = (jnp.from_dlpack(tensor) for tensor in tensors)
-    spatial = "DHW"[3 - layer.rank :]
-    layout = (f"N{spatial}C", f"{spatial}IO", f"N{spatial}C")
-
-    def conv(x: jax.Array, w: jax.Array) -> jax.Array:
-        geometry = (layer.strides, layer.padding, layer.input_dilation, layer.kernel_dilation)
-        return function(x, w, *geometry, layout, layer.groups)
+    conv = partial(layer.apply, function)
 
     def gradient(index: int, x: jax.Array, w: jax.Array, dy: jax.Array) -> jax.Array:
         return jax.vjp(conv, x, w)[1](dy)[index]

@@ -15,8 +15,9 @@ import jax_cudnn_conv
 
 from . import reference
 from .contenders import CONTENDERS, with_even_padding
+from .report import parse_layers, print_header, print_row
 from .timing import gpu_time
-from .workload import WORKLOADS, Layer, load_layers
+from .workload import Layer
 
 # The test suite's bounds. float32 runs as TF32.
 _TOLERANCE = {"bfloat16": 1.6e-2, "float16": 2e-3, "float32": 4e-3}
@@ -54,16 +55,12 @@ def _speedup(row: Row, peer: str) -> float:
     return sum(row[peer]["us"]) / sum(row["ours"]["us"])
 
 
-def _print_cells(*cells: str) -> None:
-    print("|", " | ".join(cells), "|", flush=True)
-
-
-def _print_row(row: Row, peers: list[str]) -> None:
+def _print_layer(row: Row, peers: list[str]) -> None:
     def times(result: Row) -> str:
         text = " / ".join(f"{us:.0f}" for us in result["us"])
         return text if result["right"] else f"{text} (error {max(result['errors']):.1e})"
 
-    _print_cells(
+    print_row(
         row["name"],
         f"{row['floor']:.0f}",
         *(times(row[name]) for name in ("ours", *peers)),
@@ -73,21 +70,18 @@ def _print_row(row: Row, peers: list[str]) -> None:
 
 def _print_summary(rows: list[Row], peers: list[str]) -> None:
     print()
-    _print_cells("Geometric mean", "Ours / floor", *(f"{peer} / ours" for peer in peers))
-    _print_cells(*["---"] * (2 + len(peers)))
+    print_header("Geometric mean", "Ours / floor", *(f"{peer} / ours" for peer in peers))
     for family in (*dict.fromkeys(row["family"] for row in rows), "all"):
         members = [row for row in rows if family in (row["family"], "all")]
         ratios = [[sum(row["ours"]["us"]) / (3 * row["floor"]) for row in members]]
         ratios += [[_speedup(row, peer) for row in members] for peer in peers]
-        _print_cells(family, *(f"{statistics.geometric_mean(r):.2f}" for r in ratios))
+        print_row(family, *(f"{statistics.geometric_mean(r):.2f}" for r in ratios))
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.layers", description=__doc__)
     add = parser.add_argument
-    add("patterns", nargs="*", help="families, layer names or globs (default: every layer)")
     add("--peers", nargs="*", choices=["XLA", "PyTorch"], default=["XLA", "PyTorch"])
-    add("--workloads", type=Path, default=WORKLOADS, help="a file of layers")
     add("--json", type=Path, help="also write every time, error and kernel name here")
     add("--bandwidth", type=float, default=3.0, help="TB/s, for the floor (default: an H100's)")
     add("--teraflops", type=float, default=798.0, help="in 16 bits, likewise")
@@ -97,25 +91,20 @@ def _parser() -> argparse.ArgumentParser:
 def main() -> int:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the GPU.
     parser = _parser()
-    args = parser.parse_args()
-    try:
-        layers = load_layers(args.workloads, args.patterns)
-    except (OSError, ValueError) as error:
-        parser.error(str(error))
+    args, layers = parse_layers(parser)
     if not torch.cuda.is_available():
         parser.error("this benchmark needs an NVIDIA GPU and a CUDA build of PyTorch")
     jax_cudnn_conv.set_options(fallback="error")
 
     peers = args.peers
     print(f"{torch.cuda.get_device_name()}; us for forward / input gradient / weight gradient\n")
-    _print_cells("Layer", "Floor", "Ours", *peers, *(f"{peer} / ours" for peer in peers))
-    _print_cells(*["---"] * (3 + 2 * len(peers)))
+    print_header("Layer", "Floor", "Ours", *peers, *(f"{peer} / ours" for peer in peers))
     rows = []
     for layer in layers:
         floor = layer.floor(args.bandwidth, args.teraflops)
         row: Row = {"name": layer.name, "family": layer.family, "floor": floor}
         rows.append(row | _measure(layer, ["ours", *peers]))
-        _print_row(rows[-1], peers)
+        _print_layer(rows[-1], peers)
         if args.json:
             args.json.write_text(json.dumps(rows))
     _print_summary(rows, peers)

@@ -4,9 +4,10 @@ import dataclasses
 import fnmatch
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 
 WORKLOADS = Path(__file__).with_name("workloads.json")
@@ -50,6 +51,13 @@ class Layer:
             for size, spread, pads, reach, stride in zip(*axes, strict=True)
         )
         return (self.x[0], *sizes, self.w[-1])
+
+    def apply(self, conv: Callable[..., jax.Array], x: jax.Array, w: jax.Array) -> jax.Array:
+        """`conv` has the signature of `lax.conv_general_dilated`."""
+        spatial = "DHW"[3 - self.rank :]
+        layout = (f"N{spatial}C", f"{spatial}IO", f"N{spatial}C")
+        geometry = (self.strides, self.padding, self.input_dilation, self.kernel_dilation)
+        return conv(x, w, *geometry, layout, self.groups)
 
     def floor(self, terabytes_per_second: float, teraflops: float) -> float:
         """Microseconds for one pass. `teraflops` is the 16-bit rate; TF32 has half of it."""

@@ -5,6 +5,7 @@
 #include "cudnn/engines.h"
 #include "cudnn/transposed_kernel.h"
 #include "depthwise/engines.h"
+#include "depthwise/specialise.h"
 #include "error.h"
 
 namespace jcc {
@@ -22,7 +23,8 @@ Candidates FindCudnnEngines(const Request& request, Device& device) {
 
 }  // namespace
 
-Candidates FindCandidates(const Request& request, Device& device) {
+Candidates FindCandidates(const Request& request, std::span<const Request> upcoming,
+                          Device& device) {
   if (!depthwise::Covers(request.problem)) {
     Candidates found = FindCudnnEngines(request, device);
     if (!request.policy.AdmitsFamily("cudnn")) {
@@ -31,9 +33,9 @@ Candidates FindCandidates(const Request& request, Device& device) {
     return found;
   }
   // cuDNN compiles its depthwise engines at run time too, so the two overlap.
-  depthwise::Compilation compilation(request, device);
+  const depthwise::Compilation compilation(request, upcoming, device);
   Candidates theirs = FindCudnnEngines(request, device);
-  Candidates found = compilation.Finish();
+  Candidates found = depthwise::LoadEngines(request, compilation.Wait(), device);
   std::ranges::move(theirs.engines, std::back_inserter(found.engines));
   std::ranges::move(theirs.refusals, std::back_inserter(found.refusals));
   return found;

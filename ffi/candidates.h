@@ -1,12 +1,16 @@
 // Gathers the engines of every family that can run a request.
 #pragma once
 
+#include <span>
+
 #include "device.h"
 #include "engine.h"
 #include "request.h"
 
 namespace jcc {
 
-Candidates FindCandidates(const Request& request, Device& device);
+// Kernels for the `upcoming` requests may be compiled along with this one's.
+Candidates FindCandidates(const Request& request, std::span<const Request> upcoming,
+                          Device& device);
 
 }  // namespace jcc

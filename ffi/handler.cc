@@ -2,8 +2,10 @@
 
 #include <map>
 #include <mutex>
+#include <optional>
 
 #include "attributes.h"
+#include "backlog.h"
 #include "error.h"
 #include "plan_cache.h"
 #include "xla/ffi/api/ffi.h"
@@ -31,12 +33,14 @@ class CallSite {
   void Hold(int ordinal, std::shared_ptr<const Plan> plan) {
     const std::lock_guard lock(mutex_);
     plans_.emplace(ordinal, std::move(plan));
+    waiting_.reset();
   }
 
  private:
   const Request request_;
   mutable std::mutex mutex_;
   std::map<int, std::shared_ptr<const Plan>> plans_;
+  std::optional<BacklogEntry> waiting_{request_};
 };
 
 struct FfiAttributes {

@@ -9,7 +9,6 @@
 
 #include "attributes.h"
 #include "cudnn/library.h"
-#include "depthwise/engines.h"
 #include "depthwise/sources.h"
 #include "depthwise/tilings.h"
 #include "handler.h"

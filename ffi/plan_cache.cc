@@ -4,6 +4,8 @@
 #include <map>
 #include <mutex>
 
+#include "backlog.h"
+
 namespace jcc {
 namespace {
 
@@ -64,7 +66,9 @@ std::shared_ptr<const Plan> FindOrTunePlan(int ordinal, const Request& request, 
   Device& device = Device::Get(ordinal);
   const std::lock_guard lock(device.tuning);
   if (auto plan = FindPlan(ordinal, request)) return plan;  // Another thread got there first.
-  std::shared_ptr<const Plan> plan = Tune(request, device, stream, allocate);
+  const std::vector<Request> upcoming =
+      RequestsAfter(request, [&](const Request& next) { return !FindPlan(ordinal, next); });
+  std::shared_ptr<const Plan> plan = Tune(request, upcoming, device, stream, allocate);
   TheCache().Insert(ordinal, request, plan);
   return plan;
 }

@@ -18,6 +18,10 @@ constexpr int kFinalRounds = 7;
 // Short kernels are repeated to about this long, to stand out from the timer's own jitter.
 constexpr double kSampleMicroseconds = 50;
 constexpr int kMaxRepeats = 8;
+// Engines come in order of promise, so after a few hopeless ones in a row the rest are not tried.
+// cuDNN offers two dozen for a depthwise layer, at up to a thousand times the best one's time.
+constexpr double kHopelessFactor = 10, kLeastHopelessMicroseconds = 1000;
+constexpr int kMaxHopelessInARow = 3;
 
 struct Contestant {
   std::unique_ptr<Engine> engine;
@@ -34,6 +38,7 @@ std::vector<Contestant> FirstLook(const Request& request, Candidates& candidates
                                   const TestBench& bench) {
   std::vector<Contestant> contestants;
   double best = INFINITY;
+  int hopeless = 0;
   for (auto& engine : candidates.engines) {
     std::optional<TestBench::Recording> recording;
     try {
@@ -50,14 +55,16 @@ std::vector<Contestant> FirstLook(const Request& request, Candidates& candidates
                   Describe(request.problem)));
       continue;
     }
-    // The first replay also uploads the graph, so it only tells the hopeless apart.
+    // The first replay also uploads the graph, so it only tells the slow apart.
     if (request.policy.autotune && time < 2 * best + 200) {
       bench.Replay(*recording);
       time = std::min(time, bench.Time(*recording));
     }
     best = std::min(best, time);
     contestants.push_back({std::move(engine), time});
-    if (!request.policy.autotune) break;
+    hopeless =
+        time > std::max(kHopelessFactor * best, kLeastHopelessMicroseconds) ? hopeless + 1 : 0;
+    if (!request.policy.autotune || hopeless == kMaxHopelessInARow) break;
   }
   SortByTime(contestants);
   return contestants;
@@ -118,9 +125,9 @@ std::optional<TestBench> MakeBench(const Problem& problem, const Candidates& can
 
 }  // namespace
 
-std::unique_ptr<Plan> Tune(const Request& request, Device& device, CUstream stream,
-                           const Allocate& allocate) {
-  Candidates candidates = FindCandidates(request, device);
+std::unique_ptr<Plan> Tune(const Request& request, std::span<const Request> upcoming,
+                           Device& device, CUstream stream, const Allocate& allocate) {
+  Candidates candidates = FindCandidates(request, upcoming, device);
   if (candidates.engines.empty()) ThrowNoEngine(request.policy, candidates.refusals);
 
   auto plan = std::make_unique<Plan>();

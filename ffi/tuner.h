@@ -4,6 +4,7 @@
 #include <atomic>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -29,7 +30,7 @@ struct Plan {
 };
 
 // The caller holds `device.tuning`. `stream` is XLA's, in whose order `allocate` hands out memory.
-std::unique_ptr<Plan> Tune(const Request& request, Device& device, CUstream stream,
-                           const Allocate& allocate);
+std::unique_ptr<Plan> Tune(const Request& request, std::span<const Request> upcoming,
+                           Device& device, CUstream stream, const Allocate& allocate);
 
 }  // namespace jcc

@@ -80,6 +80,19 @@ def test_unrolled_tiles_and_sweeps_are_right_whichever_is_faster(rng, index):
             assert_close(run(one_pass, *data, engines=name), CASE.passes(*data)[index])
 
 
+@pytest.mark.usefixtures("forced")
+def test_layers_whose_kernels_are_compiled_together_each_get_their_own(rng):
+    """Without `run`, whose `explain` would tune the passes one by one beforehand."""
+    cases = [Conv((2, 9, 11 + k, 16), (k, 2, 1, 16), groups=16) for k in (2, 3, 4, 2)]
+    data = [tensors(rng, case) for case in cases]
+
+    def model(data):
+        return [three_passes(drop_in(case))(*d) for case, d in zip(cases, data, strict=True)]
+
+    assert_close(jax.jit(model)(data), [c.passes(*d) for c, d in zip(cases, data, strict=True)])
+    assert all("/kernel" in entry.engine and entry.launches for entry in jcc.explain(model, data))
+
+
 @pytest.mark.parametrize("options", [{"engine": "cudnn"}, {"workspace_limit": 0}])
 def test_cudnn_alone(rng, options):
     with jcc.options(**options):

@@ -158,7 +158,7 @@ int Registers(const Problem& p, const Schedule& s) {
 
 double BlockFootprint(Pass pass, const Schedule& s) {
   auto extent = [&](const Axis& a, double tiles) {
-    const double taps = pass == Pass::kWgrad ? a.chunk : CeilDiv(a.window, a.tap_step);
+    const double taps = pass == Pass::kWgrad ? a.chunk : a.taps();
     const double phases = std::min<double>(tiles, a.spacing);
     const double runs = s.transposed ? std::min<double>(phases, -a.source_step) : phases;
     return std::min<double>(a.source_size, runs * ((tiles / phases * a.tile - 1) * a.slide + taps));

@@ -4,8 +4,7 @@
 #include <atomic>
 
 #include "cuda/module.h"
-#include "depthwise/sources.h"
-#include "depthwise/tilings.h"
+#include "depthwise/specialise.h"
 #include "error.h"
 
 namespace jcc::depthwise {
@@ -92,36 +91,17 @@ class KernelEngine : public Engine {
 
 }  // namespace
 
-bool Covers(const Problem& p) {
-  return p.outputs_last && p.dtype != DType::kF64 && (p.w.back() == 1 || p.w.front() == p.groups());
-}
-
-Compilation::Compilation(const Request& request, const Device& device)
-    : request_(request), device_(device) {
-  const auto& [problem, policy] = request;
-  const std::vector<Schedule> proposed = ProposeSchedules(problem, device.multiprocessors);
-  for (const Schedule& schedule : proposed) {
-    const bool wanted = policy.Admits("kernel", EngineName(problem.pass, schedule)) &&
-                        (policy.autotune || schedules_.empty());
-    if (wanted || (&schedule == &proposed.back() && !schedules_.empty()))
-      schedules_.push_back(schedule);
-  }
-  for (const Schedule& schedule : schedules_) {
-    images_.push_back(std::async(std::launch::async, cuda::Compile, MainFile(problem.pass),
-                                 Sources(problem, schedule), device.compute_capability));
-  }
-}
-
-Candidates Compilation::Finish() {
+Candidates LoadEngines(const Request& request, std::span<const Binary> binaries,
+                       const Device& device) {
   Candidates found;
   std::shared_ptr<const Kernel> scalar;
-  for (size_t i = schedules_.size(); i-- > 0;) {  // The scalar kernel is the last.
-    const std::string name = EngineName(request_.problem.pass, schedules_[i]);
+  for (size_t i = binaries.size(); i-- > 0;) {  // The scalar kernel is the last.
+    const auto& [schedule, image] = binaries[i];
+    const std::string name = EngineName(request.problem.pass, schedule);
     try {
-      const auto kernel =
-          std::make_shared<const Kernel>(request_, schedules_[i], images_[i].get(), device_);
+      const auto kernel = std::make_shared<const Kernel>(request, schedule, image.get(), device);
       if (!scalar) scalar = kernel;
-      if (request_.policy.Admits("kernel", name)) {
+      if (request.policy.Admits("kernel", name)) {
         found.engines.insert(found.engines.begin(), std::make_unique<KernelEngine>(kernel, scalar));
       }
     } catch (const Failure& failure) {

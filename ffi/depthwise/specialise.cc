@@ -45,7 +45,7 @@ Axis MakeAxis(const Problem& p, int i, int tile, int chunk) {
   a.overhangs = last + length >= a.tiled_size;
 
   // Depending on its position, a tile has this many taps or one more.
-  const int64_t fewest = a.window / a.tap_step, most = CeilDiv(a.window, a.tap_step);
+  const int64_t fewest = a.window / a.tap_step, most = a.taps();
   a.chunk = chunk;
   a.chunks = CeilDiv(most, chunk);
   auto in_last_chunk = [&](int64_t taps) { return taps % chunk ? taps % chunk : chunk; };
@@ -98,6 +98,10 @@ std::string Initializer(const Schedule& s) {
 }
 
 }  // namespace
+
+bool Covers(const Problem& p) {
+  return p.outputs_last && p.dtype != DType::kF64 && (p.w.back() == 1 || p.w.front() == p.groups());
+}
 
 Schedule MakeSchedule(const Problem& p, const Tiling& t) {
   const int64_t inputs = p.w.back(), outputs = p.y.back() / p.groups();

@@ -19,6 +19,9 @@ struct Tiling {
   int sweep_step;  // 0 if the tile is unrolled whole.
 };
 
+// Whether the kernels can run the problem.
+bool Covers(const Problem& problem);
+
 Schedule MakeSchedule(const Problem& problem, const Tiling& tiling);
 
 // The contents of specialisation.h, which the kernels include.

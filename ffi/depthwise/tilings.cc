@@ -32,13 +32,12 @@ struct AxisChoice {
 };
 
 int64_t Positions(const Axis& a) { return CeilDiv(a.tiled_size, a.spacing); }
-int64_t Taps(const Axis& a) { return CeilDiv(a.window, a.tap_step); }
 
 std::vector<AxisChoice> UnrolledChoices(const Axis& a, bool whole_window) {
   std::vector<AxisChoice> choices;
   for (int tile : EvenPieces(Positions(a), {1, 2, 3, 4, 6, 7, 8, 12, 16, 24, 32})) {
-    for (int chunk : EvenPieces(Taps(a), {1, 2, 4, 8, 16, 32})) {
-      if (whole_window && chunk < Taps(a)) continue;
+    for (int chunk : EvenPieces(a.taps(), {1, 2, 4, 8, 16, 32})) {
+      if (whole_window && chunk < a.taps()) continue;
       if ((tile - 1) * a.slide + chunk <= kMaxSpan) choices.push_back({tile, chunk, 0});
     }
   }
@@ -47,11 +46,11 @@ std::vector<AxisChoice> UnrolledChoices(const Axis& a, bool whole_window) {
 
 std::vector<AxisChoice> SweptChoices(const Axis& a) {
   std::vector<AxisChoice> choices;
-  if (Taps(a) > kMaxSpan) return choices;
+  if (a.taps() > kMaxSpan) return choices;
   for (int tile : EvenPieces(Positions(a), {8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512})) {
     for (int step : {1, 2, 3, 4, 6, 8, 12, 16}) {
       if (2 * step <= tile && step * a.slide <= kMaxSweptSpan) {
-        choices.push_back({tile, static_cast<int>(Taps(a)), step});
+        choices.push_back({tile, static_cast<int>(a.taps()), step});
       }
     }
   }

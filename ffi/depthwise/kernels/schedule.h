@@ -37,6 +37,8 @@ struct Axis {
   long long least_source, most_source;
   bool overhangs;
 
+  // The most taps that meet one position.
+  constexpr long long taps() const { return (window + tap_step - 1) / tap_step; }
   constexpr int span() const { return (tile - 1) * slide + chunk; }
 
   // Whether source element i is padding for every tile, so that its products can be left out.
