@@ -25,10 +25,10 @@ wheel_include_dir(CUDNN_INCLUDE nvidia-cudnn-cu13 nvidia/cudnn/include)
 wheel_include_dir(FRONTEND_INCLUDE nvidia-cudnn-frontend include)
 
 # NVRTC compiles the kernels at run time, so their text is embedded in the module.
-file(GLOB KERNEL_FILES CONFIGURE_DEPENDS ffi/depthwise/kernels/*)
+file(GLOB KERNEL_FILES CONFIGURE_DEPENDS ffi/*/kernels/*)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${KERNEL_FILES})
 foreach(path IN LISTS KERNEL_FILES)
-  get_filename_component(name "${path}" NAME)
+  file(RELATIVE_PATH name "${PROJECT_SOURCE_DIR}/ffi" "${path}")
   file(READ "${path}" text)
   string(APPEND KERNEL_SOURCES "{\"${name}\", R\"source(${text})source\"},\n")
 endforeach()
@@ -42,13 +42,14 @@ nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOMINSIZE
   ffi/cudnn/engines.cc
   ffi/cudnn/library.cc
   ffi/cudnn/transposed_kernel.cc
-  ffi/depthwise/compilation.cc
   ffi/depthwise/cost.cc
-  ffi/depthwise/engines.cc
   ffi/depthwise/specialise.cc
   ffi/depthwise/tilings.cc
   ffi/device.cc
   ffi/handler.cc
+  ffi/jit/compilation.cc
+  ffi/jit/engines.cc
+  ffi/jit/recipe.cc
   ffi/module.cc
   ffi/plan_cache.cc
   ffi/request.cc

@@ -4,9 +4,9 @@
 
 #include "cudnn/engines.h"
 #include "cudnn/transposed_kernel.h"
-#include "depthwise/engines.h"
-#include "depthwise/specialise.h"
 #include "error.h"
+#include "jit/engines.h"
+#include "jit/families.h"
 
 namespace jcc {
 namespace {
@@ -25,7 +25,7 @@ Candidates FindCudnnEngines(const Request& request, Device& device) {
 
 Candidates FindCandidates(const Request& request, std::span<const Request> upcoming,
                           Device& device) {
-  if (!depthwise::Covers(request.problem)) {
+  if (!jit::Covers(request.problem)) {
     Candidates found = FindCudnnEngines(request, device);
     if (!request.policy.AdmitsFamily("cudnn")) {
       found.refusals.push_back("our kernels run depthwise layers in 16 and 32 bits only");
@@ -33,9 +33,9 @@ Candidates FindCandidates(const Request& request, std::span<const Request> upcom
     return found;
   }
   // cuDNN compiles its depthwise engines at run time too, so the two overlap.
-  const depthwise::Compilation compilation(request, upcoming, device);
+  const jit::Compilation compilation(request, upcoming, device);
   Candidates theirs = FindCudnnEngines(request, device);
-  Candidates found = depthwise::LoadEngines(request, compilation.Wait(), device);
+  Candidates found = jit::LoadEngines(request, compilation.Wait(), device);
   std::ranges::move(theirs.engines, std::back_inserter(found.engines));
   std::ranges::move(theirs.refusals, std::back_inserter(found.refusals));
   return found;

@@ -9,9 +9,8 @@
 
 #include "attributes.h"
 #include "cudnn/library.h"
-#include "depthwise/sources.h"
-#include "depthwise/tilings.h"
 #include "handler.h"
+#include "jit/families.h"
 #include "plan_cache.h"
 #include "spot_check.h"
 
@@ -66,18 +65,27 @@ bool PassesSpotCheck(const nb::dict& attributes, const nb::callable& compute) {
   });
 }
 
-// For each tiling that would be tried: its name, its main file, and all of its files.
-nb::list KernelSources(const nb::dict& attributes, int multiprocessors) {
+// The recipes that would be tried, with their files.
+nb::list KernelRecipes(const nb::dict& attributes, int multiprocessors) {
   const Problem p = ReadRequest(PythonAttributes{attributes}).problem;
-  nb::list kernels;
-  if (!depthwise::Covers(p)) return kernels;
-  for (const auto& schedule : depthwise::ProposeSchedules(p, multiprocessors)) {
-    nb::dict files;
-    for (const auto& [name, text] : depthwise::Sources(p, schedule)) files[name.c_str()] = text;
-    kernels.append(nb::make_tuple(depthwise::EngineName(p.pass, schedule),
-                                  depthwise::MainFile(p.pass), files));
+  nb::list recipes;
+  if (!jit::Covers(p)) return recipes;
+  for (const jit::Recipe& recipe : jit::ProposeRecipes(p, multiprocessors)) {
+    nb::dict files, entry;
+    for (const auto& [name, text] : jit::Sources(p, recipe)) files[name.c_str()] = text;
+    entry["name"] = recipe.name;
+    entry["function"] = jit::Function(p, recipe);
+    entry["main"] = jit::MainFile(p, recipe);
+    entry["files"] = files;
+    entry["threads"] = recipe.threads;
+    entry["shared_bytes"] = recipe.shared_bytes;
+    entry["columns"] = recipe.columns;
+    entry["steps"] = recipe.steps;
+    entry["loops"] = recipe.loops;
+    entry["parts"] = recipe.parts;
+    recipes.append(entry);
   }
-  return kernels;
+  return recipes;
 }
 
 nb::bytes Compile(const std::string& main, const std::map<std::string, std::string>& files,
@@ -106,7 +114,7 @@ NB_MODULE(_native, m) {
   });
   m.def("plan_report", &PlanReport, "ordinal"_a, "attributes"_a);
   m.def("passes_spot_check", &PassesSpotCheck, "attributes"_a, "compute"_a);
-  m.def("kernel_sources", &KernelSources, "attributes"_a, "multiprocessors"_a);
+  m.def("kernel_recipes", &KernelRecipes, "attributes"_a, "multiprocessors"_a);
   m.def("compile", &Compile, "main"_a, "files"_a, "compute_capability"_a);
   m.def("cudnn_version", [] { return cudnn::Api().GetVersion(); });
 }

@@ -27,12 +27,12 @@ SPREAD = [
 
 def kernels(case, pass_, dtype):
     attributes = attributes_of(case, pass_, dtype, outputs_last=1)
-    return attributes, _native.kernel_sources(attributes, MULTIPROCESSORS)
+    return attributes, _native.kernel_recipes(attributes, MULTIPROCESSORS)
 
 
 def by_kind(proposed):
     """The unrolled kernels, and the sweeps if there are any."""
-    kinds = [[k for k in proposed if ("sweep" in k[0]) == sweeps] for sweeps in (False, True)]
+    kinds = [[k for k in proposed if ("sweep" in k["name"]) == sweeps] for sweeps in (False, True)]
     return [kind for kind in kinds if kind]
 
 
@@ -49,7 +49,7 @@ def nvrtc():
 def test_nvrtc_compiles_for_each_architecture(case, dtype, pass_):
     _, proposed = kernels(case, pass_, dtype)
     chosen = [kind[0] for kind in by_kind(proposed)] + proposed[-1:]
-    jobs = [(*kernel[1:], capability) for kernel in chosen for capability in (80, 90, 120)]
+    jobs = [(k["main"], k["files"], capability) for k in chosen for capability in (80, 90, 120)]
     with ThreadPoolExecutor() as pool:
         for image in pool.map(lambda job: _native.compile(*job), jobs):
             assert image.startswith(b"\x7fELF")
@@ -64,7 +64,7 @@ def test_a_failed_compile_gives_the_compilers_reason():
 
 def test_indices_are_wide_only_where_they_must_be():
     def index_type(case):
-        files = kernels(case, "fprop", "bfloat16")[1][0][2]
+        files = kernels(case, "fprop", "bfloat16")[1][0]["files"]
         return files["specialisation.h"].split("using Index = ")[1].split(";")[0]
 
     assert index_type(Conv((8, 4096, 8), (4, 1, 8), groups=8)) == "int"
@@ -82,6 +82,6 @@ def test_the_source_is_right_on_the_cpu(tmp_path, seed):
         operands = [normal(rng, stored_shape(attributes, role), dtype) for role in roles]
         expected = compute(attributes | {"dtype": "float64"}, *operands)
         for kind in by_kind(proposed):
-            name, main, files = kind[rng.integers(len(kind))]
-            folder = tmp_path / name.replace("/", "_")
-            assert_close(emulate(folder, main, files, *operands, expected.shape), expected)
+            recipe = kind[rng.integers(len(kind))]
+            folder = tmp_path / recipe["name"].replace("/", "_")
+            assert_close(emulate(folder, recipe, *operands, expected.shape), expected)

@@ -25,6 +25,7 @@ struct Driver {
   JCC_SYMBOL(EventElapsedTime, cuEventElapsedTime);  // Not _v2, which drivers before 12.8 lack.
   JCC_SYMBOL(EventRecord, cuEventRecord);
   JCC_SYMBOL(EventSynchronize, cuEventSynchronize);
+  JCC_SYMBOL(FuncSetAttribute, cuFuncSetAttribute);
   JCC_SYMBOL(GraphDestroy, cuGraphDestroy);
   JCC_SYMBOL(GraphExecDestroy, cuGraphExecDestroy);
   JCC_SYMBOL(GraphInstantiate, cuGraphInstantiateWithFlags);

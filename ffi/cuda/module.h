@@ -18,10 +18,14 @@ class Module {
     module_.reset(module);
   }
 
-  // Valid for as long as the module.
-  CUfunction Function(const char* name) const {
+  // Valid for as long as the module. `shared_bytes` is its dynamic shared memory.
+  CUfunction Function(const std::string& name, int shared_bytes = 0) const {
     CUfunction function;
-    JCC_CUDA(ModuleGetFunction, &function, module_.get(), name);
+    JCC_CUDA(ModuleGetFunction, &function, module_.get(), name.c_str());
+    if (shared_bytes > 0) {
+      JCC_CUDA(FuncSetAttribute, function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+               shared_bytes);
+    }
     return function;
   }
 
@@ -29,12 +33,18 @@ class Module {
   Owner<CUmodule, &Driver::ModuleUnload> module_;
 };
 
+struct Grid {
+  int64_t blocks;
+  int threads;
+  int shared_bytes = 0;
+};
+
 // The arguments must have exactly the types of the kernel's parameters.
 template <typename... Arguments>
-void Launch(CUfunction kernel, int64_t blocks, int threads, CUstream stream,
-            Arguments... arguments) {
+void Launch(CUfunction kernel, const Grid& grid, CUstream stream, Arguments... arguments) {
   void* pointers[] = {&arguments...};
-  JCC_CUDA(LaunchKernel, kernel, blocks, 1, 1, threads, 1, 1, 0, stream, pointers, nullptr);
+  JCC_CUDA(LaunchKernel, kernel, grid.blocks, 1, 1, grid.threads, 1, 1, grid.shared_bytes, stream,
+           pointers, nullptr);
 }
 
 }  // namespace jcc::cuda

@@ -74,7 +74,7 @@ class TransposingEngine : public Engine {
     constexpr int kThreads = 256;
     const uint32_t halves = ByteWidth(problem_.dtype) / 2;
     const int64_t blocks = (problem_.bytes(kW) / 2 + kThreads - 1) / kThreads;
-    cuda::Launch(transpose_, blocks, kThreads, stream, from, to, rows, columns, halves);
+    cuda::Launch(transpose_, {blocks, kThreads}, stream, from, to, rows, columns, halves);
   }
 
   const Problem problem_;

@@ -1,7 +1,6 @@
 #include "depthwise/specialise.h"
 
 #include <algorithm>
-#include <bit>
 #include <numeric>
 
 #include "error.h"
@@ -94,7 +93,14 @@ std::string Initializer(const Schedule& s) {
                 Initializer(s.axes[2]), "},\n.sweeps = ", s.sweeps, ", .step = ", s.step,
                 ", .vector = ", s.vector, ", .channels = ", s.channels, ", .lanes = ", s.lanes,
                 ", .slots = ", s.slots, ", .strip = ", s.strip, ", .min_blocks = ", s.min_blocks,
-                ", .parts = ", s.parts, ", .sum_columns = ", s.sum_columns, "}");
+                ", .parts = ", s.parts, "}");
+}
+
+std::string EngineName(Pass pass, const Schedule& s) {
+  const auto& [d, h, w] = s.axes;
+  return Concat(Name(pass), "/kernel_v", s.vector, "_t", d.tile, "x", h.tile, "x", w.tile, "_c",
+                d.chunk, "x", h.chunk, "x", w.chunk, "_b", s.lanes, "x", s.slots, "_s", s.strip,
+                "_m", s.min_blocks, s.sweeps ? Concat("_sweep", s.step) : "");
 }
 
 }  // namespace
@@ -124,26 +130,25 @@ Schedule MakeSchedule(const Problem& p, const Tiling& t) {
   s.slots = t.slots;
   s.strip = t.strip;
   s.min_blocks = t.min_blocks;
-  // Both keep every thread of a reduction busy, with a few hundred blocks in the second kernel.
+  // Keeps every thread of the reduction busy.
   s.parts = std::clamp(s.slots / kStagedSums, 1, kMaxParts);
-  s.sum_columns = std::min<uint64_t>(std::bit_ceil<uint64_t>(CeilDiv(s.weights(), 256)), 128);
   return s;
 }
 
-std::string Specialisation(const Problem& p, const Schedule& s) {
+jit::Recipe MakeRecipe(const Problem& p, const Schedule& s) {
   const char* index = NeedsWideIndex(s) ? "long long" : "int";
-  return Concat(
-      "#include \"instructions.cuh\"\n#include \"schedule.h\"\nnamespace jcc::depthwise {\n",
-      "using Element = ", p.dtype == DType::kF32 ? "float" : Name(p.dtype), ";\n",
-      "using Index = ", index, ";\nusing UnsignedIndex = unsigned ", index, ";\n",
-      "constexpr Schedule kSchedule = ", Initializer(s), ";\n}\n");
-}
-
-std::string EngineName(Pass pass, const Schedule& s) {
-  const auto& [d, h, w] = s.axes;
-  return Concat(Name(pass), "/kernel_v", s.vector, "_t", d.tile, "x", h.tile, "x", w.tile, "_c",
-                d.chunk, "x", h.chunk, "x", w.chunk, "_b", s.lanes, "x", s.slots, "_s", s.strip,
-                "_m", s.min_blocks, s.sweeps ? Concat("_sweep", s.step) : "");
+  const bool wgrad = p.pass == Pass::kWgrad;
+  return {.name = EngineName(p.pass, s),
+          .family = "depthwise",
+          .constants = Concat("using Index = ", index, ";\nusing UnsignedIndex = unsigned ", index,
+                              ";\nconstexpr Schedule kSchedule = ", Initializer(s), ";\n"),
+          .threads = s.threads(),
+          .shared_bytes = 0,
+          .alignment = s.vector * ByteWidth(p.dtype),
+          .columns = s.lane_blocks() * (wgrad ? s.chunks() : 1),
+          .steps = CeilDiv(s.tiles(), s.slots),
+          .loops = wgrad,
+          .parts = wgrad ? s.parts : 0};
 }
 
 }  // namespace jcc::depthwise

@@ -2,12 +2,14 @@
 #pragma once
 
 #include <array>
-#include <string>
 
 #include "depthwise/kernels/schedule.h"
+#include "jit/recipe.h"
 #include "request.h"
 
 namespace jcc::depthwise {
+
+using jit::CeilDiv;
 
 // The free choices in a Schedule, which documents them.
 struct Tiling {
@@ -24,11 +26,6 @@ bool Covers(const Problem& problem);
 
 Schedule MakeSchedule(const Problem& problem, const Tiling& tiling);
 
-// The contents of specialisation.h, which the kernels include.
-std::string Specialisation(const Problem& problem, const Schedule& schedule);
-
-std::string EngineName(Pass pass, const Schedule& schedule);
-
-constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
+jit::Recipe MakeRecipe(const Problem& problem, const Schedule& schedule);
 
 }  // namespace jcc::depthwise

@@ -1,4 +1,4 @@
-"""Compiles a depthwise kernel's source for the CPU, to check its arithmetic without a GPU."""
+"""Compiles a kernel's source for the CPU, to check its arithmetic without a GPU."""
 
 import ctypes
 import os
@@ -21,22 +21,29 @@ def _among_nans(array):
     return inner, buffer
 
 
-def emulate(folder, main, files, first, second, result_shape):
+def emulate(folder, recipe, first, second, result_shape):
     """`folder` must be new, as a process loads the library at a path only once."""
-    folder.mkdir()
-    for name, text in files.items():
+    for name, text in recipe["files"].items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text)
-    shutil.copy(HERE / "instructions.cuh", folder)
+    for stand_in in HERE.glob("*.cuh"):
+        shutil.copy(stand_in, folder / "jit/kernels")
+    launch = {key: int(recipe[key]) for key in ("threads", "shared_bytes", "columns", "parts")}
+    launch["splits"] = min(recipe["steps"], 2) if recipe["loops"] else recipe["steps"]
+    launch["main_file"] = f'"{recipe["main"]}"'
+    launch["kernel"] = f"{Path(recipe['main']).parts[0]}::{recipe['function']}"
     library = folder / "kernel.so"
     subprocess.check_call(
         [
             os.environ.get("CXX", "c++"), "-std=c++20", "-shared", "-fPIC", "-fvisibility=hidden",
             "-fsanitize=alignment,bounds,signed-integer-overflow",
             "-fsanitize-undefined-trap-on-error",
-            f"-I{folder}", f'-DMAIN_FILE="{main}"', f"-DWGRAD={int(main == 'wgrad.cu')}",
+            f"-I{folder}", *(f"-D{key.upper()}={value}" for key, value in launch.items()),
             HERE / "launch.cc", "-o", library,
         ]
     )  # fmt: skip
+    if recipe["name"].startswith("dgrad"):
+        first, second = second, first
     result, buffer = _among_nans(np.full(result_shape, np.nan, first.dtype))
     arrays = [_among_nans(first)[0], _among_nans(second)[0], result]
     ctypes.CDLL(str(library)).run(*(ctypes.c_void_p(array.ctypes.data) for array in arrays))

@@ -16,7 +16,7 @@ void __syncthreads();
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
 
-namespace jcc::depthwise {
+namespace jcc {
 
 struct bfloat16 {
   unsigned short bits;
@@ -39,4 +39,4 @@ void StoreWords(void* address, const unsigned (&words)[N]) {
   __builtin_memcpy(address, words, sizeof(words));
 }
 
-}  // namespace jcc::depthwise
+}  // namespace jcc

@@ -5,7 +5,7 @@
 
 #include MAIN_FILE
 
-using namespace jcc::depthwise;
+using namespace jcc;
 
 namespace {
 
@@ -45,22 +45,16 @@ void Launch(long long blocks, unsigned threads, Kernel kernel) {
 
 void __syncthreads() { swapcontext(&contexts[threadIdx.x], &scheduler); }
 
-// The operands come in the order x, w, y.
 extern "C" __attribute__((visibility("default"))) void run(const Element* first,
                                                            const Element* second, Element* result) {
-  constexpr Schedule s = kSchedule;
-#if WGRAD
-  constexpr unsigned kSplits = 2;
-  constexpr size_t kBytes = kSplits * s.parts * s.weights() * sizeof(float);
+#if PARTS
+  constexpr size_t kBytes = SPLITS * PARTS * kWeights * sizeof(float);
   float* partials = static_cast<float*>(memset(malloc(kBytes), 0xff, kBytes));
-  Launch(kSplits * s.lane_blocks() * s.chunks(), s.threads(),
-         [&] { depthwise_wgrad(first, second, partials, kSplits); });
-  Launch((s.weights() + s.sum_columns - 1) / s.sum_columns, kSumThreads,
-         [&] { depthwise_wgrad_sum(partials, result, kSplits * s.parts); });
+  Launch(SPLITS * COLUMNS, THREADS, [&] { KERNEL(first, second, partials, SPLITS); });
+  Launch((kWeights + kSumColumns - 1) / kSumColumns, kSumThreads,
+         [&] { sum_partials(partials, result, SPLITS * PARTS); });
   free(partials);
 #else
-  Launch(s.lane_blocks() * ((s.tiles() + s.slots - 1) / s.slots), s.threads(), [&] {
-    depthwise_gather(s.transposed ? second : first, s.transposed ? first : second, result);
-  });
+  Launch(SPLITS * COLUMNS, THREADS, [&] { KERNEL(first, second, result, SPLITS); });
 #endif
 }

@@ -1,5 +1,5 @@
 // The forward pass and the input gradient. A thread sums one tile of the result in registers.
-#include "sweep.cuh"
+#include "depthwise/kernels/sweep.cuh"
 
 namespace jcc::depthwise {
 
@@ -69,7 +69,7 @@ INLINE inline void SumSwept(const Element* source, const Element* weights, Eleme
 
 extern "C" __global__ void __launch_bounds__(kThreads, kSchedule.min_blocks)
     depthwise_gather(const Element* __restrict__ source, const Element* __restrict__ weights,
-                     Element* __restrict__ result) {
+                     Element* __restrict__ result, unsigned /*splits*/) {
   constexpr unsigned kLanes = kSchedule.lanes, kLaneBlocks = kSchedule.lane_blocks();
   constexpr UnsignedIndex kTiles = kSchedule.tiles(), kSlots = kSchedule.slots;
 

@@ -68,9 +68,7 @@ struct Schedule {
   long long strip;
   int min_blocks;  // For each multiprocessor, which sets the registers that a thread may use.
 
-  // The weight gradient: how many partial sums a block writes for each weight, and how many weights
-  // a block of the second kernel adds up.
-  int parts, sum_columns;
+  int parts;  // How many partial sums a block of the weight gradient writes for each weight.
 
   constexpr int threads() const { return lanes * slots; }
   // How many rows of the tile a step of a sweep leaves unfinished.
@@ -91,6 +89,5 @@ struct Schedule {
 // How many of its sums a thread passes through shared memory at once.
 constexpr int kStagedSums = 16;
 constexpr int kMaxParts = 16;
-constexpr int kSumThreads = 512;
 
 }  // namespace jcc::depthwise

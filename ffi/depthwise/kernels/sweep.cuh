@@ -4,7 +4,7 @@
 // the whole window must fit in registers.
 #pragma once
 
-#include "tile.cuh"
+#include "depthwise/kernels/tile.cuh"
 
 namespace jcc::depthwise {
 

@@ -1,8 +1,8 @@
 // Where a thread's tile lies, and the walk over the source elements that it needs.
 #pragma once
 
+#include "jit/kernels/vector.cuh"
 #include "specialisation.h"  // Written by the host: Element, Index and kSchedule.
-#include "vector.cuh"
 
 namespace jcc::depthwise {
 

@@ -1,5 +1,6 @@
 // The weight gradient, in two kernels. Every sum has a fixed order, so the result is reproducible.
-#include "sweep.cuh"
+#include "depthwise/kernels/sweep.cuh"
+#include "jit/kernels/sum.cuh"
 
 namespace jcc::depthwise {
 
@@ -7,7 +8,6 @@ constexpr unsigned kLanes = kSchedule.lanes, kSlots = kSchedule.slots, kParts = 
 constexpr Index kWidth = kSchedule.source_width * kSchedule.tiled_width;
 constexpr Index kChannels = kSchedule.channels;
 constexpr int kTaps = kD.chunk * kH.chunk * kW.chunk;
-constexpr long long kWeights = kSchedule.weights();
 
 INLINE inline void AddTile(const Element* x, const Element* y, const Tile& chunk,
                            Vector<kVector> (&sums)[kTaps]) {
@@ -94,35 +94,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, kSchedule.min_blocks)
     if (chunk.HasWork()) AddTile(x, y, chunk, sums);
   }
   WritePartials(sums, lane_block, chunk_number, partials + split * kParts * kWeights);
-}
-
-// Adds up the `rows` partial sums of each weight.
-extern "C" __global__ void __launch_bounds__(kSumThreads)
-    depthwise_wgrad_sum(const float* __restrict__ partials, Element* __restrict__ weights,
-                        unsigned rows) {
-  constexpr unsigned kColumns = kSchedule.sum_columns;
-  __shared__ float sums[kSumThreads];
-  const long long weight = 1LL * blockIdx.x * kColumns + threadIdx.x % kColumns;
-  float sum = 0;
-  constexpr unsigned kRowStep = kSumThreads / kColumns, kLoadsInFlight = 8;
-#pragma unroll 1
-  for (unsigned first = threadIdx.x / kColumns; first < rows; first += kLoadsInFlight * kRowStep) {
-    float loaded[kLoadsInFlight];
-#pragma unroll
-    for (unsigned i = 0; i < kLoadsInFlight; ++i) {
-      const unsigned row = first + i * kRowStep;
-      loaded[i] = row < rows && weight < kWeights ? partials[row * kWeights + weight] : 0;
-    }
-#pragma unroll
-    for (float value : loaded) sum += value;
-  }
-#pragma unroll
-  for (unsigned half = kSumThreads / 2; half >= kColumns; half /= 2) {
-    if (threadIdx.x >= half && threadIdx.x < 2 * half) sums[threadIdx.x] = sum;
-    __syncthreads();
-    if (threadIdx.x < half) sum += sums[threadIdx.x + half];
-  }
-  if (threadIdx.x < kColumns && weight < kWeights) Store(weights + weight, Vector<1>{sum});
 }
 
 }  // namespace jcc::depthwise

@@ -1,9 +1,9 @@
 // Adjacent channels: floats in registers, and one aligned access in memory.
 #pragma once
 
-#include "instructions.cuh"
+#include "jit/kernels/instructions.cuh"
 
-namespace jcc::depthwise {
+namespace jcc {
 
 template <int N>
 struct Vector {
@@ -78,4 +78,4 @@ INLINE inline void MultiplyAdd(Vector<N>& sum, const Vector<M>& source, const Ve
   for (int i = 0; i < N; ++i) sum.at[i] = fmaf(source.at[i % M], factor.at[i], sum.at[i]);
 }
 
-}  // namespace jcc::depthwise
+}  // namespace jcc

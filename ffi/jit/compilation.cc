@@ -1,4 +1,4 @@
-#include "depthwise/compilation.h"
+#include "jit/compilation.h"
 
 #include <algorithm>
 #include <deque>
@@ -8,36 +8,35 @@
 #include <thread>
 #include <tuple>
 
-#include "depthwise/sources.h"
-#include "depthwise/tilings.h"
+#include "jit/families.h"
 
-namespace jcc::depthwise {
+namespace jcc::jit {
 namespace {
 
 // Two layers' passes. More would add to the work that is lost on a program that never runs.
 constexpr size_t kRequestsAtOnce = 6;
 constexpr size_t kRequestsKept = 4 * kRequestsAtOnce;
 
-std::string CompileOnAFreeCore(const Problem& problem, const Schedule& schedule,
+std::string CompileOnAFreeCore(const Problem& problem, const Recipe& recipe,
                                int compute_capability) {
   static std::counting_semaphore<> cores(std::max(std::thread::hardware_concurrency(), 1u));
   cores.acquire();
   const std::unique_ptr<decltype(cores), decltype([](auto* held) { held->release(); })> core(
       &cores);
-  return cuda::Compile(MainFile(problem.pass), Sources(problem, schedule), compute_capability);
+  return cuda::Compile(MainFile(problem, recipe), Sources(problem, recipe), compute_capability);
 }
 
 std::vector<Binary> CompileAll(const Request& request, int compute_capability,
                                int multiprocessors) {
   const auto& [problem, policy] = request;
-  const std::vector<Schedule> proposed = ProposeSchedules(problem, multiprocessors);
+  const std::vector<Recipe> proposed = ProposeRecipes(problem, multiprocessors);
   std::vector<Binary> binaries;
-  for (const Schedule& schedule : proposed) {
-    const bool wanted = policy.Admits("kernel", EngineName(problem.pass, schedule)) &&
-                        (policy.autotune || binaries.empty());
-    if (wanted || (&schedule == &proposed.back() && !binaries.empty())) {
-      binaries.push_back({schedule, std::async(std::launch::async, CompileOnAFreeCore, problem,
-                                               schedule, compute_capability)});
+  for (const Recipe& recipe : proposed) {
+    const bool wanted =
+        policy.Admits("kernel", recipe.name) && (policy.autotune || binaries.empty());
+    if (wanted || (&recipe == &proposed.back() && !binaries.empty())) {
+      binaries.push_back({recipe, std::async(std::launch::async, CompileOnAFreeCore, problem,
+                                             recipe, compute_capability)});
     }
   }
   for (const Binary& binary : binaries) binary.image.wait();
@@ -88,4 +87,4 @@ Compilation::~Compilation() {
   for (const auto& binaries : started_) binaries.wait();
 }
 
-}  // namespace jcc::depthwise
+}  // namespace jcc::jit

@@ -4,7 +4,7 @@
 
 #define INLINE __attribute__((always_inline))
 
-namespace jcc::depthwise {
+namespace jcc {
 
 struct float16 {
   unsigned short bits;
@@ -57,4 +57,4 @@ INLINE inline void StoreWords(void* address, const unsigned (&w)[N]) {
   }
 }
 
-}  // namespace jcc::depthwise
+}  // namespace jcc

@@ -1,17 +1,17 @@
-// Our own depthwise kernels as engines.
+// Our own kernels as engines.
 #pragma once
 
 #include <span>
 
-#include "depthwise/compilation.h"
 #include "device.h"
 #include "engine.h"
+#include "jit/compilation.h"
 #include "request.h"
 
-namespace jcc::depthwise {
+namespace jcc::jit {
 
 // If the compiler has failed, warns once and says why among the refusals.
 Candidates LoadEngines(const Request& request, std::span<const Binary> binaries,
                        const Device& device);
 
-}  // namespace jcc::depthwise
+}  // namespace jcc::jit

@@ -6,14 +6,14 @@
 #include <string>
 #include <vector>
 
-#include "depthwise/kernels/schedule.h"
 #include "device.h"
+#include "jit/recipe.h"
 #include "request.h"
 
-namespace jcc::depthwise {
+namespace jcc::jit {
 
 struct Binary {
-  Schedule schedule;
+  Recipe recipe;
   std::shared_future<std::string> image;  // Or the compiler's failure.
 };
 
@@ -27,11 +27,11 @@ class Compilation {
   // Waits for the upcoming ones too: the process could exit next, with threads in the compiler.
   ~Compilation();
 
-  // The request's own kernels, in the order of ProposeSchedules.
+  // The request's own kernels, in the order of ProposeRecipes.
   const std::vector<Binary>& Wait() const { return started_.front().get(); }
 
  private:
   std::vector<std::shared_future<std::vector<Binary>>> started_;  // The request's own come first.
 };
 
-}  // namespace jcc::depthwise
+}  // namespace jcc::jit

@@ -1,0 +1,24 @@
+// The families of our own kernels. jax_cudnn_conv/_kernels.py says which layers are sent to them.
+#pragma once
+
+#include <vector>
+
+#include "depthwise/specialise.h"
+#include "depthwise/tilings.h"
+#include "jit/recipe.h"
+
+namespace jcc::jit {
+
+inline bool Covers(const Problem& p) { return depthwise::Covers(p); }
+
+// For a problem that is covered. The first is the one to run untimed. The last needs the least
+// alignment.
+inline std::vector<Recipe> ProposeRecipes(const Problem& p, int multiprocessors) {
+  std::vector<Recipe> recipes;
+  for (const auto& schedule : depthwise::ProposeSchedules(p, multiprocessors)) {
+    recipes.push_back(depthwise::MakeRecipe(p, schedule));
+  }
+  return recipes;
+}
+
+}  // namespace jcc::jit

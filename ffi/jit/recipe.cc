@@ -1,0 +1,44 @@
+#include "jit/recipe.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "error.h"
+
+namespace jcc::jit {
+namespace {
+
+const char* Kind(const Problem& p) { return p.pass == Pass::kWgrad ? "wgrad" : "gather"; }
+
+std::string Specialisation(const Problem& p, const Recipe& recipe) {
+  return Concat("#pragma once\n#include \"jit/kernels/instructions.cuh\"\n", "#include \"",
+                recipe.family, "/kernels/schedule.h\"\nnamespace jcc {\n",
+                "using Element = ", p.dtype == DType::kF32 ? "float" : Name(p.dtype), ";\n",
+                "constexpr long long kWeights = ", Elements(p.w), ";\n",
+                "constexpr unsigned kSumThreads = ", kSumThreads, ", kSumColumns = ", SumColumns(p),
+                ";\nnamespace ", recipe.family, " {\n", recipe.constants, "}\n}\n");
+}
+
+}  // namespace
+
+// Keeps every thread busy, in a few hundred blocks.
+int SumColumns(const Problem& p) {
+  return std::min<uint64_t>(std::bit_ceil<uint64_t>(CeilDiv(Elements(p.w), 256)), 128);
+}
+
+std::string Function(const Problem& p, const Recipe& recipe) {
+  return Concat(recipe.family, "_", Kind(p));
+}
+
+std::string MainFile(const Problem& p, const Recipe& recipe) {
+  return Concat(recipe.family, "/kernels/", Kind(p), ".cu");
+}
+
+std::vector<cuda::SourceFile> Sources(const Problem& p, const Recipe& recipe) {
+  return {
+      {"specialisation.h", Specialisation(p, recipe)},
+#include "kernel_sources.inc"
+  };
+}
+
+}  // namespace jcc::jit

@@ -1,0 +1,38 @@
+// How to compile and launch one of our own kernels, whatever its family.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "cuda/nvrtc.h"
+#include "request.h"
+
+namespace jcc::jit {
+
+constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// The kernel is `<family>_<kind>` in <family>/kernels/<kind>.cu. A "gather" takes x or y, then w
+// and the result. A "wgrad" takes x, y and rows of partial sums, which sum_partials then adds up.
+// Both take `splits` last, and run on `columns * splits` blocks.
+struct Recipe {
+  std::string name;
+  std::string family;
+  std::string constants;  // The family's part of specialisation.h.
+  int threads, shared_bytes;
+  int64_t alignment;
+  // The work is `columns` by `steps`. There is a split for each step, unless the blocks loop.
+  int64_t columns, steps;
+  bool loops;
+  int parts;  // Rows of partial sums for each split.
+};
+
+constexpr int kSumThreads = 512;
+// How many weights a block of sum_partials adds up.
+int SumColumns(const Problem& problem);
+
+std::string Function(const Problem& problem, const Recipe& recipe);
+std::string MainFile(const Problem& problem, const Recipe& recipe);
+// The files of every kernels/ folder, which the build embeds, and specialisation.h.
+std::vector<cuda::SourceFile> Sources(const Problem& problem, const Recipe& recipe);
+
+}  // namespace jcc::jit
