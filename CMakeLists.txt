@@ -51,10 +51,12 @@ nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOMINSIZE
   ffi/jit/engines.cc
   ffi/jit/recipe.cc
   ffi/module.cc
+  ffi/narrow/recipes.cc
   ffi/plan_cache.cc
   ffi/request.cc
   ffi/shared_library.cc
   ffi/spot_check.cc
+  ffi/stack.cc
   ffi/test_bench.cc
   ffi/tuner.cc)
 target_include_directories(_native PRIVATE ffi "${CMAKE_CURRENT_BINARY_DIR}/generated")

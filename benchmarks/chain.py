@@ -1,9 +1,7 @@
 """Wall time of a chain of small layers, whose kernels cost more to launch than to run."""
 
 import argparse
-import statistics
 import sys
-import time
 from collections.abc import Callable
 from functools import partial
 
@@ -14,8 +12,9 @@ from jax import lax
 
 import jax_cudnn_conv
 
+from .wall_time import CALLS, ROUNDS, wall_time
+
 _SHAPE = (8, 16, 16, 64)
-_CALLS, _ROUNDS = 200, 5
 
 Conv = Callable[[jax.Array, jax.Array], jax.Array]
 
@@ -24,19 +23,6 @@ def _chain(conv: Conv, x: jax.Array, kernels: list[jax.Array]) -> jax.Array:
     for w in kernels:
         x = conv(x, w)
     return x
-
-
-def _microseconds(call: Callable[[], jax.Array], wait_for_each: bool) -> float:
-    times = []
-    for _ in range(_ROUNDS):
-        start = time.perf_counter()
-        for _ in range(_CALLS):
-            result = call()
-            if wait_for_each:
-                result.block_until_ready()
-        result.block_until_ready()
-        times.append((time.perf_counter() - start) / _CALLS * 1e6)
-    return statistics.median(times)
 
 
 def main() -> int:
@@ -70,11 +56,11 @@ def main() -> int:
     before = launches()
     print(f"{jax.devices()[0].device_kind}; {layers} 3x3 layers on bfloat16 {_SHAPE}")
     for label, wait in (("calls back to back", False), ("waiting for each call", True)):
-        our_time, xla_time = _microseconds(ours, wait), _microseconds(theirs, wait)
+        our_time, xla_time = wall_time(ours, wait), wall_time(theirs, wait)
         print(f"{label}: ours {our_time:.0f} us, XLA {xla_time:.0f} us, {xla_time / our_time:.2f}x")
     print(f"relative difference {error:.1e}")
     print(
-        f"the handler launched {launches() - before} of {2 * layers * _CALLS * _ROUNDS} "
+        f"the handler launched {launches() - before} of {2 * layers * CALLS * ROUNDS} "
         f"convolutions; CUDA graphs replayed the rest"
     )
     return 0 if error < 2**-7 * np.sqrt(layers) else 1  # Each layer rounds anew.

@@ -19,9 +19,6 @@ from .report import parse_layers, print_header, print_row
 from .timing import gpu_time
 from .workload import Layer
 
-# The test suite's bounds. float32 runs as TF32.
-_TOLERANCE = {"bfloat16": 1.6e-2, "float16": 2e-3, "float32": 4e-3}
-
 Row = dict[str, Any]
 
 
@@ -38,7 +35,7 @@ def _measure(layer: Layer, contenders: list[str]) -> Row:
         outputs = [pass_.convert(pass_.call()) for pass_ in passes[name]]
         first_call = time.perf_counter() - start
         errors = list(map(reference.error, outputs, expected[variant]))
-        right = max(errors) <= _TOLERANCE[layer.dtype]
+        right = max(errors) <= reference.TOLERANCE[layer.dtype]
         results[name] = {"errors": errors, "right": right, "first_call_s": first_call}
         results[name] |= {"us": [], "kernels": []}
     # Everyone has tuned by now, which leaves the clock throttled for a moment.

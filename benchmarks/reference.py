@@ -8,12 +8,16 @@ from .workload import Layer
 
 Tensors = tuple[torch.Tensor, ...]
 
+# The test suite's bounds on `error`. float32 runs as TF32.
+TOLERANCE = {"bfloat16": 1.6e-2, "float16": 2e-3, "float32": 4e-3}
 
-def random_tensors(layer: Layer) -> Tensors:
-    """x, w and the cotangent of y."""
+
+def random_tensors(layer: Layer, *leading: int) -> Tensors:
+    """x, w and the cotangent of y, with any `leading` axes."""
     torch.manual_seed(0)
     dtype = getattr(torch, layer.dtype)
-    return tuple(torch.randn(s, dtype=dtype, device="cuda") for s in (layer.x, layer.w, layer.y))
+    shapes = (layer.x, layer.w, layer.y)
+    return tuple(torch.randn(*leading, *s, dtype=dtype, device="cuda") for s in shapes)
 
 
 def three_passes(layer: Layer, tensors: Tensors) -> Tensors:

@@ -9,13 +9,15 @@
 namespace jcc {
 
 // Exported programs store the attributes, so their meaning may change only with this number.
-inline constexpr int64_t kAttributesVersion = 1;
+// Version 1 has no stack.
+inline constexpr int64_t kAttributesVersion = 2;
 
 // `source` has Integer(name), Integers(name) and String(name), which throw if there is none such.
 template <typename Source>
 Request ReadRequest(const Source& source) {
-  if (const int64_t version = source.Integer("version"); version != kAttributesVersion) {
-    throw InvalidArgument(Concat("the call has version ", version, ", but this library reads ",
+  const int64_t version = source.Integer("version");
+  if (version < 1 || version > kAttributesVersion) {
+    throw InvalidArgument(Concat("the call has version ", version, ", but this library reads 1 to ",
                                  kAttributesVersion, ". Upgrade jax_cudnn_conv."));
   }
   Request request{
@@ -33,6 +35,7 @@ Request ReadRequest(const Source& source) {
       .policy = {.autotune = source.Integer("autotune") != 0,
                  .engine = source.String("engine"),
                  .workspace_bytes = source.Integer("workspace_bytes")},
+      .stack = version == 1 ? Stack{} : Stack{source.Integer("members"), source.Integer("lanes")},
   };
   try {
     request.Validate();

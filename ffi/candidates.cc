@@ -6,7 +6,7 @@
 #include "cudnn/transposed_kernel.h"
 #include "error.h"
 #include "jit/engines.h"
-#include "jit/families.h"
+#include "stack.h"
 
 namespace jcc {
 namespace {
@@ -21,23 +21,26 @@ Candidates FindCudnnEngines(const Request& request, Device& device) {
   }
 }
 
+Candidates FindKernels(const Request& request, const jit::Binaries& binaries, Device& device) {
+  if (!request.policy.AdmitsFamily("kernel")) return {};
+  if (!binaries.empty()) return jit::LoadEngines(request, binaries, device);
+  if (request.policy.AdmitsFamily("cudnn")) return {};
+  return {{},
+          {"our kernels run depthwise layers in 16 and 32 bits, and most layers with groups of 16 "
+           "or 32 channels in 16 bits"}};
+}
+
 }  // namespace
 
 Candidates FindCandidates(const Request& request, std::span<const Request> upcoming,
                           Device& device) {
-  if (!jit::Covers(request.problem)) {
-    Candidates found = FindCudnnEngines(request, device);
-    if (!request.policy.AdmitsFamily("cudnn")) {
-      found.refusals.push_back("our kernels run depthwise layers in 16 and 32 bits only");
-    }
-    return found;
-  }
-  // cuDNN compiles its depthwise engines at run time too, so the two overlap.
-  const jit::Compilation compilation(request, upcoming, device);
+  // Ours compile while cuDNN builds its plans, some of which it compiles too.
+  const jit::Binaries binaries = jit::StartCompiling(request, upcoming, device);
   Candidates theirs = FindCudnnEngines(request, device);
-  Candidates found = jit::LoadEngines(request, compilation.Wait(), device);
+  Candidates found = FindKernels(request, binaries, device);
   std::ranges::move(theirs.engines, std::back_inserter(found.engines));
   std::ranges::move(theirs.refusals, std::back_inserter(found.refusals));
+  for (auto& engine : found.engines) engine = Stacked(request, device.ordinal, std::move(engine));
   return found;
 }
 

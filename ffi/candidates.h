@@ -9,7 +9,7 @@
 
 namespace jcc {
 
-// Kernels for the `upcoming` requests may be compiled along with this one's.
+// Kernels for the `upcoming` requests start to compile in the background.
 Candidates FindCandidates(const Request& request, std::span<const Request> upcoming,
                           Device& device);
 

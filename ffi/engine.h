@@ -15,6 +15,8 @@ namespace jcc {
 struct Buffers {
   std::array<void*, 3> tensors;  // By `Tensor`: x, w and y.
   void* workspace;
+
+  bool operator==(const Buffers&) const = default;
 };
 
 class Engine {

@@ -85,15 +85,18 @@ ffi::Error Guarded(const CallSite* site, Stage stage) noexcept {
 
 Buffers Bind(const Request& request, const ffi::AnyBuffer& first, const ffi::AnyBuffer& second,
              const ffi::AnyBuffer& result, const ffi::AnyBuffer& workspace) {
-  if (static_cast<int64_t>(workspace.size_bytes()) < request.policy.workspace_bytes) {
+  const int64_t members = request.stack.members, lanes = request.stack.lanes;
+  if (static_cast<int64_t>(workspace.size_bytes()) / lanes < request.policy.workspace_bytes) {
     throw InvalidArgument("the workspace buffer is smaller than its attribute says");
   }
   const Problem& p = request.problem;
   Buffers buffers{{}, workspace.untyped_data()};
   auto bind = [&](Tensor tensor, const ffi::AnyBuffer& buffer) {
     constexpr ffi::DataType kTypes[] = {ffi::F16, ffi::BF16, ffi::F32, ffi::F64};
+    Sizes shape = p.stored_shape(tensor);
+    if (members > 1) shape.insert(shape.begin(), members);
     if (buffer.element_type() != kTypes[static_cast<int>(p.dtype)] ||
-        !std::ranges::equal(buffer.dimensions(), p.stored_shape(tensor))) {
+        !std::ranges::equal(buffer.dimensions(), shape)) {
       throw InvalidArgument(
           Concat("the buffer for ", "xwy"[tensor], " has another shape or dtype"));
     }

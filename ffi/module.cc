@@ -10,6 +10,7 @@
 #include "attributes.h"
 #include "cudnn/library.h"
 #include "handler.h"
+#include "jit/compilation.h"
 #include "jit/families.h"
 #include "plan_cache.h"
 #include "spot_check.h"
@@ -102,6 +103,7 @@ nb::bytes Compile(const std::string& main, const std::map<std::string, std::stri
 }  // namespace
 
 NB_MODULE(_native, m) {
+  nb::module_::import_("atexit").attr("register")(nb::cpp_function(&jit::StopCompiling));
   m.def("handler_stages", [] {
     const Handler handler = ConvolutionHandler();
     return Capsules({{"instantiate", reinterpret_cast<void*>(handler.instantiate)},

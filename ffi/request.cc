@@ -95,6 +95,13 @@ void Request::Validate() const {
             "y's size must follow from x, w and the geometry");
   }
   Require(policy.workspace_bytes >= 0, "the workspace size must not be negative");
+
+  RequireSizes({stack.members}, 1, 1, "members");
+  Require(stack.lanes >= 1 && stack.lanes <= std::min(stack.members, kMaxLanes),
+          "a stack must have 1 to 4 lanes, each with a member");
+  bool aligned = stack.lanes == 1 || policy.workspace_bytes % kLaneAlignment == 0;
+  for (Tensor t : {kX, kW, kY}) aligned &= stack.members == 1 || p.bytes(t) % kMemberAlignment == 0;
+  Require(aligned, "a stack's members and workspaces must be aligned");
 }
 
 std::string Describe(const Problem& p) {

@@ -58,9 +58,19 @@ struct Policy {
   auto operator<=>(const Policy&) const = default;
 };
 
+// With several members, the call runs as many such problems, along a new first axis of each tensor.
+// Those in different `lanes` run at the same time, each lane with the policy's workspace.
+struct Stack {
+  int64_t members = 1, lanes = 1;
+
+  auto operator<=>(const Stack&) const = default;
+};
+constexpr int64_t kMaxLanes = 4, kLaneAlignment = 256, kMemberAlignment = 16;
+
 struct Request {
   Problem problem;
   Policy policy;
+  Stack stack;
 
   // Throws InvalidArgument unless the shapes and the geometry agree with each other.
   void Validate() const;

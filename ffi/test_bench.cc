@@ -19,18 +19,20 @@ void Fill(void* buffer, size_t bytes, const std::vector<char>& pattern, CUstream
 
 }  // namespace
 
-std::optional<TestBench> TestBench::Make(const Problem& p, int64_t workspace_bytes, CUstream stream,
-                                         const Allocate& allocate) {
+std::optional<TestBench> TestBench::Make(const Request& request, int64_t workspace_bytes,
+                                         CUstream stream, const Allocate& allocate) {
+  const Problem& p = request.problem;
+  auto bytes = [&](Tensor tensor) { return request.stack.members * p.bytes(tensor); };
   Buffers buffers{};
   for (Tensor tensor : {kX, kW, kY}) {
-    if (!(buffers.tensors[tensor] = allocate(p.bytes(tensor)))) return std::nullopt;
+    if (!(buffers.tensors[tensor] = allocate(bytes(tensor)))) return std::nullopt;
   }
   if (workspace_bytes > 0 && !(buffers.workspace = allocate(workspace_bytes))) return std::nullopt;
 
   TestBench bench(p, workspace_bytes, stream, buffers);
   for (Tensor tensor : p.operands()) {
     const std::vector<char> pattern = OperandPattern(tensor, p.dtype);
-    Fill(buffers.tensors[tensor], p.bytes(tensor), pattern, stream);
+    Fill(buffers.tensors[tensor], bytes(tensor), pattern, stream);
     JCC_CUDA(StreamSynchronize, stream);
   }
   return bench;

@@ -17,8 +17,8 @@ using Allocate = std::function<void*(size_t bytes)>;
 
 class TestBench {
  public:
-  // Empty when there is no memory for the buffers.
-  static std::optional<TestBench> Make(const Problem& problem, int64_t workspace_bytes,
+  // Empty when there is no memory for the buffers. Of a stack, the first member is checked.
+  static std::optional<TestBench> Make(const Request& request, int64_t workspace_bytes,
                                        CUstream stream, const Allocate& allocate);
   TestBench(TestBench&&) = default;
   // Waits for the stream, since the buffers go back to XLA next.

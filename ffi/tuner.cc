@@ -55,8 +55,9 @@ std::vector<Contestant> FirstLook(const Request& request, Candidates& candidates
                   Describe(request.problem)));
       continue;
     }
-    // The first replay also uploads the graph, so it only tells the slow apart.
-    if (request.policy.autotune && time < 2 * best + 200) {
+    // The first replay also uploads the graph, so it only tells the slow apart. Nor does it settle
+    // the end of the search, as another process may have held the GPU up.
+    if (request.policy.autotune && (time < 2 * best + 200 || hopeless + 1 == kMaxHopelessInARow)) {
       bench.Replay(*recording);
       time = std::min(time, bench.Time(*recording));
     }
@@ -101,7 +102,7 @@ void RunFinal(std::span<Contestant> contestants, const TestBench& bench) {
   throw Failure(message);
 }
 
-std::optional<TestBench> MakeBench(const Problem& problem, const Candidates& candidates,
+std::optional<TestBench> MakeBench(const Request& request, const Candidates& candidates,
                                    Device& device, CUstream stream, const Allocate& allocate) {
   int64_t workspace_bytes = 0;
   for (const auto& engine : candidates.engines) {
@@ -113,11 +114,11 @@ std::optional<TestBench> MakeBench(const Problem& problem, const Candidates& can
     JCC_CUDA(StreamSynchronize, stream);
     return memory;
   };
-  auto bench = TestBench::Make(problem, workspace_bytes, device.tuning_stream.get(), allocate_idle);
+  auto bench = TestBench::Make(request, workspace_bytes, device.tuning_stream.get(), allocate_idle);
   static std::atomic_flag warned;
   if (!bench && !warned.test_and_set()) {
     Warn(Concat("too little free GPU memory to check and time the engines for the ",
-                Describe(problem),
+                Describe(request.problem),
                 ". Here and wherever else that happens, the first of them runs untried."));
   }
   return bench;
@@ -131,7 +132,7 @@ std::unique_ptr<Plan> Tune(const Request& request, std::span<const Request> upco
   if (candidates.engines.empty()) ThrowNoEngine(request.policy, candidates.refusals);
 
   auto plan = std::make_unique<Plan>();
-  if (const auto bench = MakeBench(request.problem, candidates, device, stream, allocate)) {
+  if (const auto bench = MakeBench(request, candidates, device, stream, allocate)) {
     std::vector<Contestant> contestants = FirstLook(request, candidates, *bench);
     if (contestants.empty()) ThrowNoEngine(request.policy, candidates.refusals);
     if (request.policy.autotune) {

@@ -22,6 +22,8 @@ class Fold:
         self._size = size
         self._field = _SHARED_SIZE["".join(sorted(roles))]
         grown = {self._field: size * getattr(problem, self._field)}
+        if self._field == "groups":
+            grown["members"] = size * problem.members
         self.problem = dataclasses.replace(problem, **grown)
 
     def _place(self, role: Role) -> tuple[int, int]:

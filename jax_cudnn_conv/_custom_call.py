@@ -1,19 +1,20 @@
 """A pass as a call of the native handler. ffi/attributes.h reads what this module writes."""
 
-import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from . import _kernels
 from ._library import TARGET, native
 from ._options import Options
 from ._problem import ROLES, Pass, Problem, Role, Shape
+from ._rewrites import Rewrite
 
-_VERSION = 1
+_VERSION = 2
 _KIB, _MIB = 1 << 10, 1 << 20
-_DEPTHWISE_BYTES_PER_WEIGHT = 64  # The least that our kernels need: 16 float32 partial sums.
+_MAX_LANES, _LANE_ALIGNMENT = 4, 256  # See ffi/stack.h.
 
 
 def _outputs_first(problem: Problem, role: Role) -> Shape:
@@ -21,47 +22,52 @@ def _outputs_first(problem: Problem, role: Role) -> Shape:
     return (shape[-1], *shape[:-1]) if role == "w" else shape
 
 
-def _is_depthwise(problem: Problem, dtype: np.dtype) -> bool:
-    """Whether our own kernels can run it: each group has one channel on one side."""
-    narrow = problem.in_channels == 1 or (problem.out_channels == 1 and problem.groups > 1)
-    return narrow and dtype != np.float64
-
-
-def _is_exact(problem: Problem, dtype: np.dtype) -> bool:
-    return dtype == np.float32 and not problem.allows_tf32
-
-
 def _workspace_bytes(pass_: Pass, problem: Problem, dtype: np.dtype) -> int:
     """Scratch memory for a pass, by a rule, so that the program does not depend on any GPU."""
-    x, w, y = (math.prod(problem.shape(role)) for role in ROLES)
+    x, w, y = map(problem.elements, ROLES)
     # Engines that split their sums keep partial results, which weight gradients depend on most.
-    ceiling = (32 if pass_ is Pass.WGRAD else 16) * _MIB
-    size = min(4 * (x + y) + 64 * w + 256 * _KIB, max(ceiling, 8 * w))
-    if _is_depthwise(problem, dtype):
-        size = max(size, _DEPTHWISE_BYTES_PER_WEIGHT * w)
-        if problem.groups > 1 or problem.out_channels == 1:
-            return size
-    # cuDNN copies the activations to pad their channels to whole vectors, and to make them
-    # channels-first for its engines without tensor cores.
+    ceiling = max(32 * _MIB, 8 * w) if pass_ is Pass.WGRAD else 16 * _MIB + w * dtype.itemsize
+    size = min(4 * (x + y) + 64 * w + 256 * _KIB, ceiling)
+    size = max(size, _kernels.least_workspace(pass_, problem, dtype) or 0)
+    depthwise = _kernels.is_depthwise(problem, dtype)
+    if depthwise and (problem.groups > 1 or problem.out_channels == 1):
+        return size
+    # Most of cuDNN's engines copy the activations to pad their channels to whole vectors, to gather
+    # a group's channels, or to round or rearrange float32. Where the others do not apply, only an
+    # engine that is a hundred times slower would be left without room for that.
     channels = (problem.in_channels, problem.out_channels)
-    ragged = any(count * dtype.itemsize % 16 for count in channels)
-    if ragged or _is_exact(problem, dtype) or dtype == np.float64:
-        copies = sum(n // c * (c + -c % 8) for n, c in zip((x, y), channels, strict=True))
-        size += min(copies * dtype.itemsize, 256 * _MIB)
+    vector = max(16 // dtype.itemsize, 4)
+    ragged = any(count % vector for count in channels)
+    grouped = problem.groups > 1 and not _kernels.is_narrow(pass_, problem, dtype)
+    if ragged or grouped or dtype.itemsize > 2:
+        copies = sum(n // c * (c + -c % vector) for n, c in zip((x, y), channels, strict=True))
+        size += min(copies * dtype.itemsize, max(256 * _MIB, 2 * (x + y) * dtype.itemsize))
     return size
 
 
-def attributes(pass_: Pass, problem: Problem, dtype: np.dtype, options: Options) -> dict[str, Any]:
+def _lanes(members: int, workspace: int, limit: int | None) -> tuple[int, int]:
+    """How many members run at once, and the workspace of each."""
+    lanes, aligned = min(members // 2, _MAX_LANES), workspace + -workspace % _LANE_ALIGNMENT
+    if limit is None:
+        return (lanes, aligned) if lanes > 1 else (1, workspace)
+    lanes = min(lanes, int(limit) // aligned)
+    return (lanes, aligned) if lanes > 1 else (1, min(workspace, int(limit)))
+
+
+def rename(engine: str, old: Pass, new: Pass) -> str:
+    """Users know an engine by their own pass, which a rewrite may have turned into another."""
+    return engine.replace(f"{old}/", f"{new}/", 1)
+
+
+def attributes(outer: Pass, rewrite: Rewrite, dtype: np.dtype, options: Options) -> dict[str, Any]:
+    pass_, problem = rewrite.inner_pass(outer), rewrite.inner
     named_pass, slash, _ = options.engine.partition("/")
-    binds = not slash or named_pass == str(pass_)
+    binds = not slash or named_pass == str(outer)
     workspace = _workspace_bytes(pass_, problem, dtype)
-    if options.workspace_limit is not None:
-        workspace = min(workspace, int(options.workspace_limit))
+    lanes, workspace = _lanes(rewrite.stack, workspace, options.workspace_limit)
     # cuDNN's fast engines want the kernel's output channels first, and our own kernels last.
-    needed = max(_DEPTHWISE_BYTES_PER_WEIGHT * math.prod(problem.shape("w")), _KIB)
-    outputs_last = (
-        _is_depthwise(problem, dtype) and options.engine != "cudnn" and workspace >= needed
-    )
+    needed = _kernels.least_workspace(pass_, problem, dtype)
+    outputs_last = needed is not None and workspace >= needed and options.engine != "cudnn"
     return {
         "version": _VERSION,
         "pass": str(pass_),
@@ -71,31 +77,35 @@ def attributes(pass_: Pass, problem: Problem, dtype: np.dtype, options: Options)
         "dilation": problem.along("dilation"),
         "pad_low": problem.along("low"),
         "pad_high": problem.along("high"),
-        "exact": int(_is_exact(problem, dtype)),
+        "exact": int(dtype == np.float32 and not problem.uses_tensor_cores(dtype)),
         "outputs_last": int(outputs_last),
         "autotune": int(options.autotune),
-        "engine": options.engine if binds else "auto",
+        "engine": rename(options.engine, outer, pass_) if binds else "auto",
         "workspace_bytes": workspace,
+        "members": rewrite.stack,
+        "lanes": lanes,
     }
 
 
-def run(pass_: Pass, problem: Problem, a: jax.Array, b: jax.Array, options: Options) -> jax.Array:
-    """Runs a problem that is not empty and has no negative padding."""
+def run(outer: Pass, rewrite: Rewrite, options: Options, a: jax.Array, b: jax.Array) -> jax.Array:
+    """Runs the rewrite's inner pass, which is not empty and has no negative padding."""
     native()
-    values = attributes(pass_, problem, a.dtype, options)
+    pass_, values = rewrite.inner_pass(outer), attributes(outer, rewrite, a.dtype, options)
+    stack = (rewrite.stack,) if rewrite.stack > 1 else ()
     # Plain transposes, which XLA can fuse with a cast of the kernel or cancel against others.
     transposed = None if values["outputs_last"] else "w"
     operands = [
-        jnp.moveaxis(array, -1, 0) if role == transposed else array
+        jnp.moveaxis(array, -1, len(stack)) if role == transposed else array
         for role, array in zip(pass_.operands, (a, b), strict=True)
     ]
     role = pass_.result
+    shape = values[role] if role == transposed else rewrite.inner.shape(role)
     results = (
-        jax.ShapeDtypeStruct(values[role] if role == transposed else problem.shape(role), a.dtype),
-        jax.ShapeDtypeStruct((values["workspace_bytes"],), np.uint8),
+        jax.ShapeDtypeStruct((*stack, *shape), a.dtype),
+        jax.ShapeDtypeStruct((values["lanes"] * values["workspace_bytes"],), np.uint8),
     )
     encoded = {
         k: v if isinstance(v, str) else np.asarray(v, np.int64)[()] for k, v in values.items()
     }
     result, _ = jax.ffi.ffi_call(TARGET, results)(*operands, **encoded)
-    return jnp.moveaxis(result, 0, -1) if role == transposed else result
+    return jnp.moveaxis(result, len(stack), -1) if role == transposed else result

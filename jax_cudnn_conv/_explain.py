@@ -41,6 +41,7 @@ class Convolution:
     candidates: tuple[Candidate, ...] = ()  # those that were timed, fastest first
     refusals: tuple[str, ...] = ()  # engines that were left out, each with its reason
     launches: int = 0  # by the handler, in this process; replays of a CUDA graph bypass it
+    rewrite: str = ""  # how the layer is reshaped before the engine runs it, if it is
 
     def __str__(self) -> str:
         lines = [f"{self.pass_:5}  {self.dtype} {self.shapes}"]
@@ -51,6 +52,7 @@ class Convolution:
             f"workspace {_format_bytes(self.workspace_bytes)}"
             f"{'' if self.candidates else ', not timed'}"
         )
+        lines += [f"       rewrite: {self.rewrite}"] * bool(self.rewrite)
         lines += [
             f"       {time:10.1f} us  {_format_bytes(workspace):>9}  {engine}"
             for engine, time, workspace in self.candidates
@@ -123,17 +125,20 @@ def _describe(equation: JaxprEqn, device: Any) -> Convolution:
         return described(route.reason)
 
     form = native_form(problem, a.dtype, params["dtype"])
-    attributes = _custom_call.attributes(pass_, form.problem, form.dtype, params["options"])
+    rewrite = form.rewrite(pass_, params["options"])
+    attributes = _custom_call.attributes(pass_, rewrite, form.dtype, params["options"])
     look_up = partial(native().plan_report, device.local_hardware_id, attributes)
     if (plan := look_up()) is None:
         with jax.set_mesh(None), jax.default_device(device):
             operands = (jnp.zeros(aval.shape, aval.dtype) for aval in avals)
             equation.primitive.bind(*operands, **params).block_until_ready()
         plan = look_up()
+    rename = partial(_custom_call.rename, old=rewrite.inner_pass(pass_), new=pass_)
     return described(
-        engine=plan["engine"],
-        workspace_bytes=attributes["workspace_bytes"],
-        candidates=tuple(Candidate(*trial) for trial in plan["trials"]),
-        refusals=tuple(plan["refusals"]),
+        engine=rename(plan["engine"]),
+        workspace_bytes=attributes["lanes"] * attributes["workspace_bytes"],
+        candidates=tuple(Candidate(rename(name), us, size) for name, us, size in plan["trials"]),
+        refusals=tuple(map(rename, plan["refusals"])),
         launches=plan["launches"],
+        rewrite=str(rewrite),
     )

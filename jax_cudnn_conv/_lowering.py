@@ -35,7 +35,9 @@ def run_native(
     if pass_.operands[0] == "x":
         a = resize_x(a, -1)
     a, b = a.astype(form.dtype), b.astype(form.dtype)
-    result = _custom_call.run(pass_, form.problem, a, b, options).astype(dtype)
+    rewrite = form.rewrite(pass_, options)
+    call = partial(_custom_call.run, pass_, rewrite, options)
+    result = rewrite.run(pass_, a, b, call).astype(dtype)
     return resize_x(result, +1) if pass_.result == "x" else result
 
 

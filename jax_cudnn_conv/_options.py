@@ -18,6 +18,7 @@ class Options:
     engine: str = "auto"
     workspace_limit: int | None = None
     fallback: str = "allow"
+    rewrites: bool = True
 
     def __post_init__(self) -> None:
         limit = self.workspace_limit
@@ -30,6 +31,7 @@ class Options:
             ),
             "workspace_limit": (limit is None or (is_count and limit >= 0), "None or a byte count"),
             "fallback": (self.fallback in ("allow", "error"), '"allow" or "error"'),
+            "rewrites": (isinstance(self.rewrites, bool), "True or False"),
         }
         for name, (holds, expected) in rules.items():
             if not holds:
@@ -58,12 +60,15 @@ def options(**changes: Any) -> Iterator[None]:
 
     Args:
       autotune: Whether to time the engines on first use. If False, the most promising one runs.
-      engine: "auto"; "cudnn" for cuDNN's engines only; "kernel" for our depthwise kernels only,
-        which is an error on other layers; or a name that `explain` printed. A name starts with its
-        pass and binds that pass only. It is good for the versions and the GPU that printed it.
+      engine: "auto"; "cudnn" for cuDNN's engines only; "kernel" for our own kernels only, without
+        rewrites, which is an error on layers that they do not cover; or a name that `explain`
+        printed. A name starts with its pass and binds that pass only. It is good for the versions
+        and the GPU that printed it.
       workspace_limit: The most bytes of scratch memory for one pass, or None to go by its size.
       fallback: "error" raises where a program for CUDA would use XLA's own convolution, and
         "allow" uses it. Other platforms ignore this.
+      rewrites: Whether thin layers, narrow groups and the like may run in another shape. That is
+        faster, but can carry a NaN or an infinity to neighbours within one example.
 
     Example:
       >>> with options(autotune=False, fallback="error"):

@@ -11,8 +11,10 @@ tensors, computed from the other two.
 
 import dataclasses
 import enum
+import math
 from typing import Any, Literal
 
+import numpy as np
 from jax import core, lax
 
 Role = Literal["x", "w", "y"]
@@ -76,6 +78,7 @@ class Problem:
     out_channels: int  # of one group
     axes: tuple[Axis, ...]
     precision: Any  # in lax's canonical form
+    members: int = 1  # how many equal runs of the groups stand for the members of a `vmap`
 
     def shape(self, role: Role) -> Shape:
         if role == "x":
@@ -83,6 +86,9 @@ class Problem:
         if role == "w":
             return (*self.along("window"), self.in_channels, self.groups * self.out_channels)
         return (self.batch, *self.along("out"), self.groups * self.out_channels)
+
+    def elements(self, role: Role) -> int:
+        return math.prod(self.shape(role))
 
     def along(self, field: str) -> Shape:
         """One field of every axis."""
@@ -93,12 +99,17 @@ class Problem:
         return len(self.axes)
 
     @property
+    def taps(self) -> int:
+        return math.prod(self.along("window"))
+
+    @property
     def is_empty(self) -> bool:
         return any(0 in self.shape(role) for role in ROLES)
 
-    @property
-    def allows_tf32(self) -> bool:
-        return isinstance(self.precision, tuple) and lax.Precision.HIGHEST not in self.precision
+    def uses_tensor_cores(self, dtype: np.dtype) -> bool:
+        """Whether a floating-point dtype may, at this precision."""
+        tf32 = isinstance(self.precision, tuple) and lax.Precision.HIGHEST not in self.precision
+        return dtype.itemsize == 2 or (dtype.itemsize == 4 and tf32)
 
     def __str__(self) -> str:
         parts = [f"{role}{self.shape(role)}" for role in ROLES]

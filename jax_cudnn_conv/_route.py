@@ -7,7 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ._problem import ROLES, Axis, Problem
+from . import _rewrites
+from ._options import Options
+from ._problem import ROLES, Axis, Pass, Problem
 
 _NATIVE_DTYPES = ("float16", "bfloat16", "float32", "float64")
 
@@ -27,6 +29,11 @@ class NativeForm:
     problem: Problem
     dtype: np.dtype
     cut: tuple[tuple[int, int], ...]  # What comes off each end of x's spatial axes.
+
+    def rewrite(self, pass_: Pass, options: Options) -> _rewrites.Rewrite:
+        if not options.rewrites or options.engine == "kernel":
+            return _rewrites.Rewrite(self.problem)
+        return _rewrites.choose_rewrite(pass_, self.problem, self.dtype)
 
 
 def _trim(axis: Axis) -> tuple[Axis, tuple[int, int]]:

@@ -117,6 +117,32 @@ def lower_for_cuda(fn, *args):
     return jax.jit(fn).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
 
 
+def random_narrow_case(rng):
+    """Groups of 16 or 32 channels, without input dilation or negative padding."""
+    rank = int(rng.integers(1, 3))
+    longest, windows = {1: (700, (7, 11, 25)), 2: (40, (3, 3, 5))}[rank]
+
+    def pick(*values):
+        return tuple(int(value) for value in rng.choice(values, rank))
+
+    while True:
+        groups, batch = int(rng.choice([1, 2, 3, 4, 5, 12])), int(rng.choice([1, 2, 3, 40, 301]))
+        inputs, outputs = (int(n) for n in rng.choice([16, 16, 32], 2))
+        sizes = tuple(int(n) for n in np.geomspace(1, longest)[rng.integers(50, size=rank)])
+        window = pick(1, 2, 3, 4, *windows)
+        case = Conv(
+            x=(batch, *sizes, groups * inputs),
+            w=(*window, inputs, groups * outputs),
+            strides=pick(1, 1, 1, 1, 1, 2, 3),
+            padding=tuple(tuple(int(n) for n in rng.integers(0, k + 2, 2)) for k in window),
+            dilation=pick(1, 1, 1, 2, 3),
+            groups=groups,
+        )
+        fits = np.prod(window) * max(inputs, outputs) <= 400
+        if fits and all(case.y) and 2e4 < np.prod(case.y) * np.prod(window) < 1e6:
+            return case
+
+
 def random_depthwise_case(rng, for_handler=False):
     """`for_handler` leaves out what the lowering removes: input dilation and negative padding."""
     rank = int(rng.integers(1, 4))

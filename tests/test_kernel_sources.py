@@ -1,7 +1,8 @@
-"""The depthwise kernels without a GPU: compiled by NVRTC, and run on the CPU."""
+"""Our own kernels without a GPU: compiled by NVRTC, and run on the CPU."""
 
 import ctypes
 import importlib.metadata
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -12,9 +13,8 @@ from jax_cudnn_conv import _native
 from .emulator import emulate
 from .handler_model import RESULT, attributes_of, compute, operand_roles, stored_shape
 from .reference import Conv
-from .support import assert_close, normal, random_depthwise_case
+from .support import assert_close, normal, random_depthwise_case, random_narrow_case
 
-MULTIPROCESSORS = 132
 SPREAD = [
     ("bfloat16", Conv((64, 56, 48, 96), (7, 7, 1, 96), None, ((3, 3), (3, 3)), groups=96)),
     ("float16", Conv((32, 57, 40, 72), (3, 3, 1, 144), (2, 2), ((0, 1), (0, 1)), groups=72)),
@@ -22,12 +22,14 @@ SPREAD = [
     ("bfloat16", Conv((4, 3000, 77), (257, 1, 77), None, ((512, 0),), (2,), groups=77)),
     ("float16", Conv((2, 20, 30, 40, 48), (3, 3, 3, 3, 16), (1, 2, 3), groups=16)),
     ("bfloat16", Conv((2**20, 2**14, 8), (4, 1, 8), groups=8)),
+    ("bfloat16", Conv((64, 28, 30, 192), (3, 3, 16, 192), None, ((1, 1), (1, 1)), groups=12)),
+    ("float16", Conv((8, 9000, 32), (11, 32, 32), None, ((25, 25),), (5,))),
 ]
 
 
-def kernels(case, pass_, dtype):
+def kernels(case, pass_, dtype, multiprocessors=132):
     attributes = attributes_of(case, pass_, dtype, outputs_last=1)
-    return attributes, _native.kernel_recipes(attributes, MULTIPROCESSORS)
+    return attributes, _native.kernel_recipes(attributes, multiprocessors)
 
 
 def by_kind(proposed):
@@ -53,7 +55,7 @@ def test_nvrtc_compiles_for_each_architecture(case, dtype, pass_):
     with ThreadPoolExecutor() as pool:
         for image in pool.map(lambda job: _native.compile(*job), jobs):
             assert image.startswith(b"\x7fELF")
-            assert b"depthwise_" in image
+            assert proposed[0]["function"].encode() in image
 
 
 @pytest.mark.usefixtures("nvrtc")
@@ -72,16 +74,30 @@ def test_indices_are_wide_only_where_they_must_be():
     assert index_type(Conv((2**26, 2**14, 8), (4, 1, 8), groups=8)) == "long long"
 
 
+def check_on_the_cpu(tmp_path, rng, attributes, proposed):
+    roles = operand_roles(attributes)
+    operands = [normal(rng, stored_shape(attributes, role), attributes["dtype"]) for role in roles]
+    expected = compute(attributes | {"dtype": "float64"}, *operands)
+    for kind in by_kind(proposed):
+        recipe = kind[rng.integers(len(kind))]
+        folder = tmp_path / recipe["name"].replace("/", "_")
+        assert_close(emulate(folder, recipe, *operands, expected.shape), expected)
+
+
 @pytest.mark.parametrize("seed", range(30))
-def test_the_source_is_right_on_the_cpu(tmp_path, seed):
+def test_the_depthwise_source_is_right_on_the_cpu(tmp_path, seed):
     rng = np.random.default_rng(seed)
     case, dtype = random_depthwise_case(rng, for_handler=True), ["float32", "bfloat16"][seed % 2]
     for pass_ in RESULT:
-        attributes, proposed = kernels(case, pass_, dtype)
-        roles = operand_roles(attributes)
-        operands = [normal(rng, stored_shape(attributes, role), dtype) for role in roles]
-        expected = compute(attributes | {"dtype": "float64"}, *operands)
-        for kind in by_kind(proposed):
-            recipe = kind[rng.integers(len(kind))]
-            folder = tmp_path / recipe["name"].replace("/", "_")
-            assert_close(emulate(folder, recipe, *operands, expected.shape), expected)
+        check_on_the_cpu(tmp_path, rng, *kernels(case, pass_, dtype))
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("NARROW_CASES", "16"))))
+def test_the_narrow_source_is_right_on_the_cpu(tmp_path, seed):
+    rng = np.random.default_rng(seed)
+    case = random_narrow_case(rng)
+    for pass_ in RESULT:
+        # For few multiprocessors, small layers get large tiles.
+        attributes, proposed = kernels(case, pass_, "bfloat16", int(rng.choice([1, 4, 132])))
+        assert bool(proposed) == (pass_ != "dgrad" or max(case.strides) == 1)
+        check_on_the_cpu(tmp_path, rng, attributes, proposed)

@@ -33,8 +33,8 @@ def calls(fn, *args):
     return [line for line in lower_for_cuda(fn, *args).splitlines() if "@jax_cudnn_conv(" in line]
 
 
-def workspace(case, rng):
-    (call,) = calls(drop_in(case), *tensors(rng, case, "bfloat16")[:2])
+def workspace(case, rng, dtype="bfloat16"):
+    (call,) = calls(drop_in(case), *tensors(rng, case, dtype)[:2])
     return int(re.search(r"tensor<(\d+)xui8>", call)[1])
 
 
@@ -71,6 +71,14 @@ def test_workspace_follows_the_problem_and_the_limit(rng):
     assert workspace(Conv((1, 4, 5, 8), (1, 1, 8, 8)), rng) < 2**20 < workspace(large, rng)
     with jcc.options(workspace_limit=1000):
         assert workspace(large, rng) == 1000
+
+
+@pytest.mark.parametrize(("dtype", "groups"), [("float32", 1), ("bfloat16", 6)])
+def test_cudnn_has_room_to_copy_float32_and_groups(rng, dtype, groups):
+    case = Conv((16, 60, 64, 144), (3, 3, 144 // groups, 144), groups=groups)
+    with jcc.options(rewrites=False):
+        size = workspace(case, rng, dtype)
+    assert size > (np.prod(case.x) + np.prod(case.y)) * jnp.dtype(dtype).itemsize
 
 
 def test_fallback_is_an_error_on_request_and_only_for_cuda():

@@ -15,14 +15,22 @@ from .reference import Conv
 VALID = attributes_of(Conv((2, 9, 4), (3, 2, 6), (2,), ((0, 1),), groups=2), "fprop", "float32")
 
 
-def test_a_valid_request_that_never_ran_has_no_plan():
-    assert _native.plan_report(0, VALID) is None
+STACK = {"version": 2, "members": 4, "lanes": 2, "workspace_bytes": 512}
+
+
+@pytest.mark.parametrize("change", [{"version": 1}, STACK])
+def test_a_valid_request_that_never_ran_has_no_plan(change):
+    assert _native.plan_report(0, VALID | change) is None
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
         ({"version": 99}, "has version 99"),
+        (STACK | {"members": 0}, "members must be"),
+        (STACK | {"lanes": 5, "members": 9}, "1 to 4 lanes"),
+        (STACK | {"workspace_bytes": 100}, "must be aligned"),
+        (STACK | {"dtype": "float16"}, "must be aligned"),
         ({"pass": "sideways"}, "unknown pass 'sideways'"),
         ({"dtype": "int8"}, "unknown dtype 'int8'"),
         ({"strides": []}, "1 to 3 spatial axes"),

@@ -51,6 +51,7 @@ def test_an_engine_name_binds_its_own_pass():
         ({"autotune": "no"}, ValueError, "True or False"),
         ({"engine": "fastest"}, ValueError, r"a name that explain\(\) printed"),
         ({"workspace_limit": -1}, ValueError, "a byte count"),
+        ({"rewrites": "no"}, ValueError, "rewrites must be True or False"),
         ({"fallback": "warn"}, ValueError, '"allow" or "error"'),
     ],
 )

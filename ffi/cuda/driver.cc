@@ -47,6 +47,12 @@ GraphExec Capture(CUstream stream, const std::function<void()>& enqueue) {
   return GraphExec(exec);
 }
 
+bool IsCapturing(CUstream stream) {
+  CUstreamCaptureStatus status;
+  JCC_CUDA(StreamIsCapturing, stream, &status);
+  return status != CU_STREAM_CAPTURE_STATUS_NONE;
+}
+
 int DeviceAttribute(CUdevice_attribute attribute) {
   CUdevice device;
   JCC_CUDA(CtxGetDevice, &device);

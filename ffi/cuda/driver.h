@@ -44,7 +44,9 @@ struct Driver {
   JCC_SYMBOL(StreamDestroy, cuStreamDestroy_v2);
   JCC_SYMBOL(StreamEndCapture, cuStreamEndCapture);
   JCC_SYMBOL(StreamGetCtx, cuStreamGetCtx);
+  JCC_SYMBOL(StreamIsCapturing, cuStreamIsCapturing);
   JCC_SYMBOL(StreamSynchronize, cuStreamSynchronize);
+  JCC_SYMBOL(StreamWaitEvent, cuStreamWaitEvent);
 };
 
 const Driver& Api();
@@ -68,6 +70,8 @@ Event MakeEvent();
 
 // Records what `enqueue` puts on `stream` as a graph that can be replayed.
 GraphExec Capture(CUstream stream, const std::function<void()>& enqueue);
+
+bool IsCapturing(CUstream stream);
 
 // An attribute of the current context's device.
 int DeviceAttribute(CUdevice_attribute attribute);

@@ -25,10 +25,11 @@ struct Nvrtc {
   JCC_SYMBOL(GetProgramLogSize, nvrtcGetProgramLogSize);
   JCC_SYMBOL(Version, nvrtcVersion);
 
+  int major = 0, minor = 0;
+
   // NVRTC opens its companion library by name, and some of its wheels give the loader no path to
   // it. If it is not beside NVRTC either, compiling says so.
   Nvrtc() {
-    int major, minor;
     Dl_info self;
     if (Version(&major, &minor) != NVRTC_SUCCESS ||
         !dladdr(reinterpret_cast<void*>(Version), &self))
@@ -74,9 +75,11 @@ std::string Compile(const std::string& main, const std::vector<SourceFile>& file
   const std::unique_ptr<std::remove_pointer_t<nvrtcProgram>, ProgramDeleter> owner(program);
 
   const std::string architecture = Concat("--gpu-architecture=sm_", compute_capability);
-  const char* options[] = {architecture.c_str(), "--std=c++20",
-                           "--device-as-default-execution-space", "--no-source-include"};
-  const nvrtcResult result = Api().CompileProgram(program, std::size(options), options);
+  std::vector<const char*> options = {architecture.c_str(), "--std=c++20",
+                                      "--device-as-default-execution-space", "--no-source-include"};
+  // NVRTC parses one program at a time, and this spares it a fifth of that.
+  if (std::pair(Api().major, Api().minor) >= std::pair(12, 4)) options.push_back("--minimal");
+  const nvrtcResult result = Api().CompileProgram(program, options.size(), options.data());
   if (result != NVRTC_SUCCESS) {
     const std::string log = Read(program, Api().GetProgramLogSize, Api().GetProgramLog);
     throw Failure(Concat("NVRTC: ", Api().GetErrorString(result), ": ", log.c_str()));

@@ -163,7 +163,8 @@ Candidates FindEngines(const Request& request, Device& device) {
   static std::once_flag linked;
   std::call_once(linked, [] { fe::cudnn_dlhandle = Api().library.handle(); });
 
-  const auto& [problem, policy] = request;
+  const Problem& problem = request.problem;
+  const Policy& policy = request.policy;
   const auto graph = std::make_shared<PassGraph>(problem, device);
   graph->deselect_workspace_greater_than(policy.workspace_bytes);
 

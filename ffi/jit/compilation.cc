@@ -1,10 +1,10 @@
 #include "jit/compilation.h"
 
 #include <algorithm>
+#include <condition_variable>
 #include <deque>
-#include <memory>
+#include <functional>
 #include <mutex>
-#include <semaphore>
 #include <thread>
 #include <tuple>
 
@@ -13,78 +13,102 @@
 namespace jcc::jit {
 namespace {
 
-// Two layers' passes. More would add to the work that is lost on a program that never runs.
-constexpr size_t kRequestsAtOnce = 6;
-constexpr size_t kRequestsKept = 4 * kRequestsAtOnce;
+// More would add to the work that is lost on a program that never runs.
+constexpr int kRequestsAhead = 5;
+constexpr size_t kRequestsKept = 24;
 
-std::string CompileOnAFreeCore(const Problem& problem, const Recipe& recipe,
-                               int compute_capability) {
-  static std::counting_semaphore<> cores(std::max(std::thread::hardware_concurrency(), 1u));
-  cores.acquire();
-  const std::unique_ptr<decltype(cores), decltype([](auto* held) { held->release(); })> core(
-      &cores);
-  return cuda::Compile(MainFile(problem, recipe), Sources(problem, recipe), compute_capability);
-}
-
-std::vector<Binary> CompileAll(const Request& request, int compute_capability,
-                               int multiprocessors) {
-  const auto& [problem, policy] = request;
-  const std::vector<Recipe> proposed = ProposeRecipes(problem, multiprocessors);
-  std::vector<Binary> binaries;
-  for (const Recipe& recipe : proposed) {
-    const bool wanted =
-        policy.Admits("kernel", recipe.name) && (policy.autotune || binaries.empty());
-    if (wanted || (&recipe == &proposed.back() && !binaries.empty())) {
-      binaries.push_back({recipe, std::async(std::launch::async, CompileOnAFreeCore, problem,
-                                             recipe, compute_capability)});
-    }
-  }
-  for (const Binary& binary : binaries) binary.image.wait();
-  return binaries;
-}
-
-// The latest requests' kernels, which GPUs of one model share.
-class Recent {
+// Runs jobs in the order of their arrival, in threads that last for as long as there are any.
+class Queue {
  public:
-  using Binaries = std::shared_future<std::vector<Binary>>;
-
-  // And whether they were started by this call.
-  std::pair<Binaries, bool> FindOrStart(const Request& request, const Device& device) {
-    const Key key(request, device.compute_capability, device.multiprocessors);
+  std::future<std::string> Add(std::function<std::string()> work) {
     const std::lock_guard lock(mutex_);
-    const auto found = std::ranges::find(entries_, key, &Entry::first);
-    if (found != entries_.end()) return {found->second, false};
-    if (entries_.size() == kRequestsKept) entries_.pop_front();
-    entries_.emplace_back(key, std::async(std::launch::async, CompileAll, request,
-                                          device.compute_capability, device.multiprocessors));
-    return {entries_.back().second, true};
+    if (stopped_) return std::async(std::launch::deferred, std::move(work));
+    // The tuner needs a core, or its times would be the host's.
+    if (threads_ < std::max<int>(std::thread::hardware_concurrency() - 1, 1)) {
+      std::thread([this] { Serve(); }).detach();
+      ++threads_;
+    }
+    return jobs_.emplace_back(std::move(work)).get_future();
+  }
+
+  void Stop() {
+    std::unique_lock lock(mutex_);
+    stopped_ = true;
+    jobs_.clear();
+    idle_.wait(lock, [&] { return threads_ == 0; });
   }
 
  private:
-  using Key = std::tuple<Request, int, int>;
-  using Entry = std::pair<Key, Binaries>;
+  void Serve() {
+    std::unique_lock lock(mutex_);
+    while (!jobs_.empty()) {
+      auto job = std::move(jobs_.front());
+      jobs_.pop_front();
+      lock.unlock();
+      job();
+      lock.lock();
+    }
+    --threads_;
+    idle_.notify_all();
+  }
 
   std::mutex mutex_;
-  std::deque<Entry> entries_;
+  std::condition_variable idle_;
+  std::deque<std::packaged_task<std::string()>> jobs_;
+  int threads_ = 0;
+  bool stopped_ = false;
 };
+
+Queue& TheQueue() {
+  static Queue* queue = new Queue;
+  return *queue;
+}
+
+Binaries Start(const Request& request, const Device& device) {
+  const std::vector<Recipe> proposed = ProposeRecipes(request.problem, device.multiprocessors);
+  Binaries binaries;
+  for (const Recipe& recipe : proposed) {
+    const bool wanted = request.policy.Admits("kernel", recipe.name) &&
+                        (request.policy.autotune || binaries.empty());
+    const bool stands_by = &recipe == &proposed.back() && !binaries.empty() &&
+                           recipe.alignment < binaries.front().recipe.alignment;
+    if (!wanted && !stands_by) continue;
+    auto compile = [p = request.problem, recipe, capability = device.compute_capability] {
+      return cuda::Compile(MainFile(p, recipe), Sources(p, recipe), capability);
+    };
+    binaries.push_back({recipe, TheQueue().Add(compile)});
+  }
+  return binaries;
+}
+
+// Keeps the latest requests' kernels, which GPUs of one model share.
+Binaries FindOrStart(const Request& request, const Device& device) {
+  using Entry = std::pair<std::tuple<Request, int, int>, Binaries>;
+  static std::mutex mutex;
+  static auto& recent = *new std::deque<Entry>;
+  const std::tuple key(request, device.compute_capability, device.multiprocessors);
+  const std::lock_guard lock(mutex);
+  const auto found = std::ranges::find(recent, key, &Entry::first);
+  if (found != recent.end()) return found->second;
+  if (recent.size() == kRequestsKept) recent.pop_front();
+  return recent.emplace_back(key, Start(request, device)).second;
+}
 
 }  // namespace
 
-Compilation::Compilation(const Request& request, std::span<const Request> upcoming,
-                         const Device& device) {
-  static Recent& recent = *new Recent;
-  const auto [own, is_new] = recent.FindOrStart(request, device);
-  started_.push_back(own);
-  if (!is_new) return;
+Binaries StartCompiling(const Request& request, std::span<const Request> upcoming,
+                        const Device& device) {
+  auto has_kernels = [](const Request& r) {
+    return Covers(r.problem) && r.policy.AdmitsFamily("kernel");
+  };
+  const Binaries own = has_kernels(request) ? FindOrStart(request, device) : Binaries{};
+  int ahead = 0;
   for (const Request& next : upcoming) {
-    if (started_.size() < kRequestsAtOnce && Covers(next.problem)) {
-      started_.push_back(recent.FindOrStart(next, device).first);
-    }
+    if (has_kernels(next) && ahead++ < kRequestsAhead) FindOrStart(next, device);
   }
+  return own;
 }
 
-Compilation::~Compilation() {
-  for (const auto& binaries : started_) binaries.wait();
-}
+void StopCompiling() { TheQueue().Stop(); }
 
 }  // namespace jcc::jit

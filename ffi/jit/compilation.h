@@ -1,4 +1,4 @@
-// Compiles the kernels of several requests at once, on all cores.
+// Compiles kernels in the background, on most of the cores.
 #pragma once
 
 #include <future>
@@ -16,22 +16,15 @@ struct Binary {
   Recipe recipe;
   std::shared_future<std::string> image;  // Or the compiler's failure.
 };
+using Binaries = std::vector<Binary>;
 
-// Runs while the caller does other things. One pass has too few kernels to keep many cores busy, so
-// those of some `upcoming` requests are compiled with it, and kept until their turn.
-class Compilation {
- public:
-  Compilation(const Request& request, std::span<const Request> upcoming, const Device& device);
-  Compilation(const Compilation&) = delete;
-  Compilation& operator=(const Compilation&) = delete;
-  // Waits for the upcoming ones too: the process could exit next, with threads in the compiler.
-  ~Compilation();
+// Those that the request admits, in the order of ProposeRecipes. The kernels of a few `upcoming`
+// requests queue up behind them, to compile while this one is tuned.
+Binaries StartCompiling(const Request& request, std::span<const Request> upcoming,
+                        const Device& device);
 
-  // The request's own kernels, in the order of ProposeRecipes.
-  const std::vector<Binary>& Wait() const { return started_.front().get(); }
-
- private:
-  std::vector<std::shared_future<std::vector<Binary>>> started_;  // The request's own come first.
-};
+// Must be called before the process exits, which would pull the compiler from under its threads.
+// From then on, only callers compile.
+void StopCompiling();
 
 }  // namespace jcc::jit

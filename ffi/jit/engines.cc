@@ -82,8 +82,7 @@ class KernelEngine : public Engine {
 
 }  // namespace
 
-Candidates LoadEngines(const Request& request, std::span<const Binary> binaries,
-                       const Device& device) {
+Candidates LoadEngines(const Request& request, const Binaries& binaries, const Device& device) {
   Candidates found;
   std::shared_ptr<const Kernel> stand_by;
   for (size_t i = binaries.size(); i-- > 0;) {

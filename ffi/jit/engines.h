@@ -1,8 +1,6 @@
 // Our own kernels as engines.
 #pragma once
 
-#include <span>
-
 #include "device.h"
 #include "engine.h"
 #include "jit/compilation.h"
@@ -10,8 +8,7 @@
 
 namespace jcc::jit {
 
-// If the compiler has failed, warns once and says why among the refusals.
-Candidates LoadEngines(const Request& request, std::span<const Binary> binaries,
-                       const Device& device);
+// Waits for the compiler. If it has failed, warns once and says why among the refusals.
+Candidates LoadEngines(const Request& request, const Binaries& binaries, const Device& device);
 
 }  // namespace jcc::jit

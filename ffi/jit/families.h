@@ -6,14 +6,16 @@
 #include "depthwise/specialise.h"
 #include "depthwise/tilings.h"
 #include "jit/recipe.h"
+#include "narrow/recipes.h"
 
 namespace jcc::jit {
 
-inline bool Covers(const Problem& p) { return depthwise::Covers(p); }
+inline bool Covers(const Problem& p) { return depthwise::Covers(p) || narrow::Covers(p); }
 
 // For a problem that is covered. The first is the one to run untimed. The last needs the least
 // alignment.
 inline std::vector<Recipe> ProposeRecipes(const Problem& p, int multiprocessors) {
+  if (narrow::Covers(p)) return narrow::ProposeRecipes(p, multiprocessors);
   std::vector<Recipe> recipes;
   for (const auto& schedule : depthwise::ProposeSchedules(p, multiprocessors)) {
     recipes.push_back(depthwise::MakeRecipe(p, schedule));

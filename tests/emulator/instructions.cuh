@@ -13,6 +13,7 @@ inline struct {
 } blockIdx, threadIdx;
 
 void __syncthreads();
+void SyncWarp();
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
 

@@ -13,11 +13,24 @@ constexpr int kMaxThreads = 1024, kStackBytes = 1 << 16;
 ucontext_t scheduler, contexts[kMaxThreads];
 bool finished[kMaxThreads];
 char stacks[kMaxThreads][kStackBytes];
+unsigned block_threads;
+
+// The last to arrive runs on at once, ahead of the others, which shows up a missing barrier.
+struct Barrier {
+  unsigned arrivals = 0;
+
+  void Wait(unsigned threads) {
+    const unsigned goal = (arrivals++ / threads + 1) * threads;
+    while (arrivals < goal) swapcontext(&contexts[threadIdx.x], &scheduler);
+  }
+} block_barrier, warp_barriers[kMaxThreads / 32];
 
 template <typename Kernel>
 void Launch(long long blocks, unsigned threads, Kernel kernel) {
   static Kernel* running;
   running = &kernel;
+  block_threads = threads;
+  block_barrier = {};
   void (*entry)() = [] {
     (*running)();
     finished[threadIdx.x] = true;
@@ -43,7 +56,8 @@ void Launch(long long blocks, unsigned threads, Kernel kernel) {
 
 }  // namespace
 
-void __syncthreads() { swapcontext(&contexts[threadIdx.x], &scheduler); }
+void __syncthreads() { block_barrier.Wait(block_threads); }
+void SyncWarp() { warp_barriers[threadIdx.x / 32].Wait(32); }
 
 extern "C" __attribute__((visibility("default"))) void run(const Element* first,
                                                            const Element* second, Element* result) {

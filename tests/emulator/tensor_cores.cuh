@@ -1,0 +1,81 @@
+// Stands in for the kernels' tensor_cores.cuh. A copy lands as late as it may, on garbage.
+#pragma once
+
+#include <string.h>
+
+#include "jit/kernels/instructions.cuh"
+
+namespace jcc {
+
+alignas(16) inline char shared[SHARED_BYTES];
+inline unsigned SharedMemory() { return 0; }
+
+inline char* Chunk(unsigned address) {
+  if (address % 16 || address + 16 > sizeof(shared)) __builtin_trap();
+  return shared + address;
+}
+
+inline struct Copies {
+  struct {
+    unsigned to, batch;
+    const void* from;
+  } ring[1024];
+  unsigned started, landed, batches;
+} copies[THREADS];
+
+inline void StartCopy(unsigned to, const void* from, bool valid) {
+  if (reinterpret_cast<unsigned long>(from) % 16) __builtin_trap();
+  Copies& own = copies[threadIdx.x];
+  own.ring[own.started++ % 1024] = {to, own.batches, valid ? from : nullptr};
+  memset(Chunk(to), 0xff, 16);
+}
+
+inline void CommitCopies() { ++copies[threadIdx.x].batches; }
+
+template <int kPending>
+void AwaitCopies() {
+  for (Copies& own = copies[threadIdx.x]; own.landed < own.started; ++own.landed) {
+    const auto& copy = own.ring[own.landed % 1024];
+    if (copy.batch + kPending >= own.batches) return;
+    copy.from ? memcpy(Chunk(copy.to), copy.from, 16) : memset(Chunk(copy.to), 0, 16);
+  }
+}
+
+// Every lane's value, once the whole warp has given one.
+template <typename T>
+const T* Exchange(const T& value) {
+  static T values[THREADS];
+  SyncWarp();
+  values[threadIdx.x] = value;
+  SyncWarp();
+  return values + threadIdx.x / 32 * 32;
+}
+
+template <bool kTransposed>
+void LoadMatrices(unsigned (&m)[4], unsigned row) {
+  const unsigned *rows = Exchange(row), g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  for (int i = 0; i < 4; ++i) {
+    auto at = [&](unsigned k) -> unsigned {
+      const char* chunk = Chunk(rows[8 * i + (kTransposed ? k : g)]);
+      return reinterpret_cast<const unsigned short*>(chunk)[kTransposed ? g : k];
+    };
+    m[i] = at(2 * t) | at(2 * t + 1) << 16;
+  }
+}
+
+inline void MultiplyMatrices(bfloat16, float (&c)[4], const unsigned (&a)[4], unsigned b0,
+                             unsigned b1) {
+  struct Operands {
+    unsigned a[4], b[2];
+  };
+  const Operands* lanes = Exchange(Operands{{a[0], a[1], a[2], a[3]}, {b0, b1}});
+  for (int i = 0; i < 4; ++i) {
+    const int row = threadIdx.x % 32 / 4 + i / 2 * 8, column = threadIdx.x % 4 * 2 + i % 2;
+    for (int k = 0; k < 16; ++k) {
+      c[i] += Widen({}, lanes[row % 8 * 4 + k % 8 / 2].a[row / 8 + k / 8 * 2], k % 2) *
+              Widen({}, lanes[column * 4 + k % 8 / 2].b[k / 8], k % 2);
+    }
+  }
+}
+
+}  // namespace jcc
