@@ -17,6 +17,7 @@ from jax.sharding import PartitionSpec as P
 import jax_cudnn_conv as jcc
 from jax_cudnn_conv import _custom_call, _lowering, _rewrites, _xla
 from jax_cudnn_conv._primitives import PRIMITIVES
+from jax_cudnn_conv._rewrites.choice import candidates
 from jax_cudnn_conv._rewrites.stack import Stack, can_stack, one_member
 
 from .reference import Conv
@@ -34,6 +35,7 @@ from .support import (
 
 DTYPES = ["float32", "bfloat16", "float16"]
 CASES = int(os.environ.get("REWRITE_CASES", "8"))
+KERNEL_SHAPE = r"\bw = dense<\[([\d, ]+)\]>"
 KINDS = {
     "fold": lambda r: str(r).startswith("fold") and "unfold" not in str(r) and not r.swaps,
     "fold the adjoint": lambda r: r.swaps and "unfold" not in str(r),
@@ -65,7 +67,7 @@ def force(monkeypatch):
         chosen = []
 
         def draw(pass_, problem, dtype):
-            options = [r for r in _rewrites.candidates(pass_, problem, dtype) if suits(r)]
+            options = [r for r in candidates(pass_, problem, dtype) if suits(r)]
             options = [r for r in options if r.inner.elements("w") < 3e5]
             if not options:
                 return _rewrites.Rewrite(problem)
@@ -105,7 +107,7 @@ def case_for(kind, rng):
         problem = _lowering.native_form(problem, dtype, dtype).problem
         if not problem.is_empty and any(
             KINDS[kind](r) and r.inner.elements("w") < 1e5
-            for r in _rewrites.candidates(_lowering.Pass.FPROP, problem, dtype)
+            for r in candidates(_lowering.Pass.FPROP, problem, dtype)
         ):
             return case
 
@@ -199,8 +201,23 @@ def test_stacks_replay_in_a_cuda_graph(force, rng, exact):
 @pytest.mark.parametrize("mapped", ["x w y", "x y", "w y"])
 @pytest.mark.parametrize("kind", ["fold", "fold the adjoint", "unfold", "merge"])
 def test_a_nan_stays_in_its_member(force, rng, kind, mapped):
-    case = Conv((2, 6, 16, 8), (3, 3, 4, 8), None, ((1, 1), (1, 1)), groups=2)
+    groups = 4 if kind == "merge" else 2
+    case = Conv(
+        (2, 6, 16, 4 * groups), (3, 3, 4, 4 * groups), None, ((1, 1), (1, 1)), groups=groups
+    )
     chosen = force(KINDS[kind], seed=1)
+    check_that_a_nan_stays_in_its_member(rng, case, mapped)
+    assert all(chosen)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("channels", [3, 4, 8])
+def test_a_nan_stays_in_a_member_that_cudnn_would_merge_with_the_next(rng, channels):
+    case = Conv((2, 6, 16, channels), (3, 3, channels, channels))
+    check_that_a_nan_stays_in_its_member(rng, case, "x w y")
+
+
+def check_that_a_nan_stays_in_its_member(rng, case, mapped):
     data = ensemble(rng, case, 4, "float16")
     axes = [0 if role in mapped else None for role in "xwy"]
     for array, axis in zip(data, axes, strict=True):
@@ -215,7 +232,6 @@ def test_a_nan_stays_in_its_member(force, rng, kind, mapped):
     others = [0, 2, 3]
     expected = reference_for_each(case, [array[others] for array in data])
     assert_close([np.asarray(result)[others] for result in results], expected)
-    assert all(chosen)
 
 
 def program(case, dtype="bfloat16"):
@@ -224,7 +240,7 @@ def program(case, dtype="bfloat16"):
 
 
 def kernel_shapes(text):
-    shapes = re.findall(r"\bw = dense<\[([\d, ]+)\]>", text)
+    shapes = re.findall(KERNEL_SHAPE, text)
     assert len(shapes) == 3
     return [tuple(map(int, shape.split(","))) for shape in shapes]
 
@@ -258,10 +274,21 @@ def test_the_rule_rewrites_what_pays_unless_told_not_to(name):
         Conv((64, 40, 48, 96), (3, 3, 1, 96), None, SAME, groups=96),
         Conv((8, 500, 700, 1), (5, 5, 1, 1)),
         Conv((2, 8, 9, 3), (3, 3, 3, 8)),
+        Conv((4, 5000, 64), (601, 64, 64)),
     ],
 )
-def test_the_rule_leaves_wide_depthwise_and_tiny_layers_alone(case):
+def test_the_rule_leaves_wide_depthwise_tiny_and_very_long_layers_alone(case):
     assert not any(is_rewritten(case))
+
+
+@pytest.mark.parametrize("batch", [1, 300])
+@pytest.mark.parametrize("channels", [3, 4, 8])
+def test_the_rule_never_leaves_cudnn_members_narrow_enough_to_merge(batch, channels):
+    case = Conv((batch, 33, 47, channels), (3, 3, channels, channels))
+    shapes = (jax.ShapeDtypeStruct((6, *shape), "float16") for shape in (case.x, case.w))
+    text = lower_for_cuda(jax.vmap(drop_in(case)), *shapes)
+    outputs, *_, inputs = map(int, re.search(KERNEL_SHAPE, text)[1].split(","))
+    assert "members = 6 " in text or max(inputs, outputs // 6) >= 16
 
 
 def test_the_rule_stacks_large_members_only_and_keeps_to_the_workspace_limit():
