@@ -24,7 +24,7 @@ Candidates FindCudnnEngines(const Request& request, Device& device) {
 Candidates FindKernels(const Request& request, const jit::Binaries& binaries, Device& device) {
   if (!request.policy.AdmitsFamily("kernel")) return {};
   if (!binaries.empty()) return jit::LoadEngines(request, binaries, device);
-  if (request.policy.AdmitsFamily("cudnn")) return {};
+  if (request.policy.engine != "kernel") return {};
   return {{},
           {"our kernels run depthwise layers in 16 and 32 bits, and most layers with groups of 16 "
            "or 32 channels in 16 bits"}};
