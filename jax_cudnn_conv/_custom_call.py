@@ -14,7 +14,7 @@ from ._rewrites import Rewrite
 
 _VERSION = 2
 _KIB, _MIB = 1 << 10, 1 << 20
-_MAX_LANES, _LANE_ALIGNMENT = 4, 256  # See ffi/stack.h.
+_MAX_LANES, _LANE_ALIGNMENT = 4, 256  # As in ffi/request.h.
 
 
 def _outputs_first(problem: Problem, role: Role) -> Shape:
