@@ -22,7 +22,6 @@ Candidates FindCudnnEngines(const Request& request, Device& device) {
 }
 
 Candidates FindKernels(const Request& request, const jit::Binaries& binaries, Device& device) {
-  if (!request.policy.AdmitsFamily("kernel")) return {};
   if (!binaries.empty()) return jit::LoadEngines(request, binaries, device);
   if (request.policy.engine != "kernel") return {};
   return {{},

@@ -9,7 +9,7 @@ import numpy as np
 from . import _kernels
 from ._library import TARGET, native
 from ._options import Options
-from ._problem import ROLES, Pass, Problem, Role, Shape
+from ._problem import ROLES, Pass, Problem, Role, Shape, round_up
 from ._rewrites import Rewrite
 
 _VERSION = 2
@@ -40,18 +40,17 @@ def _workspace_bytes(pass_: Pass, problem: Problem, dtype: np.dtype) -> int:
     ragged = any(count % vector for count in channels)
     grouped = problem.groups > 1 and not _kernels.is_narrow(pass_, problem, dtype)
     if ragged or grouped or dtype.itemsize > 2:
-        copies = sum(n // c * (c + -c % vector) for n, c in zip((x, y), channels, strict=True))
+        copies = sum(n // c * round_up(c, vector) for n, c in zip((x, y), channels, strict=True))
         size += min(copies * dtype.itemsize, max(256 * _MIB, 2 * (x + y) * dtype.itemsize))
     return size
 
 
 def _lanes(members: int, workspace: int, limit: int | None) -> tuple[int, int]:
     """How many members run at once, and the workspace of each."""
-    lanes, aligned = min(members // 2, _MAX_LANES), workspace + -workspace % _LANE_ALIGNMENT
-    if limit is None:
-        return (lanes, aligned) if lanes > 1 else (1, workspace)
-    lanes = min(lanes, int(limit) // aligned)
-    return (lanes, aligned) if lanes > 1 else (1, min(workspace, int(limit)))
+    lanes, aligned = min(members // 2, _MAX_LANES), round_up(workspace, _LANE_ALIGNMENT)
+    if limit is not None:
+        lanes, workspace = min(lanes, int(limit) // aligned), min(workspace, int(limit))
+    return (lanes, aligned) if lanes > 1 else (1, workspace)
 
 
 def rename(engine: str, old: Pass, new: Pass) -> str:

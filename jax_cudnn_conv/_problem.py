@@ -41,6 +41,10 @@ class Pass(enum.Enum):
         return self.name.lower()
 
 
+def round_up(count: int, multiple: int) -> int:
+    return count + -count % multiple
+
+
 def extent(window: int, dilation: int) -> int:
     """How many positions a dilated window spans."""
     return (window - 1) * dilation + 1 if window != 0 else 0

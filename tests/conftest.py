@@ -8,6 +8,8 @@ import jax
 import numpy as np
 import pytest
 
+import jax_cudnn_conv as jcc
+
 from .support import on_gpu
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -29,6 +31,13 @@ def pytest_runtest_setup(item):
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
+
+
+@pytest.fixture
+def forced():
+    """Leaves only our own kernels."""
+    with jcc.options(engine="kernel"):
+        yield
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """Random data, tolerances, and proof of which route ran."""
 
 import contextlib
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -88,12 +89,14 @@ def check_passes(rng, case, dtype="float32", conv=None, engines=""):
     assert_close(results, case.passes(*data), dtype)
 
 
+def pick_per_axis(rng, rank, *values):
+    return tuple(int(value) for value in rng.choice(values, rank))
+
+
 def random_case(rng, rank=None):
     """Any geometry that lax takes, small enough to check quickly."""
     rank = rank or int(rng.integers(1, 4))
-
-    def pick(*values):
-        return tuple(int(value) for value in rng.choice(values, rank))
+    pick = partial(pick_per_axis, rng, rank)
 
     while True:
         groups = int(rng.choice([1, 1, 1, 2, 3, 8]))
@@ -121,9 +124,7 @@ def random_narrow_case(rng):
     """Groups of 16 or 32 channels, without input dilation or negative padding."""
     rank = int(rng.integers(1, 3))
     longest, windows = {1: (700, (7, 11, 25)), 2: (40, (3, 3, 5))}[rank]
-
-    def pick(*values):
-        return tuple(int(value) for value in rng.choice(values, rank))
+    pick = partial(pick_per_axis, rng, rank)
 
     while True:
         groups, batch = int(rng.choice([1, 2, 3, 4, 5, 12])), int(rng.choice([1, 2, 3, 40, 301]))
@@ -147,9 +148,7 @@ def random_depthwise_case(rng, for_handler=False):
     """`for_handler` leaves out what the lowering removes: input dilation and negative padding."""
     rank = int(rng.integers(1, 4))
     longest, windows = {1: (300, (31, 67, 130)), 2: (40, (7, 13, 31)), 3: (12, (3, 4, 5))}[rank]
-
-    def pick(*values):
-        return tuple(int(value) for value in rng.choice(values, rank))
+    pick = partial(pick_per_axis, rng, rank)
 
     while True:
         groups = int(rng.choice([1, 2, 3, 4, 7, 8, 20, 32, 67, 144]))

@@ -28,12 +28,6 @@ DTYPES = ["bfloat16", "float16", "float32"]
 CASE = Conv((4, 19, 26, 40), (5, 3, 1, 40), (2, 1), ((1, 2), (1, 1)), groups=40)
 
 
-@pytest.fixture
-def forced():
-    with jcc.options(engine="kernel"):
-        yield
-
-
 @pytest.mark.usefixtures("forced")
 @pytest.mark.parametrize("seed", range(int(os.environ.get("DEPTHWISE_CASES", "36"))))
 def test_random_geometries(seed):

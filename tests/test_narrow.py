@@ -24,12 +24,6 @@ pytestmark = pytest.mark.gpu
 CASE = Conv((9, 19, 26, 64), (3, 3, 16, 64), None, ((1, 1), (1, 1)), groups=4)
 
 
-@pytest.fixture
-def forced():
-    with jcc.options(engine="kernel"):
-        yield
-
-
 @pytest.mark.usefixtures("forced")
 @pytest.mark.parametrize("seed", range(int(os.environ.get("NARROW_CASES", "12"))))
 def test_random_geometries(seed):

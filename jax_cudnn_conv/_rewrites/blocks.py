@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .._problem import Pass, Problem, Role
+from .._problem import Pass, Problem, Role, round_up
 from .blocking import Blocking, Cut, blockings
 from .rewrite import Rewrite
 
@@ -65,8 +65,8 @@ class Blocks(Rewrite):
         }
         self.inner = dataclasses.replace(
             outer,
-            in_channels=self._filled["x"] + -self._filled["x"] % multiple,
-            out_channels=self._filled["y"] + -self._filled["y"] % multiple,
+            in_channels=round_up(self._filled["x"], multiple),
+            out_channels=round_up(self._filled["y"], multiple),
             axes=tuple(axis.inner for axis in axes),
         )
 

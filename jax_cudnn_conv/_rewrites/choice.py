@@ -19,7 +19,7 @@ _MAX_WINDOW = 32  # Beyond it, whether cuDNN offers a tensor-core engine is unpr
 _PACKED_BYTES = 32  # cuDNN merges groups of fewer channels itself, with zero weights.
 
 
-def mixes_members(pass_: Pass, problem: Problem, dtype: np.dtype) -> bool:
+def _mixes_members(pass_: Pass, problem: Problem, dtype: np.dtype) -> bool:
     """Whether cuDNN could merge groups of two members, and so carry a NaN from one to the other."""
     if problem.members == 1 or pass_ is Pass.WGRAD or _kernels.is_depthwise(problem, dtype):
         return False
@@ -33,7 +33,7 @@ def candidates(pass_: Pass, problem: Problem, dtype: np.dtype) -> Iterator[Rewri
     vector = VECTOR_BYTES // dtype.itemsize
     padded = blocks.candidates(pass_, problem, (vector, 2 * vector))
     for rewrite in (*groups.candidates(problem), *padded):
-        if not mixes_members(pass_, rewrite.inner, dtype):
+        if not _mixes_members(pass_, rewrite.inner, dtype):
             yield rewrite
 
 
@@ -62,7 +62,7 @@ def choose_rewrite(pass_: Pass, problem: Problem, dtype: np.dtype) -> Rewrite:
     # Without tensor cores, zeros cost as much as any weight.
     if not problem.uses_tensor_cores(dtype):
         return plain
-    if mixes_members(pass_, problem, dtype):
+    if _mixes_members(pass_, problem, dtype):
         return min(others, key=lambda r: (not _is_modest(r, dtype), time(r)), default=plain)
     if time(plain) < _LEAST_MICROSECONDS:
         return plain

@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from .. import _kernels
-from .._problem import ROLES, Pass, Problem
+from .._problem import ROLES, Pass, Problem, round_up
 from .blocking import MAX_STRIDE
 from .rewrite import VECTOR_BYTES, Rewrite
 
@@ -18,10 +18,6 @@ _ENGINE_US, _KERNEL_US, _MEMBER_US, _GROUP_US = 7.0, 2.0, 4.0, 10.0
 _BYTES_PER_US = 4.6e6
 # XLA's copies of 16-bit tensors are limited by their index arithmetic.
 _COPIED_ELEMENTS_PER_US, _COPIED_BYTES_PER_US = 7.5e5, 1.9e6
-
-
-def _round_up(count: int, multiple: int) -> int:
-    return count + -count % multiple
 
 
 def _steps(problem: Problem) -> int:
@@ -46,12 +42,12 @@ def _dense_step(pass_: Pass, inputs: int, outputs: int, width: int) -> float:
         inputs, outputs = outputs, inputs
     row = inputs * width
     if pass_ is Pass.WGRAD:
-        tile = _round_up(inputs, 64) * _round_up(outputs, 64) * (width / 2) ** 2.2
+        tile = round_up(inputs, 64) * round_up(outputs, 64) * (width / 2) ** 2.2
         step = tile / (2.7e8 if max(inputs, outputs) <= 64 else 3.5e8)
         step *= 1.3 if row % 32 or outputs * width % 32 else 1
         return step * (0.16 if row < VECTOR_BYTES else 1)
-    loaded = _round_up(row, 64) + (85 if row % 32 else 0)
-    step = loaded * max(_round_up(outputs, 64) / 128, 0.77) / 6.3e6
+    loaded = round_up(row, 64) + (85 if row % 32 else 0)
+    step = loaded * max(round_up(outputs, 64) / 128, 0.77) / 6.3e6
     return step * (0.44 if row < VECTOR_BYTES else 1)
 
 
@@ -84,7 +80,7 @@ def _in_place_tile(pass_: Pass, problem: Problem, width: int) -> int | None:
 def _cudnn(pass_: Pass, problem: Problem, dtype: np.dtype) -> float:
     inputs, outputs, width = problem.in_channels, problem.out_channels, dtype.itemsize
     sides = ((problem.elements("x"), inputs), (problem.elements("y"), outputs))
-    ragged = [n / c * _round_up(c, 8) for n, c in sides if c * width % VECTOR_BYTES]
+    ragged = [n / c * round_up(c, 8) for n, c in sides if c * width % VECTOR_BYTES]
     extra = sum(2 * _copy(n, dtype) for n in ragged) + 2 * _KERNEL_US * (pass_ is Pass.WGRAD)
     if problem.groups == 1:
         step = _dense_step(pass_, inputs, outputs, width)
