@@ -211,14 +211,19 @@ def test_a_nan_stays_in_its_member(force, rng, kind, mapped):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("channels", [3, 4, 8])
-def test_a_nan_stays_in_a_member_that_cudnn_would_merge_with_the_next(rng, channels):
-    case = Conv((2, 6, 16, channels), (3, 3, channels, channels))
-    check_that_a_nan_stays_in_its_member(rng, case, "x w y")
+@pytest.mark.parametrize(("width", "groups"), [(2, 1), (3, 1), (4, 1), (8, 1), (1, 4)])
+@pytest.mark.parametrize(
+    ("dtype", "precision"), [("float16", None), ("float32", None), ("float32", "highest")]
+)
+def test_a_nan_stays_in_a_member_that_cudnn_could_merge(rng, width, groups, dtype, precision):
+    case = Conv((2, 6, 16, groups * width), (3, 3, width, groups * width), groups=groups)
+    with jcc.options(engine="cudnn"), jax.default_matmul_precision(precision):
+        check_that_a_nan_stays_in_its_member(rng, case, "x w y", dtype)
 
 
-def check_that_a_nan_stays_in_its_member(rng, case, mapped):
-    data = ensemble(rng, case, 4, "float16")
+def check_that_a_nan_stays_in_its_member(rng, case, mapped, dtype="float16"):
+    # Values that float16 holds are exact in TF32 too, so one tolerance serves every precision.
+    data = [array.astype(dtype) for array in ensemble(rng, case, 4, "float16")]
     axes = [0 if role in mapped else None for role in "xwy"]
     for array, axis in zip(data, axes, strict=True):
         if axis is None:
