@@ -6,6 +6,7 @@
 #include <map>
 #include <mutex>
 
+#include "arithmetic.h"
 #include "cuda/driver.h"
 
 namespace jcc {
@@ -39,8 +40,7 @@ class StackEngine : public Engine {
         stack_(request.stack),
         ordinal_(ordinal),
         member_(std::move(member)),
-        lane_bytes_((member_->workspace_bytes() + kLaneAlignment - 1) / kLaneAlignment *
-                    kLaneAlignment) {}
+        lane_bytes_(RoundUp(member_->workspace_bytes(), kLaneAlignment)) {}
 
   std::string name() const override { return member_->name(); }
   int64_t workspace_bytes() const override {

@@ -10,7 +10,7 @@ from . import _kernels
 from ._library import TARGET, native
 from ._options import Options
 from ._problem import ROLES, Pass, Problem, Role, Shape, round_up
-from ._rewrites import Rewrite
+from ._rewrites import VECTOR_BYTES, Rewrite
 
 _VERSION = 2
 _KIB, _MIB = 1 << 10, 1 << 20
@@ -36,7 +36,7 @@ def _workspace_bytes(pass_: Pass, problem: Problem, dtype: np.dtype) -> int:
     # a group's channels, or to round or rearrange float32. Where the others do not apply, only an
     # engine that is a hundred times slower would be left without room for that.
     channels = (problem.in_channels, problem.out_channels)
-    vector = max(16 // dtype.itemsize, 4)
+    vector = max(VECTOR_BYTES // dtype.itemsize, 4)
     ragged = any(count % vector for count in channels)
     grouped = problem.groups > 1 and not _kernels.is_narrow(pass_, problem, dtype)
     if ragged or grouped or dtype.itemsize > 2:

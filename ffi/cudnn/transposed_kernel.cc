@@ -1,5 +1,6 @@
 #include "cudnn/transposed_kernel.h"
 
+#include "arithmetic.h"
 #include "cuda/module.h"
 #include "cudnn/engines.h"
 #include "error.h"
@@ -45,7 +46,7 @@ constexpr char kTranspose[] = R"(
   ret;
 })";
 
-int64_t CopyBytes(const Problem& p) { return (p.bytes(kW) + 255) / 256 * 256; }
+int64_t CopyBytes(const Problem& p) { return RoundUp(p.bytes(kW), 256); }
 
 class TransposingEngine : public Engine {
  public:
@@ -73,7 +74,7 @@ class TransposingEngine : public Engine {
   void Transpose(CUstream stream, void* from, void* to, uint32_t rows, uint32_t columns) const {
     constexpr int kThreads = 256;
     const uint32_t halves = ByteWidth(problem_.dtype) / 2;
-    const int64_t blocks = (problem_.bytes(kW) / 2 + kThreads - 1) / kThreads;
+    const int64_t blocks = CeilDiv(problem_.bytes(kW) / 2, kThreads);
     cuda::Launch(transpose_, {blocks, kThreads}, stream, from, to, rows, columns, halves);
   }
 

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "arithmetic.h"
+
 namespace jcc::depthwise {
 namespace {
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "arithmetic.h"
 #include "error.h"
 
 namespace jcc::depthwise {

@@ -9,8 +9,6 @@
 
 namespace jcc::depthwise {
 
-using jit::CeilDiv;
-
 // The free choices in a Schedule, which documents them.
 struct Tiling {
   int vector;

@@ -6,6 +6,7 @@
 #include <optional>
 #include <set>
 
+#include "arithmetic.h"
 #include "depthwise/cost.h"
 
 namespace jcc::depthwise {
@@ -19,13 +20,6 @@ constexpr int kMaxScalarProducts = 256;
 constexpr int kMaxSpan = 260, kMaxSweptSpan = 40;
 // In an unrolled tile the estimate of registers is rough, and loading ahead takes spare ones.
 constexpr double kUnrolledRegisterMargin = 1.25;
-
-// For each limit, the size that splits `length` into the fewest, most even pieces within it.
-std::set<int> EvenPieces(int64_t length, std::initializer_list<int> limits) {
-  std::set<int> sizes;
-  for (int limit : limits) sizes.insert(CeilDiv(length, CeilDiv(length, limit)));
-  return sizes;
-}
 
 struct AxisChoice {
   int tile, chunk, sweep_step;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 
+#include "arithmetic.h"
 #include "cuda/module.h"
 #include "error.h"
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "arithmetic.h"
 #include "error.h"
 
 namespace jcc::jit {

@@ -9,8 +9,6 @@
 
 namespace jcc::jit {
 
-constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
-
 // The kernel is `<family>_<kind>` in <family>/kernels/<kind>.cu. A "gather" takes x or y, then w
 // and the result. A "wgrad" takes x, y and rows of partial sums, which sum_partials then adds up.
 // Both take `splits` last, and run on `columns * splits` blocks.

@@ -5,13 +5,12 @@
 #include <optional>
 #include <set>
 
+#include "arithmetic.h"
 #include "error.h"
 #include "narrow/kernels/schedule.h"
 
 namespace jcc::narrow {
 namespace {
-
-using jit::CeilDiv;
 
 // A warp holds four registers of weights for each tap and slab, or eight of sums for each tap.
 constexpr int kMaxSlabTaps = 25, kMaxSummedTaps = 9;
@@ -49,13 +48,11 @@ Schedule Untiled(const Problem& p) {
   return s;
 }
 
-// Sizes that split `length` into even pieces.
-std::set<int> Pieces(int length) {
-  std::set<int> sizes;
-  for (int limit = 1; limit <= 1024; limit += 1 + limit / 8) {
-    sizes.insert(CeilDiv(length, CeilDiv(length, limit)));
-  }
-  return sizes;
+// Limits for a tile's side, about an eighth apart.
+std::vector<int> TileLimits() {
+  std::vector<int> limits;
+  for (int limit = 1; limit <= 1024; limit += 1 + limit / 8) limits.push_back(limit);
+  return limits;
 }
 
 // The busiest multiprocessor's cycles in shared memory and the L1 cache, which limit these kernels.
@@ -86,7 +83,8 @@ std::optional<Schedule> BestInStyle(Schedule s, const Style& style, int multipro
     const Patch patch = s.source();
     return 1LL * patch.rows * patch.columns < 1 << 12 && s.stage_bytes() <= style.stage_kib << 10;
   };
-  const std::set<int> heights = Pieces(s.height.tiled_size), widths = Pieces(s.width.tiled_size);
+  const std::set<int> heights = EvenPieces(s.height.tiled_size, TileLimits());
+  const std::set<int> widths = EvenPieces(s.width.tiled_size, TileLimits());
   s.stages = style.stages;
   for (s.block_groups = 1; s.block_groups <= 8; ++s.block_groups) {
     s.sharers = ChooseSharers(s, style);

@@ -1,6 +1,6 @@
 """Rewrites: the same arithmetic in a shape that fills the tensor cores, chosen by rule."""
 
 from .choice import choose_rewrite
-from .rewrite import Rewrite
+from .rewrite import VECTOR_BYTES, Rewrite
 
-__all__ = ["Rewrite", "choose_rewrite"]
+__all__ = ["VECTOR_BYTES", "Rewrite", "choose_rewrite"]

@@ -117,7 +117,7 @@ class Blocks(Rewrite):
         return self.inner.in_channels if side == "x" else self.inner.out_channels
 
     def _taps(self) -> np.ndarray:
-        """`Blocking.taps` for all axes together, with each of its four indices flattened."""
+        """`Blocking.taps` for all axes together, with each of its three indices flattened."""
         taps: np.ndarray = np.zeros((1, 1, 1), int)
         for axis in self.axes:
             old, new = taps[:, None, :, None, :, None], axis.taps()[None, :, None, :, None, :]
