@@ -159,7 +159,7 @@ bool WorthCompiling(const Problem& p) {
 
 }  // namespace
 
-Candidates FindEngines(const Request& request, Device& device) {
+Candidates FindEngines(const Request& request, Device& device, bool has_rivals) {
   static std::once_flag linked;
   std::call_once(linked, [] { fe::cudnn_dlhandle = Api().library.handle(); });
 
@@ -176,7 +176,7 @@ Candidates FindEngines(const Request& request, Device& device) {
   for (int64_t i = 0; i < graph->get_execution_plan_count(); ++i) {
     const bool compiles = graph->Has(i, fe::BehaviorNote_t::RUNTIME_COMPILATION);
     const bool tensor_cores = graph->Has(i, fe::NumericalNote_t::TENSOR_CORE);
-    if (!found.engines.empty()) {
+    if (!found.engines.empty() || (has_rivals && !by_name)) {
       if (by_name || (!policy.autotune && found.engines.size() >= kUntimedEngines)) break;
       if (compiles ? !may_compile : found.engines.size() >= kMaxEngines) continue;
       if (!tensor_cores && with_tensor_cores >= kEnoughTensorCoreEngines) continue;

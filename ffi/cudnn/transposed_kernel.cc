@@ -93,7 +93,7 @@ Candidates FindEnginesForOutputsLast(const Request& request, Device& device) {
   if (inner.policy.workspace_bytes < 0 || request.problem.bytes(kW) > UINT32_MAX) {
     throw Failure("cuDNN: there is no room for a transposed copy of the kernel");
   }
-  Candidates found = FindEngines(inner, device);
+  Candidates found = FindEngines(inner, device, /*has_rivals=*/true);
   if (!device.transpose) device.transpose = std::make_shared<cuda::Module>(kTranspose);
   for (auto& engine : found.engines) {
     engine =
