@@ -7,6 +7,7 @@ blocks are either adjacent too, or are whole windows, which may overlap.
 """
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -42,6 +43,16 @@ class Blocking:
     swaps: bool  # Whether the target is x.
     source: Cut
     target: Cut
+
+    @functools.cached_property
+    def work(self) -> float:
+        """The inner axis's products, zeros included, for each of the outer one's."""
+        blocks = len(self.source.picks) * len(self.target.picks)
+        return self.inner.out * self.inner.window * blocks / (self.outer.out * self.outer.window)
+
+    @functools.cached_property
+    def source_length(self) -> int:
+        return self.source.count * len(self.source.picks)
 
     def taps(self) -> np.ndarray:
         """By inner tap, source element and target element: the tap that links them, or -1."""

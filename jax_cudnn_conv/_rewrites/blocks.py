@@ -146,7 +146,11 @@ class Blocks(Rewrite):
         return (w.swapaxes(1, 3) if self.swaps else w).reshape(self.outer.shape("w"))
 
 
-def candidates(pass_: Pass, problem: Problem, multiples: Sequence[int]) -> Iterator[Blocks]:
+def candidates(
+    pass_: Pass, problem: Problem, multiples: Sequence[int], most_work: float, most_elements: float
+) -> Iterator[Blocks]:
+    """In 3-D there are thousands. So those are left out early whose products grow by more than
+    `most_work`, or whose source has more than `most_elements`."""
     for swaps in (False, True):
         choices = []
         for i, axis in enumerate(problem.axes):
@@ -161,6 +165,11 @@ def candidates(pass_: Pass, problem: Problem, multiples: Sequence[int]) -> Itera
         # A result must not be unfolded, or its overlaps would have to be added up.
         if pass_.result == ("y" if swaps else "x"):
             choices = [[b for b in axis if not b.source.overlaps] for axis in choices]
+        width = problem.batch * problem.shape("y" if swaps else "x")[-1]
         for axes in itertools.product(*choices):
+            if math.prod(axis.work for axis in axes) > most_work:
+                continue
+            if width * math.prod(axis.source_length for axis in axes) > most_elements:
+                continue
             padded = (Blocks(problem, axes, multiple) for multiple in multiples)
             yield from {rewrite.inner: rewrite for rewrite in padded}.values()

@@ -1,6 +1,7 @@
 """Which rewrite a pass gets: the cheapest by the cost model, among those that are safe and lean."""
 
 import functools
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -28,19 +29,28 @@ def _mixes_members(pass_: Pass, problem: Problem, dtype: np.dtype) -> bool:
     return max(widths) < _PACKED_BYTES and any(own_groups * n % _PACKED_BYTES for n in widths)
 
 
-def candidates(pass_: Pass, problem: Problem, dtype: np.dtype) -> Iterator[Rewrite]:
-    """All but stacks, whether or not they pay."""
+def _spare_elements(problem: Problem, dtype: np.dtype) -> float:
+    """How much a rewrite may copy: about the layer's own tensors."""
+    return sum(map(problem.elements, ROLES)) + _SPARE_BYTES / dtype.itemsize
+
+
+def candidates(
+    pass_: Pass, problem: Problem, dtype: np.dtype, goal: float = math.inf
+) -> Iterator[Rewrite]:
+    """All but stacks. With a `goal` in microseconds, only those that may be modest and meet it."""
     vector = VECTOR_BYTES // dtype.itemsize
-    padded = blocks.candidates(pass_, problem, (vector, 2 * vector))
+    most_elements = _spare_elements(problem, dtype) if goal < math.inf else goal
+    limits = cost.most_work(problem, dtype, goal), most_elements
+    padded = blocks.candidates(pass_, problem, (vector, 2 * vector), *limits)
     for rewrite in (*groups.candidates(problem), *padded):
         if not _mixes_members(pass_, rewrite.inner, dtype):
             yield rewrite
 
 
-def _worth_trying(pass_: Pass, problem: Problem, dtype: np.dtype) -> Iterator[Rewrite]:
+def _worth_trying(pass_: Pass, problem: Problem, dtype: np.dtype, goal: float) -> Iterator[Rewrite]:
     multiplier = max(problem.in_channels, problem.out_channels)
     if not (_kernels.is_depthwise(problem, dtype) and multiplier <= _MAX_MULTIPLIER):
-        yield from candidates(pass_, problem, dtype)
+        yield from candidates(pass_, problem, dtype, goal)
     if problem.members > 1:
         each = choose_rewrite(pass_, one_member(problem), dtype)
         if can_stack(each.inner, dtype):
@@ -50,21 +60,27 @@ def _worth_trying(pass_: Pass, problem: Problem, dtype: np.dtype) -> Iterator[Re
 def _is_modest(rewrite: Rewrite, dtype: np.dtype) -> bool:
     """Whether it copies about the layer's own tensors at most, and brings no new long window."""
     copied = sum(rewrite.moved(role) for role in ROLES if rewrite.copies(role))
-    lean = (copied - sum(map(rewrite.outer.elements, ROLES))) * dtype.itemsize <= _SPARE_BYTES
-    return lean and (not rewrite.copies("w") or max(rewrite.inner.along("window")) <= _MAX_WINDOW)
+    lean = copied <= _spare_elements(rewrite.outer, dtype)
+    window = rewrite.inner.along("window")
+    # A grouped layer with a long window runs far better as its own adjoint.
+    same = rewrite.outer.groups > 1 and window == rewrite.outer.along("window")
+    return lean and (not rewrite.copies("w") or same or max(window) <= _MAX_WINDOW)
 
 
 @functools.lru_cache(4096)
 def choose_rewrite(pass_: Pass, problem: Problem, dtype: np.dtype) -> Rewrite:
     """For a problem that is not empty and has no negative padding."""
     time = functools.partial(cost.time, pass_, dtype=dtype)
-    plain, others = Rewrite(problem), _worth_trying(pass_, problem, dtype)
+    plain, others = Rewrite(problem), functools.partial(_worth_trying, pass_, problem, dtype)
     # Without tensor cores, zeros cost as much as any weight.
     if not problem.uses_tensor_cores(dtype):
         return plain
     if _mixes_members(pass_, problem, dtype):
-        return min(others, key=lambda r: (not _is_modest(r, dtype), time(r)), default=plain)
+        return min(
+            others(math.inf), key=lambda r: (not _is_modest(r, dtype), time(r)), default=plain
+        )
     if time(plain) < _LEAST_MICROSECONDS:
         return plain
-    best = min((r for r in others if _is_modest(r, dtype)), key=time, default=plain)
-    return best if _LEAST_GAIN * time(best) < time(plain) else plain
+    goal = time(plain) / _LEAST_GAIN
+    best = min((r for r in others(goal) if _is_modest(r, dtype)), key=time, default=plain)
+    return best if time(best) < goal else plain

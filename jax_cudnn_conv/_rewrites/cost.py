@@ -18,6 +18,7 @@ _ENGINE_US, _KERNEL_US, _MEMBER_US, _GROUP_US = 7.0, 2.0, 4.0, 10.0
 _BYTES_PER_US = 4.6e6
 # XLA's copies of 16-bit tensors are limited by their index arithmetic.
 _COPIED_ELEMENTS_PER_US, _COPIED_BYTES_PER_US = 7.5e5, 1.9e6
+_MATRIX_PRODUCT = 0.75  # The time of a step if there is a single tap, against any other.
 
 
 def _steps(problem: Problem) -> int:
@@ -55,7 +56,7 @@ def _slowdown(pass_: Pass, problem: Problem) -> float:
     """For geometry that cuDNN's newest engines do not take, or take badly."""
     strides, factor = problem.along("stride"), 1.0
     if problem.taps == 1 and max(strides) == 1:
-        return 0.75
+        return _MATRIX_PRODUCT
     if pass_ is Pass.DGRAD and max(strides) > 1:
         plain = problem.groups == 1 and max(problem.along("dilation")) == 1
         factor = 1.6 if plain else math.prod(strides)
@@ -109,6 +110,13 @@ def _engine(pass_: Pass, problem: Problem, dtype: np.dtype) -> float:
     else:
         return cudnn
     return min(cudnn, _with_memory(arithmetic, problem, dtype))
+
+
+def most_work(problem: Problem, dtype: np.dtype, microseconds: float) -> float:
+    """By how much a rewrite can multiply the products, and still take no longer than that."""
+    least = min(_dense_step(pass_, 128, 128, dtype.itemsize) for pass_ in Pass) / 128**2
+    products = _steps(problem) * problem.in_channels * problem.out_channels
+    return (microseconds - _ENGINE_US) / (_MATRIX_PRODUCT * least * products)
 
 
 def time(pass_: Pass, rewrite: Rewrite, dtype: np.dtype) -> float:
