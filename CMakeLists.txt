@@ -40,12 +40,15 @@ nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOMINSIZE
   ffi/cuda/driver.cc
   ffi/cuda/nvrtc.cc
   ffi/cudnn/engines.cc
+  ffi/cudnn/graph.cc
   ffi/cudnn/library.cc
   ffi/cudnn/transposed_kernel.cc
   ffi/depthwise/cost.cc
   ffi/depthwise/specialise.cc
   ffi/depthwise/tilings.cc
   ffi/device.cc
+  ffi/epilogue/separate.cc
+  ffi/epilogue/stand_by.cc
   ffi/handler.cc
   ffi/jit/compilation.cc
   ffi/jit/engines.cc

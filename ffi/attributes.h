@@ -9,10 +9,19 @@
 namespace jcc {
 
 // Exported programs store the attributes, so their meaning may change only with this number.
-// Version 1 has no stack.
-inline constexpr int64_t kAttributesVersion = 2;
+// Version 1 has no stack, and versions 1 and 2 have no epilogue.
+inline constexpr int64_t kAttributesVersion = 3;
 
-// `source` has Integer(name), Integers(name) and String(name), which throw if there is none such.
+template <typename Source>
+Epilogue ReadEpilogue(const Source& source) {
+  return {.bias = source.Integer("bias") != 0,
+          .residual = source.Integer("residual") != 0,
+          .activation = ParseActivation(source.String("activation")),
+          .slope = source.Real("slope")};
+}
+
+// `source` has Integer(name), Integers(name), Real(name) and String(name), which throw if there is
+// none such.
 template <typename Source>
 Request ReadRequest(const Source& source) {
   const int64_t version = source.Integer("version");
@@ -31,7 +40,8 @@ Request ReadRequest(const Source& source) {
                   .pad_low = source.Integers("pad_low"),
                   .pad_high = source.Integers("pad_high"),
                   .exact = source.Integer("exact") != 0,
-                  .outputs_last = source.Integer("outputs_last") != 0},
+                  .outputs_last = source.Integer("outputs_last") != 0,
+                  .epilogue = version < 3 ? Epilogue{} : ReadEpilogue(source)},
       .policy = {.autotune = source.Integer("autotune") != 0,
                  .engine = source.String("engine"),
                  .workspace_bytes = source.Integer("workspace_bytes")},

@@ -4,6 +4,7 @@
 
 #include "cudnn/engines.h"
 #include "cudnn/transposed_kernel.h"
+#include "epilogue/separate.h"
 #include "error.h"
 #include "jit/engines.h"
 #include "stack.h"
@@ -11,14 +12,36 @@
 namespace jcc {
 namespace {
 
-Candidates FindCudnnEngines(const Request& request, Device& device) {
-  if (!request.policy.AdmitsFamily("cudnn")) return {};
+Candidates FindPlans(const Request& request, Device& device, bool has_rivals) {
   try {
     return request.problem.outputs_last ? cudnn::FindEnginesForOutputsLast(request, device)
-                                        : cudnn::FindEngines(request, device);
+                                        : cudnn::FindEngines(request, device, has_rivals);
   } catch (const Failure& failure) {
     return {{}, {failure.what()}};
   }
+}
+
+// In turns, so that a run of slow engines in one list does not end the search in the other.
+Candidates Interleave(Candidates a, Candidates b) {
+  Candidates both{{}, std::move(a.refusals)};
+  std::ranges::move(b.refusals, std::back_inserter(both.refusals));
+  for (size_t i = 0; i < std::max(a.engines.size(), b.engines.size()); ++i) {
+    for (Candidates* list : {&a, &b}) {
+      if (i < list->engines.size()) both.engines.push_back(std::move(list->engines[i]));
+    }
+  }
+  return both;
+}
+
+Candidates FindCudnnEngines(const Request& request, Device& device) {
+  if (!request.policy.AdmitsFamily("cudnn")) return {};
+  const Problem& p = request.problem;
+  if (!p.epilogue.bias) return FindPlans(request, device, false);
+  Request plain = request;
+  plain.problem.epilogue = {};
+  Candidates separate = epilogue::WithSeparateEpilogue(p, FindPlans(plain, device, false), device);
+  if (p.exact) return separate;  // cuDNN's fused engines all use tensor cores.
+  return Interleave(FindPlans(request, device, true), std::move(separate));
 }
 
 Candidates FindKernels(const Request& request, const jit::Binaries& binaries, Device& device) {

@@ -1,7 +1,9 @@
 // What we keep for each GPU.
 #pragma once
 
+#include <map>
 #include <mutex>
+#include <string>
 
 #include "cuda/driver.h"
 #include "cuda/module.h"
@@ -29,6 +31,7 @@ struct Device {
 
   // Loaded on first use, under `tuning`.
   std::shared_ptr<const cuda::Module> transpose{};
+  std::map<std::string, std::unique_ptr<const cuda::Module>> epilogues{};  // By their text.
 };
 
 }  // namespace jcc

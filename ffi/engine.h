@@ -3,6 +3,7 @@
 
 #include <cuda.h>
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <memory>
@@ -13,9 +14,13 @@ namespace jcc {
 
 // Device pointers. The pass decides which tensor is written.
 struct Buffers {
-  std::array<void*, 3> tensors;  // By `Tensor`: x, w and y.
+  std::array<void*, 5> tensors;  // By `Tensor`; null where the problem has none such.
   void* workspace;
 
+  bool AreAligned(int64_t bytes) const {
+    return std::ranges::all_of(
+        tensors, [&](void* tensor) { return reinterpret_cast<uintptr_t>(tensor) % bytes == 0; });
+  }
   bool operator==(const Buffers&) const = default;
 };
 

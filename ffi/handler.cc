@@ -55,6 +55,7 @@ struct FfiAttributes {
     return *value;
   }
   int64_t Integer(const char* name) const { return Get<int64_t>(name); }
+  float Real(const char* name) const { return Get<float>(name); }
   std::string String(const char* name) const { return std::string(Get<std::string_view>(name)); }
   Sizes Integers(const char* name) const {
     const auto span = Get<ffi::Span<const int64_t>>(name);
@@ -83,7 +84,7 @@ ffi::Error Guarded(const CallSite* site, Stage stage) noexcept {
   }
 }
 
-Buffers Bind(const Request& request, const ffi::AnyBuffer& first, const ffi::AnyBuffer& second,
+Buffers Bind(const Request& request, const ffi::RemainingArgs& arguments,
              const ffi::AnyBuffer& result, const ffi::AnyBuffer& workspace) {
   const int64_t members = request.stack.members, lanes = request.stack.lanes;
   if (static_cast<int64_t>(workspace.size_bytes()) / lanes < request.policy.workspace_bytes) {
@@ -97,13 +98,20 @@ Buffers Bind(const Request& request, const ffi::AnyBuffer& first, const ffi::Any
     if (members > 1) shape.insert(shape.begin(), members);
     if (buffer.element_type() != kTypes[static_cast<int>(p.dtype)] ||
         !std::ranges::equal(buffer.dimensions(), shape)) {
-      throw InvalidArgument(
-          Concat("the buffer for ", "xwy"[tensor], " has another shape or dtype"));
+      throw InvalidArgument(Concat("the buffer for ", Name(tensor), " has another shape or dtype"));
     }
     buffers.tensors[tensor] = buffer.untyped_data();
   };
-  bind(p.operands()[0], first);
-  bind(p.operands()[1], second);
+  const std::vector<Tensor> operands = p.operands();
+  if (arguments.size() != operands.size()) {
+    throw InvalidArgument(
+        Concat("the call needs ", operands.size(), " operands, not ", arguments.size()));
+  }
+  for (size_t i = 0; i < operands.size(); ++i) {
+    const auto buffer = arguments.get<ffi::AnyBuffer>(i);
+    if (buffer.has_error()) throw InvalidArgument(buffer.error().message());
+    bind(operands[i], *buffer);
+  }
   bind(p.result(), result);
   return buffers;
 }
@@ -127,13 +135,13 @@ ffi::Error Initialize(CallSite* site, int32_t ordinal, CUstream stream,
   });
 }
 
-ffi::Error Execute(CallSite* site, int32_t ordinal, CUstream stream, ffi::AnyBuffer first,
-                   ffi::AnyBuffer second, ffi::Result<ffi::AnyBuffer> result,
-                   ffi::Result<ffi::AnyBuffer> workspace, ffi::Dictionary) {
+ffi::Error Execute(CallSite* site, int32_t ordinal, CUstream stream, ffi::RemainingArgs operands,
+                   ffi::Result<ffi::AnyBuffer> result, ffi::Result<ffi::AnyBuffer> workspace,
+                   ffi::Dictionary) {
   return Guarded(site, [&] {
     const Plan* plan = site->plan(ordinal);
     if (!plan) throw Failure("XLA executed the call without initializing it");
-    plan->engine->Launch(stream, Bind(site->request(), first, second, *result, *workspace));
+    plan->engine->Launch(stream, Bind(site->request(), operands, *result, *workspace));
     ++plan->launches;
   });
 }
@@ -159,8 +167,7 @@ XLA_FFI_DEFINE_HANDLER(kInitialize, Initialize,
 
 XLA_FFI_DEFINE_HANDLER(kExecute, Execute,
                        BindSite<ffi::ExecutionStage::kExecute>()
-                           .Arg<ffi::AnyBuffer>()
-                           .Arg<ffi::AnyBuffer>()
+                           .RemainingArgs()
                            .Ret<ffi::AnyBuffer>()
                            .Ret<ffi::AnyBuffer>()
                            .Attrs(),

@@ -9,6 +9,7 @@
 
 #include "attributes.h"
 #include "cudnn/library.h"
+#include "epilogue/separate.h"
 #include "handler.h"
 #include "jit/compilation.h"
 #include "jit/families.h"
@@ -25,6 +26,7 @@ struct PythonAttributes {
   const nb::dict& dict;
 
   int64_t Integer(const char* name) const { return nb::cast<int64_t>(dict[name]); }
+  float Real(const char* name) const { return nb::cast<float>(dict[name]); }
   std::string String(const char* name) const { return nb::cast<std::string>(dict[name]); }
   Sizes Integers(const char* name) const { return nb::cast<Sizes>(dict[name]); }
 };
@@ -53,17 +55,24 @@ nb::object PlanReport(int ordinal, const nb::dict& attributes) {
 // Runs the tuner's check on a host function from the operands' patterns to the result's bytes.
 bool PassesSpotCheck(const nb::dict& attributes, const nb::callable& compute) {
   const Problem p = ReadRequest(PythonAttributes{attributes}).problem;
-  auto pattern = [&](int operand) {
-    const std::vector<char> bytes = OperandPattern(p.operands()[operand], p.dtype);
-    return nb::bytes(bytes.data(), bytes.size());
-  };
-  const auto result = nb::cast<nb::bytes>(compute(pattern(0), pattern(1)));
+  nb::list patterns;
+  for (Tensor operand : p.operands()) {
+    const std::vector<char> bytes = OperandPattern(operand, p.dtype);
+    patterns.append(nb::bytes(bytes.data(), bytes.size()));
+  }
+  const auto result = nb::cast<nb::bytes>(compute(*patterns));
   if (std::cmp_not_equal(result.size(), p.bytes(p.result()))) {
     throw InvalidArgument("the result has the wrong size");
   }
   return std::ranges::all_of(ChooseSpots(p), [&](const Spot& spot) {
-    return spot.Matches(result.c_str() + spot.index * ByteWidth(p.dtype), p.dtype);
+    return spot.Matches(ReadElement(result.c_str() + spot.index * ByteWidth(p.dtype), p.dtype));
   });
+}
+
+nb::dict AsDict(const std::vector<cuda::SourceFile>& sources) {
+  nb::dict files;
+  for (const auto& [name, text] : sources) files[name.c_str()] = text;
+  return files;
 }
 
 // The recipes that would be tried, with their files.
@@ -72,12 +81,11 @@ nb::list KernelRecipes(const nb::dict& attributes, int multiprocessors) {
   nb::list recipes;
   if (!jit::Covers(p)) return recipes;
   for (const jit::Recipe& recipe : jit::ProposeRecipes(p, multiprocessors)) {
-    nb::dict files, entry;
-    for (const auto& [name, text] : jit::Sources(p, recipe)) files[name.c_str()] = text;
+    nb::dict entry;
     entry["name"] = recipe.name;
     entry["function"] = jit::Function(p, recipe);
     entry["main"] = jit::MainFile(p, recipe);
-    entry["files"] = files;
+    entry["files"] = AsDict(jit::Sources(p, recipe));
     entry["threads"] = recipe.threads;
     entry["shared_bytes"] = recipe.shared_bytes;
     entry["columns"] = recipe.columns;
@@ -117,6 +125,10 @@ NB_MODULE(_native, m) {
   m.def("plan_report", &PlanReport, "ordinal"_a, "attributes"_a);
   m.def("passes_spot_check", &PassesSpotCheck, "attributes"_a, "compute"_a);
   m.def("kernel_recipes", &KernelRecipes, "attributes"_a, "multiprocessors"_a);
+  m.def("epilogue_sources", [](const nb::dict& attributes) {
+    const Problem p = ReadRequest(PythonAttributes{attributes}).problem;
+    return nb::make_tuple(epilogue::kMainFile, AsDict(epilogue::Sources(p)));
+  });
   m.def("compile", &Compile, "main"_a, "files"_a, "compute_capability"_a);
   m.def("cudnn_version", [] { return cudnn::Api().GetVersion(); });
 }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 
 #include "error.h"
 
@@ -10,6 +11,9 @@ namespace {
 
 constexpr std::array kPassNames = {"fprop", "dgrad", "wgrad"};
 constexpr std::array kDTypeNames = {"float16", "bfloat16", "float32", "float64"};
+constexpr std::array kTensorNames = {"x", "w", "y", "the bias", "the residual"};
+constexpr std::array kActivationNames = {"none",    "relu", "relu6", "leaky_relu", "elu",
+                                         "sigmoid", "tanh", "silu",  "gelu",       "gelu_exact"};
 
 // cuDNN keeps each size in 32 bits. The bound also keeps the arithmetic below from overflowing.
 constexpr int64_t kMaxSize = INT32_MAX;
@@ -43,6 +47,10 @@ void RequireSizes(const Sizes& sizes, size_t count, int64_t least, const char* n
 
 Pass ParsePass(std::string_view name) { return Parse<Pass>(kPassNames, name, "pass"); }
 DType ParseDType(std::string_view name) { return Parse<DType>(kDTypeNames, name, "dtype"); }
+Activation ParseActivation(std::string_view name) {
+  return Parse<Activation>(kActivationNames, name, "activation");
+}
+const char* Name(Tensor tensor) { return kTensorNames[tensor]; }
 const char* Name(Pass pass) { return kPassNames[static_cast<int>(pass)]; }
 const char* Name(DType dtype) { return kDTypeNames[static_cast<int>(dtype)]; }
 
@@ -56,6 +64,19 @@ int64_t Elements(const Sizes& shape) {
             "a tensor is too large");
   }
   return count;
+}
+
+Sizes Problem::shape(Tensor tensor) const {
+  if (tensor == kBias) return {shape(result()).back()};
+  if (tensor == kResidual) return shape(result());
+  return tensor == kX ? x : tensor == kW ? w : y;
+}
+
+std::vector<Tensor> Problem::operands() const {
+  std::vector tensors = {result() == kX ? kW : kX, result() == kY ? kW : kY};
+  if (epilogue.bias) tensors.push_back(kBias);
+  if (epilogue.residual) tensors.push_back(kResidual);
+  return tensors;
 }
 
 Sizes Problem::stored_shape(Tensor tensor) const {
@@ -96,6 +117,12 @@ void Request::Validate() const {
   }
   Require(policy.workspace_bytes >= 0, "the workspace size must not be negative");
 
+  Require(p.epilogue.bias || p.epilogue == Epilogue{}, "an epilogue must have a bias");
+  Require(std::isfinite(p.epilogue.slope), "the activation's slope must be finite");
+  Require(
+      !p.epilogue.bias || (p.pass != Pass::kWgrad && p.dtype != DType::kF64 && stack.members == 1),
+      "weight gradients, float64 and stacks take no epilogue");
+
   RequireSizes({stack.members}, 1, 1, "members");
   Require(stack.lanes >= 1 && stack.lanes <= std::min(stack.members, kMaxLanes),
           "a stack must have 1 to 4 lanes, each with a member");
@@ -105,9 +132,14 @@ void Request::Validate() const {
 }
 
 std::string Describe(const Problem& p) {
+  const Epilogue& e = p.epilogue;
+  const std::string epilogue =
+      Concat(", with bias", e.residual ? " and residual" : "", ", activation ",
+             kActivationNames[static_cast<int>(e.activation)]);
   return Concat(Name(p.pass), " of ", Name(p.dtype), " x", Format(p.x), " w", Format(p.w), " y",
                 Format(p.y), ", strides ", Format(p.strides), ", dilation ", Format(p.dilation),
-                ", padding ", Format(p.pad_low), " low and ", Format(p.pad_high), " high");
+                ", padding ", Format(p.pad_low), " low and ", Format(p.pad_high), " high",
+                e.bias ? epilogue : "");
 }
 
 }  // namespace jcc

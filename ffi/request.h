@@ -1,28 +1,39 @@
 // What one custom call asks for: a convolution pass, and how to choose its engine.
 #pragma once
 
-#include <array>
+#include <bit>
 #include <compare>
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <tuple>
 #include <vector>
+
+#include "epilogue/kernels/epilogue.h"
 
 namespace jcc {
 
 using Sizes = std::vector<int64_t>;
 
-// A pass computes one of the tensors y, x and w from the other two.
+// A pass computes one of the tensors y, x and w from the other two. An epilogue adds operands.
 enum class Pass { kFprop, kDgrad, kWgrad };
-enum Tensor { kX, kW, kY };
+enum Tensor { kX, kW, kY, kBias, kResidual };
 enum class DType { kF16, kBF16, kF32, kF64 };
 
 Pass ParsePass(std::string_view name);
 DType ParseDType(std::string_view name);
+Activation ParseActivation(std::string_view name);
 const char* Name(Pass pass);
+const char* Name(Tensor tensor);
 const char* Name(DType dtype);
 int64_t ByteWidth(DType dtype);
 int64_t Elements(const Sizes& shape);
+
+inline auto Fields(const Epilogue& e) {
+  return std::tuple(e.bias, e.residual, e.activation, std::bit_cast<uint32_t>(e.slope));
+}
+inline auto operator<=>(const Epilogue& a, const Epilogue& b) { return Fields(a) <=> Fields(b); }
+inline bool operator==(const Epilogue& a, const Epilogue& b) { return Fields(a) == Fields(b); }
 
 // Always described as the forward convolution y = conv(x, w), whichever pass runs.
 struct Problem {
@@ -34,16 +45,16 @@ struct Problem {
   Sizes strides, dilation, pad_low, pad_high;
   bool exact;         // Forbids TF32.
   bool outputs_last;  // Whether w lies in memory with its first axis moved to the end.
+  Epilogue epilogue;
 
   int rank() const { return static_cast<int>(strides.size()); }
   int64_t groups() const { return x.back() / w.back(); }
-  const Sizes& shape(Tensor tensor) const { return tensor == kX ? x : tensor == kW ? w : y; }
+  Sizes shape(Tensor tensor) const;
   Sizes stored_shape(Tensor tensor) const;
   int64_t bytes(Tensor tensor) const { return Elements(shape(tensor)) * ByteWidth(dtype); }
   Tensor result() const { return pass == Pass::kFprop ? kY : pass == Pass::kDgrad ? kX : kW; }
-  std::array<Tensor, 2> operands() const {
-    return {result() == kX ? kW : kX, result() == kY ? kW : kY};
-  }
+  // In the order of the call's arguments. The first two are convolved.
+  std::vector<Tensor> operands() const;
   auto operator<=>(const Problem&) const = default;
 };
 

@@ -5,6 +5,7 @@
 #include <bit>
 #include <cmath>
 #include <cstring>
+#include <numbers>
 #include <random>
 #include <span>
 
@@ -12,7 +13,9 @@ namespace jcc {
 namespace {
 
 // Distinct primes, so that no shift by whole rows or channels maps the operands onto themselves.
-constexpr std::array<int64_t, 3> kPeriods = {8191, 8179, 8171};
+constexpr std::array<int64_t, 5> kPeriods = {8191, 8179, 8171, 8167, 8161};
+// The bias starts with these, as an activation must not hide a NaN, or make one.
+constexpr std::array<float, 4> kFirstBiases = {1, NAN, INFINITY, -INFINITY};
 constexpr size_t kMaxSpots = 48;
 constexpr size_t kMinSpots = 3;
 constexpr int64_t kTermBudget = 4'000'000;  // An element of a weight gradient is a very long sum.
@@ -21,13 +24,14 @@ constexpr int64_t kTermBudget = 4'000'000;  // An element of a weight gradient i
 const std::vector<float>& Values(Tensor tensor) {
   static const auto values = [] {
     std::mt19937 random;
-    std::array<std::vector<float>, 3> all;
+    std::array<std::vector<float>, kPeriods.size()> all;
     for (size_t t = 0; t < all.size(); ++t) {
       for (int64_t i = 0; i < kPeriods[t]; ++i) {
         const float magnitude = (64 + random() % 192) / 256.0f;
         all[t].push_back(random() % 2 ? magnitude : -magnitude);
       }
     }
+    std::ranges::copy(kFirstBiases, all[kBias].begin());
     return all;
   }();
   return values[tensor];
@@ -38,6 +42,7 @@ uint64_t Encode(float value, DType dtype) {
   if (dtype == DType::kF64) return std::bit_cast<uint64_t>(static_cast<double>(value));
   if (dtype == DType::kF32) return bits;
   if (dtype == DType::kBF16) return bits >> 16;
+  if (!std::isfinite(value)) return (bits >> 16 & 0x8000) | (bits >> 13 & 0x7fff);
   return (bits >> 16 & 0x8000) | (((bits & 0x7fffffff) >> 13) - ((127 - 15) << 10));
 }
 
@@ -46,14 +51,14 @@ double Decode(uint64_t bits, DType dtype) {
   if (dtype == DType::kF32) return std::bit_cast<float>(static_cast<uint32_t>(bits));
   if (dtype == DType::kBF16) return std::bit_cast<float>(static_cast<uint32_t>(bits << 16));
   const int exponent = bits >> 10 & 31, mantissa = bits & 1023;
-  if (exponent == 31) return NAN;
-  const double magnitude = std::ldexp(mantissa + (exponent ? 1024 : 0), std::max(exponent, 1) - 25);
+  double magnitude = std::ldexp(mantissa + (exponent ? 1024 : 0), std::max(exponent, 1) - 25);
+  if (exponent == 31) magnitude = mantissa ? NAN : INFINITY;
   return bits & 0x8000 ? -magnitude : magnitude;
 }
 
 // How far apart in memory neighbours along an axis are.
 int64_t Step(const Problem& p, Tensor tensor, int axis) {
-  const Sizes& shape = p.shape(tensor);
+  const Sizes shape = p.shape(tensor);
   const int64_t packed = Elements({shape.begin() + axis + 1, shape.end()});
   if (tensor != kW || !p.outputs_last) return packed;
   return axis == 0 ? 1 : packed * shape.front();
@@ -132,6 +137,48 @@ struct Sum {
   }
 };
 
+double Activate(const Epilogue& epilogue, double z) {
+  switch (epilogue.activation) {
+    using enum Activation;
+    case kNone:
+      break;
+    case kRelu:
+      return std::max(z, 0.0);
+    case kRelu6:
+      return std::clamp(z, 0.0, 6.0);
+    case kLeakyRelu:
+      return z < 0 ? epilogue.slope * z : z;
+    case kElu:
+      return z < 0 ? epilogue.slope * std::expm1(z) : z;
+    case kSigmoid:
+      return 1 / (1 + std::exp(-z));
+    case kTanh:
+      return std::tanh(z);
+    case kSilu:
+      return z / (1 + std::exp(-z));
+    case kGelu:
+      return z / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (z + 0.044715 * z * z * z)));
+    case kGeluExact:
+      return z / 2 * std::erfc(-z / std::numbers::sqrt2);
+  }
+  return z;
+}
+
+// From a spot of the convolution to that of the epilogue's result.
+Spot Finish(const Epilogue& epilogue, const Spot& spot, int64_t channel) {
+  auto value = [](Tensor tensor, int64_t index) {
+    return Values(tensor)[index % kPeriods[tensor]];
+  };
+  const double z = spot.expected + value(kBias, channel) +
+                   (epilogue.residual ? value(kResidual, spot.index) : 0);
+  const double expected = Activate(epilogue, z);
+  double spread = 0;
+  for (double error : {-spot.tolerance, spot.tolerance}) {
+    spread = std::max(spread, std::abs(Activate(epilogue, z + error) - expected));
+  }
+  return {spot.index, expected, spread + (1 + std::abs(expected)) / 64};
+}
+
 }  // namespace
 
 std::vector<char> OperandPattern(Tensor tensor, DType dtype) {
@@ -144,33 +191,44 @@ std::vector<char> OperandPattern(Tensor tensor, DType dtype) {
   return bytes;
 }
 
-bool Spot::Matches(const void* element, DType dtype) const {
+double ReadElement(const void* element, DType dtype) {
   uint64_t bits = 0;
   std::memcpy(&bits, element, ByteWidth(dtype));
-  return std::abs(Decode(bits, dtype) - expected) <= tolerance;
+  return Decode(bits, dtype);
+}
+
+bool Spot::Matches(double actual) const {
+  if (!std::isfinite(expected))
+    return std::isnan(expected) ? std::isnan(actual) : actual == expected;
+  return std::abs(actual - expected) <= tolerance;
 }
 
 std::vector<Spot> ChooseSpots(const Problem& p) {
   std::mt19937_64 random;
   std::vector<Spot> spots;
   int64_t terms = 0;
-  while (spots.size() < kMinSpots || (spots.size() < kMaxSpots && terms < kTermBudget)) {
+  const size_t least = kMinSpots + (p.epilogue.bias ? kFirstBiases.size() : 0);
+  while (spots.size() < least || (spots.size() < kMaxSpots && terms < kTermBudget)) {
     // The first spot is the first element, and the second the last. Others mix ends and middles.
     Sizes at;
-    int64_t index = 0;
     for (int64_t size : p.shape(p.result())) {
       const size_t kind = spots.size() < 2 ? spots.size() : random() % 4;
       at.push_back(kind == 0 ? 0 : kind == 1 ? size - 1 : random() % size);
-      index += at.back() * Step(p, p.result(), at.size() - 1);
     }
+    if (spots.size() >= kMinSpots && spots.size() < least) {
+      at.back() = (spots.size() - kMinSpots) % p.shape(p.result()).back();
+    }
+    int64_t index = 0;
+    for (size_t axis = 0; axis < at.size(); ++axis) index += at[axis] * Step(p, p.result(), axis);
     std::vector<Links> axes = LinksOf(p, at);
     std::ranges::sort(axes, {}, &Links::size);  // The longest loop goes innermost.
     const auto operands = p.operands();
-    Sum sum{Values(operands[0]), Values(operands[1]), operands};
+    Sum sum{Values(operands[0]), Values(operands[1]), {operands[0], operands[1]}};
     sum.Add(axes, 0, 0);
     terms += sum.terms;
     const double tolerance = (std::abs(sum.total) + std::sqrt(sum.squares)) / 64;
-    spots.push_back({index, sum.total, tolerance});
+    const Spot spot{index, sum.total, tolerance};
+    spots.push_back(p.epilogue.bias ? Finish(p.epilogue, spot, at.back()) : spot);
   }
   return spots;
 }

@@ -9,8 +9,8 @@
 
 namespace jcc {
 
-// The bytes that, repeated, fill the tensor x, w or y. The values are random, as zeros would hide
-// errors and draw less power than real data.
+// The bytes that, repeated, fill an operand. The values are random, as zeros would hide errors
+// and draw less power than real data.
 std::vector<char> OperandPattern(Tensor tensor, DType dtype);
 
 struct Spot {
@@ -18,8 +18,10 @@ struct Spot {
   double expected;
   double tolerance;  // Wide enough for any rounding. It is there to catch wrong or missing terms.
 
-  bool Matches(const void* element, DType dtype) const;
+  bool Matches(double actual) const;
 };
+
+double ReadElement(const void* element, DType dtype);
 
 // Elements of the result for those operands, many of them on its edges.
 std::vector<Spot> ChooseSpots(const Problem& problem);

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <vector>
 
+#include "error.h"
+
 namespace jcc {
 namespace {
 
@@ -24,7 +26,9 @@ std::optional<TestBench> TestBench::Make(const Request& request, int64_t workspa
   const Problem& p = request.problem;
   auto bytes = [&](Tensor tensor) { return request.stack.members * p.bytes(tensor); };
   Buffers buffers{};
-  for (Tensor tensor : {kX, kW, kY}) {
+  std::vector<Tensor> tensors = p.operands();
+  tensors.push_back(p.result());
+  for (Tensor tensor : tensors) {
     if (!(buffers.tensors[tensor] = allocate(bytes(tensor)))) return std::nullopt;
   }
   if (workspace_bytes > 0 && !(buffers.workspace = allocate(workspace_bytes))) return std::nullopt;
@@ -55,7 +59,7 @@ void TestBench::Poison() const {
   }
 }
 
-bool TestBench::ResultIsRight() const {
+std::optional<std::string> TestBench::FindMistake() const {
   // One copy of a small result is quicker than a copy for each spot.
   constexpr int64_t kWholeCopyBytes = 1 << 20;
   const Tensor result = problem_.result();
@@ -68,10 +72,13 @@ bool TestBench::ResultIsRight() const {
     JCC_CUDA(StreamSynchronize, stream_);
   };
   if (whole) fetch(0);
-  return std::ranges::all_of(spots_, [&](const Spot& spot) {
+  for (const Spot& spot : spots_) {
     if (!whole) fetch(spot.index * width);
-    return spot.Matches(&host[whole ? spot.index * width : 0], problem_.dtype);
-  });
+    const double actual = ReadElement(&host[whole ? spot.index * width : 0], problem_.dtype);
+    if (!spot.Matches(actual))
+      return Concat(actual, " instead of ", spot.expected, " at element ", spot.index);
+  }
+  return std::nullopt;
 }
 
 void TestBench::Replay(const Recording& recording) const {

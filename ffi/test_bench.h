@@ -4,6 +4,7 @@
 
 #include <functional>
 #include <optional>
+#include <string>
 
 #include "cuda/driver.h"
 #include "engine.h"
@@ -35,8 +36,8 @@ class TestBench {
   // Fills the result and the workspace with NaNs, so that an engine cannot pass the check on what
   // another has left there.
   void Poison() const;
-  // Whether the last replay's result is right, at the spots that the host has worked out.
-  bool ResultIsRight() const;
+  // What is wrong with the last replay's result at the spots that the host has worked out, if any.
+  std::optional<std::string> FindMistake() const;
 
   // Enqueues a replay without timing it. Called just before Time, it keeps the GPU busy while the
   // host enqueues the timed one, so that the host's delay is not part of the time.

@@ -49,10 +49,10 @@ std::vector<Contestant> FirstLook(const Request& request, Candidates& candidates
     }
     bench.Poison();
     double time = bench.Time(*recording);
-    if (!bench.ResultIsRight()) {
-      candidates.refusals.push_back(Concat(engine->name(), ": gave a wrong result"));
+    if (const auto mistake = bench.FindMistake()) {
+      candidates.refusals.push_back(Concat(engine->name(), ": gave a wrong result, ", *mistake));
       Warn(Concat("dropped the engine ", engine->name(), ", which gave a wrong result for the ",
-                  Describe(request.problem)));
+                  Describe(request.problem), ": ", *mistake));
       continue;
     }
     // The first replay also uploads the graph, so it only tells the slow apart. Nor does it settle

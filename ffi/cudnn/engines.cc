@@ -1,22 +1,14 @@
-// The only file that includes cudnn-frontend, which is slow to compile.
 #include "cudnn/engines.h"
 
-#include <cudnn_frontend.h>
-
 #include <algorithm>
-#include <set>
+#include <ranges>
 
 #include "cudnn/bans.h"
+#include "cudnn/graph.h"
 #include "error.h"
-
-namespace cudnn_frontend {
-void* cudnn_dlhandle = nullptr;  // The frontend looks every cuDNN function up here.
-}
 
 namespace jcc::cudnn {
 namespace {
-
-namespace fe = cudnn_frontend;
 
 // On real layers the best of cuDNN's first two dozen is within 2% of the best of all.
 constexpr size_t kMaxEngines = 24;
@@ -24,168 +16,100 @@ constexpr size_t kMaxEngines = 24;
 constexpr size_t kUntimedEngines = 4;
 // After this many engines with tensor cores, one without would only be slow to time.
 constexpr int kEnoughTensorCoreEngines = 6;
-
-void Check(fe::error_t status) {
-  if (status.is_bad()) throw Failure(Concat("cuDNN: ", status.get_message()));
-}
-
-fe::DataType_t DataType(DType dtype) {
-  constexpr fe::DataType_t kTypes[] = {fe::DataType_t::HALF, fe::DataType_t::BFLOAT16,
-                                       fe::DataType_t::FLOAT, fe::DataType_t::DOUBLE};
-  return kTypes[static_cast<int>(dtype)];
-}
-
-// cuDNN has no 1-D convolution: one becomes 2-D with a single row.
-Sizes AtLeast2D(Sizes spatial, int64_t fill) {
-  if (spatial.size() == 1) spatial.insert(spatial.begin(), fill);
-  return spatial;
-}
-
-// cuDNN lists axes channels-first and infers the layout from the strides. Those are always packed,
-// also on axes of size 1, where any other value makes it guess a wrong layout.
-void SetChannelsLast(fe::graph::Tensor_attributes& attributes, const Problem& p, Tensor tensor) {
-  const Sizes& shape = p.shape(tensor);
-  Sizes dims = AtLeast2D({shape.begin() + 1, shape.end() - 1}, 1);
-  dims.insert(dims.begin(), {shape.front(), shape.back()});
-  Sizes strides(dims.size(), 1);
-  int64_t step = dims[1];
-  for (size_t axis = dims.size() - 1; axis >= 2; --axis) {
-    strides[axis] = step;
-    step *= dims[axis];
-  }
-  strides[0] = step;
-  attributes.set_uid(tensor + 1).set_dim(dims).set_stride(strides);
-}
-
-template <typename Attributes>
-Attributes Geometry(const Problem& p) {
-  Attributes attributes;
-  attributes.set_pre_padding(AtLeast2D(p.pad_low, 0))
-      .set_post_padding(AtLeast2D(p.pad_high, 0))
-      .set_stride(AtLeast2D(p.strides, 1))
-      .set_dilation(AtLeast2D(p.dilation, 1));
-  return attributes;
-}
-
-// One pass as a cuDNN graph, with the plans that cuDNN's heuristics propose for it.
-class PassGraph : public fe::graph::Graph {
- public:
-  PassGraph(const Problem& p, Device& device) {
-    set_io_data_type(DataType(p.dtype));
-    set_compute_data_type(DataType(p.dtype == DType::kF64 ? DType::kF64 : DType::kF32));
-    // Spares the frontend a device query whose binary layout differs between CUDA 12 and 13.
-    set_sm_version(device.compute_capability);
-
-    using namespace fe::graph;
-    auto input = [&](Tensor which) {
-      Tensor_attributes attributes;
-      SetChannelsLast(attributes, p, which);
-      return tensor(attributes);
-    };
-    std::shared_ptr<Tensor_attributes> result;
-    switch (p.pass) {
-      case Pass::kFprop:
-        result = conv_fprop(input(kX), input(kW), Geometry<Conv_fprop_attributes>(p));
-        break;
-      case Pass::kDgrad:
-        result = conv_dgrad(input(kY), input(kW), Geometry<Conv_dgrad_attributes>(p));
-        break;
-      case Pass::kWgrad:
-        result = conv_wgrad(input(kY), input(kX), Geometry<Conv_wgrad_attributes>(p));
-        break;
-    }
-    SetChannelsLast(result->set_output(true), p, p.result());
-    Check(validate());
-    const auto lease = device.planning_handle.Borrow(device.tuning_stream.get());
-    Check(build_operation_graph(lease.handle));
-    Check(create_execution_plans({fe::HeurMode_t::A, fe::HeurMode_t::FALLBACK}));
-  }
-
-  bool Has(int64_t index, fe::NumericalNote_t note) const {
-    return std::ranges::count(plans.numeric_notes[index], note) > 0;
-  }
-  bool Has(int64_t index, fe::BehaviorNote_t note) const {
-    return std::ranges::count(plans.behavior_notes[index], note) > 0;
-  }
-
-  // The winner keeps this graph alive, and should not keep every loser's plan with it.
-  void DropPlan(int64_t index) { plans.execution_plans[index].reset(); }
-};
+constexpr size_t kBorrowedPlans = 10;
 
 class PlanEngine : public Engine {
  public:
-  PlanEngine(std::shared_ptr<PassGraph> graph, int64_t index, std::string name, Device& device)
-      : graph_(std::move(graph)), index_(index), name_(std::move(name)), device_(device) {
-    Check(graph_->build_plan_at_index(index_));
-    Check(graph_->get_workspace_size_plan_at_index(index_, workspace_bytes_));
-  }
-  ~PlanEngine() override { graph_->DropPlan(index_); }
+  PlanEngine(std::shared_ptr<Graph> graph, const Graph::Plan& plan, std::string name,
+             int64_t workspace_limit)
+      : graph_(std::move(graph)),
+        plan_(plan),
+        name_(std::move(name)),
+        workspace_bytes_(graph_->Build(plan_, workspace_limit)) {}
+  // The winner keeps the graph alive, and should not keep every loser's plan with it.
+  ~PlanEngine() override { graph_->Drop(plan_); }
 
   std::string name() const override { return name_; }
   int64_t workspace_bytes() const override { return workspace_bytes_; }
-
   void Launch(CUstream stream, const Buffers& buffers) const override {
-    auto by_uid = buffers.tensors;
-    const auto lease = device_.launch_handle.Borrow(stream);
-    Check(graph_->execute_plan_at_index(lease.handle, by_uid.data(), by_uid.size(),
-                                        buffers.workspace, index_));
+    graph_->Launch(plan_, stream, buffers);
   }
 
  private:
-  std::shared_ptr<PassGraph> graph_;
-  int64_t index_;
-  std::string name_;
-  Device& device_;
-  int64_t workspace_bytes_ = 0;
+  const std::shared_ptr<Graph> graph_;
+  const Graph::Plan plan_;
+  const std::string name_;
+  const int64_t workspace_bytes_;
 };
 
-// Whether a plan computes what lax promises for this dtype and precision. Transforms are out
-// because they lose accuracy and spread a NaN over their whole tile.
-bool KeepsNumerics(const PassGraph& graph, int64_t index, const Problem& p) {
-  using Note = fe::NumericalNote_t;
-  const bool tf32 = p.dtype == DType::kF32 && graph.Has(index, Note::TENSOR_CORE);
-  return !(p.exact && tf32) && !graph.Has(index, Note::FFT) && !graph.Has(index, Note::WINOGRAD) &&
-         !graph.Has(index, Note::DOWN_CONVERT_INPUTS) &&
-         !graph.Has(index, Note::REDUCED_PRECISION_REDUCTION);
-}
-
-// Compiling a plan at run time takes up to a second. Beyond the heuristics' first choice, that pays
-// on large dilated layers, for which cuDNN ships kernels of older architectures only.
-bool WorthCompiling(const Problem& p) {
+// How many plans are worth compiling, at up to a second each. cuDNN ships kernels of older
+// architectures only for dilated layers, and none for any activation but relu.
+int WorthCompiling(const Problem& p) {
   constexpr double kLargeFlops = 1e10;
+  constexpr int64_t kLargeBytes = 4 << 20;
+  if (p.epilogue.activation > Activation::kRelu) return p.bytes(p.result()) >= kLargeBytes ? 2 : 0;
   const double flops = 2.0 * Elements(p.y) * (Elements(p.w) / p.w.front());
   return std::ranges::max(p.dilation) > 1 && flops > kLargeFlops;
+}
+
+// An ordinary layer, for which the heuristics propose the newest engines.
+Problem Ordinary(Problem p) {
+  constexpr int64_t kChannels = 128;
+  p.x = {32, kChannels};
+  p.w = {kChannels, kChannels};
+  p.x.insert(p.x.begin() + 1, p.rank(), p.rank() == 1 ? 1024 : 32);
+  p.y = p.x;
+  p.w.insert(p.w.begin() + 1, p.rank(), 3);
+  p.strides = p.dilation = p.pad_low = p.pad_high = Sizes(p.rank(), 1);
+  return p;
+}
+
+// On some layers the heuristics leave out the newest engine although it applies, and is up to three
+// times as fast as those that they list. It then comes with an ordinary layer's settings.
+std::vector<Graph::Plan> BorrowPlans(Graph& graph, const Problem& p, Device& device) {
+  const auto& own = graph.proposed();
+  const size_t good = std::ranges::count_if(own, &Graph::Plan::tensor_cores);
+  if (good >= kMaxEngines || p.exact || p.dtype == DType::kF64) return {};
+  std::vector<Graph::Plan> borrowed;
+  const Graph ordinary(Ordinary(p), device);
+  for (const Graph::Plan& plan : ordinary.proposed() | std::views::take(kBorrowedPlans)) {
+    if (plan.compiles || std::ranges::count(own, plan.name, &Graph::Plan::name)) continue;
+    try {
+      borrowed.push_back(graph.Borrow(ordinary, plan));
+    } catch (const Failure&) {
+      continue;  // It really does not apply, which is the usual case.
+    }
+  }
+  return borrowed;
 }
 
 }  // namespace
 
 Candidates FindEngines(const Request& request, Device& device, bool has_rivals) {
-  static std::once_flag linked;
-  std::call_once(linked, [] { fe::cudnn_dlhandle = Api().library.handle(); });
-
   const Problem& problem = request.problem;
   const Policy& policy = request.policy;
-  const auto graph = std::make_shared<PassGraph>(problem, device);
-  graph->deselect_workspace_greater_than(policy.workspace_bytes);
-
   const bool by_name = policy.names_one_engine();
+  const auto graph = std::make_shared<Graph>(problem, device);
+  std::vector<Graph::Plan> plans = graph->proposed();
+  if (!plans.empty() && (policy.autotune || by_name)) {
+    const auto borrowed = BorrowPlans(*graph, problem, device);
+    plans.insert(plans.begin() + 1, borrowed.begin(), borrowed.end());
+  }
+
   Candidates found;
-  std::set<std::string> seen;
-  int with_tensor_cores = 0;
-  bool may_compile = policy.autotune && WorthCompiling(problem);
-  for (int64_t i = 0; i < graph->get_execution_plan_count(); ++i) {
-    const bool compiles = graph->Has(i, fe::BehaviorNote_t::RUNTIME_COMPILATION);
-    const bool tensor_cores = graph->Has(i, fe::NumericalNote_t::TENSOR_CORE);
+  int with_tensor_cores = 0, may_compile = policy.autotune ? WorthCompiling(problem) : 0;
+  for (const Graph::Plan& plan : plans) {
     if (!found.engines.empty() || (has_rivals && !by_name)) {
       if (by_name || (!policy.autotune && found.engines.size() >= kUntimedEngines)) break;
-      if (compiles ? !may_compile : found.engines.size() >= kMaxEngines) continue;
-      if (!tensor_cores && with_tensor_cores >= kEnoughTensorCoreEngines) continue;
+      if (plan.compiles ? !may_compile : found.engines.size() >= kMaxEngines) continue;
+      if (!plan.tensor_cores && with_tensor_cores >= kEnoughTensorCoreEngines) continue;
     }
-    std::string name;
-    Check(graph->get_plan_name_at_index(i, name));
-    name = Concat(Name(problem.pass), "/", name);
-    if (!seen.insert(name).second || !policy.Admits("cudnn", name)) continue;
-    if (!KeepsNumerics(*graph, i, problem)) {
+    // The generic fused engine takes hundreds of times as long as the unfused form.
+    if (problem.epilogue.bias && !plan.tensor_cores) continue;
+    const std::string name =
+        Concat(Name(problem.pass), "/", plan.name, problem.epilogue.bias ? "+fused" : "");
+    if (!policy.Admits("cudnn", name)) continue;
+    if (!plan.keeps_numerics) {
       found.refusals.push_back(Concat(name, ": too imprecise"));
       continue;
     }
@@ -194,9 +118,10 @@ Candidates FindEngines(const Request& request, Device& device, bool has_rivals) 
       continue;
     }
     try {
-      found.engines.push_back(std::make_unique<PlanEngine>(graph, i, name, device));
-      with_tensor_cores += tensor_cores;
-      may_compile &= !compiles;
+      found.engines.push_back(
+          std::make_unique<PlanEngine>(graph, plan, name, policy.workspace_bytes));
+      with_tensor_cores += plan.tensor_cores;
+      may_compile -= plan.compiles && may_compile > 0;
     } catch (const Failure& failure) {
       found.refusals.push_back(Concat(name, ": ", failure.what()));
     }

@@ -33,20 +33,19 @@ class Kernel {
   std::string name() const { return recipe_.name; }
   int64_t workspace_bytes() const { return splits_ * SplitBytes(); }
 
-  bool IsAligned(const Buffers& buffers) const {
-    return std::ranges::all_of(buffers.tensors, [&](void* tensor) {
-      return reinterpret_cast<uintptr_t>(tensor) % recipe_.alignment == 0;
-    });
-  }
+  bool IsAligned(const Buffers& buffers) const { return buffers.AreAligned(recipe_.alignment); }
 
   void Launch(CUstream stream, const Buffers& buffers) const {
     if (!IsAligned(buffers)) {
       throw Failure(Concat("a buffer is not aligned to ", recipe_.alignment, " bytes"));
     }
-    const auto [x, w, y] = buffers.tensors;
+    const auto [x, w, y, bias, residual] = buffers.tensors;
     const cuda::Grid grid{splits_ * recipe_.columns, recipe_.threads, recipe_.shared_bytes};
-    if (problem_.pass == Pass::kFprop) return cuda::Launch(main_, grid, stream, x, w, y, splits_);
-    if (problem_.pass == Pass::kDgrad) return cuda::Launch(main_, grid, stream, y, w, x, splits_);
+    if (problem_.pass != Pass::kWgrad) {
+      const auto [source, result] =
+          problem_.pass == Pass::kFprop ? std::pair(x, y) : std::pair(y, x);
+      return cuda::Launch(main_, grid, stream, source, w, result, bias, residual, splits_);
+    }
     cuda::Launch(main_, grid, stream, x, y, buffers.workspace, splits_);
     cuda::Launch(sum_, {CeilDiv(Elements(problem_.w), SumColumns(problem_)), kSumThreads}, stream,
                  buffers.workspace, w, splits_ * recipe_.parts);
@@ -83,6 +82,12 @@ class KernelEngine : public Engine {
 
 }  // namespace
 
+void WarnOnce(const std::string& kernel, const Failure& failure) {
+  static std::atomic_flag warned;
+  if (warned.test_and_set()) return;
+  Warn(Concat("cannot build our ", kernel, ", so slower engines may run: ", failure.what()));
+}
+
 Candidates LoadEngines(const Request& request, const Binaries& binaries, const Device& device) {
   Candidates found;
   std::shared_ptr<const Kernel> stand_by;
@@ -98,11 +103,7 @@ Candidates LoadEngines(const Request& request, const Binaries& binaries, const D
       }
     } catch (const Failure& failure) {
       found.refusals.push_back(Concat(name, ": ", failure.what()));
-      static std::atomic_flag warned;
-      if (!warned.test_and_set()) {
-        Warn(Concat("cannot build our ", recipe.family, " kernel ", name,
-                    ", so slower engines may run: ", failure.what()));
-      }
+      WarnOnce(Concat(recipe.family, " kernel ", name), failure);
       if (!stand_by) break;
     }
   }

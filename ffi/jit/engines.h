@@ -3,10 +3,14 @@
 
 #include "device.h"
 #include "engine.h"
+#include "error.h"
 #include "jit/compilation.h"
 #include "request.h"
 
 namespace jcc::jit {
+
+// That one of our kernels cannot be built. Whatever the cause, it will hold for others too.
+void WarnOnce(const std::string& kernel, const Failure& failure);
 
 // Waits for the compiler. If it has failed, warns once and says why among the refusals.
 Candidates LoadEngines(const Request& request, const Binaries& binaries, const Device& device);

@@ -11,13 +11,9 @@ namespace {
 
 const char* Kind(const Problem& p) { return p.pass == Pass::kWgrad ? "wgrad" : "gather"; }
 
-std::string Specialisation(const Problem& p, const Recipe& recipe) {
-  return Concat("#pragma once\n#include \"jit/kernels/instructions.cuh\"\n", "#include \"",
-                recipe.family, "/kernels/schedule.h\"\nnamespace jcc {\n",
-                "using Element = ", p.dtype == DType::kF32 ? "float" : Name(p.dtype), ";\n",
-                "constexpr long long kWeights = ", Elements(p.w), ";\n",
-                "constexpr unsigned kSumThreads = ", kSumThreads, ", kSumColumns = ", SumColumns(p),
-                ";\nnamespace ", recipe.family, " {\n", recipe.constants, "}\n}\n");
+std::string Initializer(const Epilogue& e) {
+  return Concat("{.bias = ", e.bias, ", .residual = ", e.residual, ", .activation = Activation{",
+                static_cast<int>(e.activation), "}, .slope = ", std::hexfloat, e.slope, "f}");
 }
 
 }  // namespace
@@ -36,8 +32,25 @@ std::string MainFile(const Problem& p, const Recipe& recipe) {
 }
 
 std::vector<cuda::SourceFile> Sources(const Problem& p, const Recipe& recipe) {
+  const std::string constants =
+      Concat("constexpr long long kWeights = ", Elements(p.w), ";\n",
+             "constexpr unsigned kSumThreads = ", kSumThreads, ", kSumColumns = ", SumColumns(p),
+             ";\nnamespace ", recipe.family, " {\n", recipe.constants, "}\n");
+  return Files(Concat("#include \"", recipe.family, "/kernels/schedule.h\"\n",
+                      Specialisation(p, constants)));
+}
+
+std::string Specialisation(const Problem& p, const std::string& constants) {
+  return Concat("#pragma once\n#include \"epilogue/kernels/epilogue.h\"\n",
+                "#include \"jit/kernels/instructions.cuh\"\nnamespace jcc {\n",
+                "using Element = ", p.dtype == DType::kF32 ? "float" : Name(p.dtype), ";\n",
+                "constexpr Epilogue kEpilogue = ", Initializer(p.epilogue), ";\n", constants,
+                "}\n");
+}
+
+std::vector<cuda::SourceFile> Files(std::string specialisation) {
   return {
-      {"specialisation.h", Specialisation(p, recipe)},
+      {"specialisation.h", std::move(specialisation)},
 #include "kernel_sources.inc"
   };
 }

@@ -9,9 +9,9 @@
 
 namespace jcc::jit {
 
-// The kernel is `<family>_<kind>` in <family>/kernels/<kind>.cu. A "gather" takes x or y, then w
-// and the result. A "wgrad" takes x, y and rows of partial sums, which sum_partials then adds up.
-// Both take `splits` last, and run on `columns * splits` blocks.
+// The kernel is `<family>_<kind>` in <family>/kernels/<kind>.cu. A "gather" takes x or y, w, the
+// result, the bias and the residual. A "wgrad" takes x, y and rows of partial sums, which
+// sum_partials then adds up. Both take `splits` last, and run on `columns * splits` blocks.
 struct Recipe {
   std::string name;
   std::string family;
@@ -30,7 +30,11 @@ int SumColumns(const Problem& problem);
 
 std::string Function(const Problem& problem, const Recipe& recipe);
 std::string MainFile(const Problem& problem, const Recipe& recipe);
-// The files of every kernels/ folder, which the build embeds, and specialisation.h.
 std::vector<cuda::SourceFile> Sources(const Problem& problem, const Recipe& recipe);
+
+// The text of specialisation.h: Element, kEpilogue and further `constants`, in our namespace.
+std::string Specialisation(const Problem& problem, const std::string& constants);
+// That file, and those of every kernels/ folder, which the build embeds.
+std::vector<cuda::SourceFile> Files(std::string specialisation);
 
 }  // namespace jcc::jit

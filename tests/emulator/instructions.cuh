@@ -32,6 +32,8 @@ inline unsigned Narrow(bfloat16, float low, float high) {
   return round(__float_as_uint(high)) << 16 | round(__float_as_uint(low));
 }
 
+inline float Sigmoid(float z) { return 1 / (1 + expf(-z)); }
+
 inline void Pin(float&) {}
 
 template <int N>

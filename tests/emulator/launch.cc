@@ -59,8 +59,9 @@ void Launch(long long blocks, unsigned threads, Kernel kernel) {
 void __syncthreads() { block_barrier.Wait(block_threads); }
 void SyncWarp() { warp_barriers[threadIdx.x / 32].Wait(32); }
 
-extern "C" __attribute__((visibility("default"))) void run(const Element* first,
-                                                           const Element* second, Element* result) {
+extern "C" __attribute__((visibility("default"))) void run(
+    const Element* first, const Element* second, Element* result, const Element* bias,
+    const Element* residual) {
 #if PARTS
   constexpr size_t kBytes = SPLITS * PARTS * kWeights * sizeof(float);
   float* partials = static_cast<float*>(memset(malloc(kBytes), 0xff, kBytes));
@@ -69,6 +70,6 @@ extern "C" __attribute__((visibility("default"))) void run(const Element* first,
          [&] { sum_partials(partials, result, SPLITS * PARTS); });
   free(partials);
 #else
-  Launch(SPLITS * COLUMNS, THREADS, [&] { KERNEL(first, second, result, SPLITS); });
+  Launch(SPLITS * COLUMNS, THREADS, [&] { KERNEL(first, second, result, bias, residual, SPLITS); });
 #endif
 }

@@ -1,5 +1,6 @@
 // The forward pass and the input gradient. A thread sums one tile of the result in registers.
 #include "depthwise/kernels/sweep.cuh"
+#include "epilogue/kernels/finish.cuh"
 
 namespace jcc::depthwise {
 
@@ -23,10 +24,7 @@ struct Taps {
   }
 };
 
-// The sum is complete and still float here: the place for a bias or an activation.
-INLINE inline void Finish(Element* address, const Vector<kVector>& sum) { Store(address, sum); }
-
-INLINE inline void SumUnrolled(const Element* source, const Element* weights, Element* result,
+INLINE inline void SumUnrolled(const Element* source, const Element* weights, const Output& output,
                                const Tile& tile) {
   constexpr Index kChunks = kSchedule.chunks();
   Vector<kVector> sums[kStep][kD.tile][kW.tile] = {};
@@ -45,12 +43,14 @@ INLINE inline void SumUnrolled(const Element* source, const Element* weights, El
             INLINE { taps.Apply(sums[th][td][tw], chunk, jd, jh, jw, element); });
   }
   ForEachPosition<kStep>([&](int td, int th, int tw) INLINE {
-    if (tile.HasTiled(td, th, tw)) Finish(result + tile.TiledOffset(td, th, tw), sums[th][td][tw]);
+    if (tile.HasTiled(td, th, tw)) {
+      output.Finish(output.result + tile.TiledOffset(td, th, tw), sums[th][td][tw]);
+    }
   });
 }
 
 // For a single round, in which every position has a tap.
-INLINE inline void SumSwept(const Element* source, const Element* weights, Element* result,
+INLINE inline void SumSwept(const Element* source, const Element* weights, const Output& output,
                             const Tile& tile) {
   Taps taps;
 #pragma unroll
@@ -61,15 +61,16 @@ INLINE inline void SumSwept(const Element* source, const Element* weights, Eleme
     for (int jw = 0; jw < kW.chunk; ++jw) Pin(taps.at[jd][jh][jw]);
   }
   Sweep(
-      source, result, tile, [](Element*, bool) INLINE { return Words<Element, kVector>{}; },
+      source, output.result, tile, [](Element*, bool) INLINE { return Words<Element, kVector>{}; },
       [&](Vector<kVector>& sum, int jd, int jh, int jw, const Vector<kSourceVector>& element)
           INLINE { taps.Apply(sum, tile, jd, jh, jw, element); },
-      Finish);
+      [&](Element* address, const Vector<kVector>& sum) INLINE { output.Finish(address, sum); });
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, kSchedule.min_blocks)
     depthwise_gather(const Element* __restrict__ source, const Element* __restrict__ weights,
-                     Element* __restrict__ result, unsigned /*splits*/) {
+                     Element* __restrict__ result, const Element* __restrict__ bias,
+                     const Element* __restrict__ residual, unsigned /*splits*/) {
   constexpr unsigned kLanes = kSchedule.lanes, kLaneBlocks = kSchedule.lane_blocks();
   constexpr UnsignedIndex kTiles = kSchedule.tiles(), kSlots = kSchedule.slots;
 
@@ -80,10 +81,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, kSchedule.min_blocks)
   const Index group = channel / kTiledWidth;
   source += group * kSourceWidth;
   weights += WeightChannel(group, channel % kTiledWidth);
+  const Output output = Output{result, bias, residual}.From(channel);
   if constexpr (kSchedule.sweeps) {
-    SumSwept(source, weights, result + channel, tile);
+    SumSwept(source, weights, output, tile);
   } else {
-    SumUnrolled(source, weights, result + channel, tile);
+    SumUnrolled(source, weights, output, tile);
   }
 }
 

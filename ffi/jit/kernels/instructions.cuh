@@ -39,6 +39,8 @@ INLINE inline unsigned Narrow(float16, float low, float high) {
   return word;
 }
 
+INLINE inline float Sigmoid(float z) { return __fdividef(1, 1 + __expf(-z)); }
+
 // Hides where a value came from, so that the compiler keeps it rather than working it out again.
 INLINE inline void Pin(float& value) { asm volatile("" : "+f"(value)); }
 

@@ -1,6 +1,7 @@
 // The forward pass and the input gradient. A warp keeps the weights of its slab of the result in
 // registers, as the b of MultiplyMatrices. Column n of half h stands for the slab's channel
 // 2 * n + h, which leaves each lane with four adjacent channels to store.
+#include "epilogue/kernels/finish.cuh"
 #include "narrow/kernels/tile.cuh"
 
 namespace jcc::narrow {
@@ -34,25 +35,27 @@ INLINE inline void LoadWeights(Weights& b, const Element* weights, unsigned tap,
   }
 }
 
-// The sums are complete and still float here: the place for a bias or an activation.
-INLINE inline void Finish(Element* result, Position corner, unsigned fragment,
+INLINE inline void Finish(const Output& output, Position corner, unsigned fragment,
                           const float (&sums)[2][4]) {
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     const unsigned n = fragment * kFragment + 8 * i + threadIdx.x % 32 / 4;
     const Position at = corner + Position::InTile(n);
     if (n >= kPositions || !at.IsInside(kH.tiled_size, kW.tiled_size)) continue;
-    Store(result + at.Offset(kH.tiled_size, kW.tiled_size, kTiledChannels) + threadIdx.x % 4 * 4,
-          Vector<4>{sums[0][2 * i], sums[1][2 * i], sums[0][2 * i + 1], sums[1][2 * i + 1]});
+    output.Finish(
+        output.result + at.Offset(kH.tiled_size, kW.tiled_size, kTiledChannels),
+        Vector<4>{sums[0][2 * i], sums[1][2 * i], sums[0][2 * i + 1], sums[1][2 * i + 1]});
   }
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, kSchedule.min_blocks())
     narrow_gather(const Element* __restrict__ source, const Element* __restrict__ weights,
-                  Element* __restrict__ result, unsigned splits) {
+                  Element* __restrict__ result, const Element* __restrict__ bias,
+                  const Element* __restrict__ residual, unsigned splits) {
   const unsigned slab = threadIdx.x / 32 % kSlabs, sharer = threadIdx.x / 32 / kSlabs;
   const int channel = blockIdx.x % kColumns * kTiled.channels + slab * kSlab;
   const unsigned group_bytes = slab * kSlab / kTiledWidth * kSourceWidth * kElementBytes;
+  const Output output = Output{result, bias, residual}.From(channel + threadIdx.x % 4 * 4);
   Weights b[kTaps * kSourceSlabs];
 
   auto start = [&](unsigned to, Position corner) INLINE { StartSource(to, source, corner); };
@@ -74,7 +77,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kSchedule.min_blocks())
         MultiplyMatrices(Element{}, sums[0], a, b[i][0][0], b[i][0][1]);
         MultiplyMatrices(Element{}, sums[1], a, b[i][1][0], b[i][1][1]);
       }
-      Finish(result + channel, corner, fragment, sums);
+      Finish(output, corner, fragment, sums);
     }
   });
 }

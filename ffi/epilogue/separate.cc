@@ -1,0 +1,92 @@
+#include "epilogue/separate.h"
+
+#include <numeric>
+
+#include "arithmetic.h"
+#include "cuda/module.h"
+#include "epilogue/stand_by.h"
+#include "error.h"
+#include "jit/engines.h"
+#include "jit/recipe.h"
+
+namespace jcc::epilogue {
+namespace {
+
+constexpr int kThreads = 256, kRows = 4, kMaxVectorBytes = 16;
+
+int64_t Channels(const Problem& p) { return p.shape(p.result()).back(); }
+int64_t Vector(const Problem& p) {
+  return std::gcd(Channels(p), kMaxVectorBytes / ByteWidth(p.dtype));
+}
+
+// Sizes are arguments, so that a model's layers share a few of these kernels.
+std::string Specialisation(const Problem& p) {
+  return jit::Specialisation(p, Concat("namespace epilogue {\nconstexpr int kThreads = ", kThreads,
+                                       ", kRows = ", kRows, ", kVector = ", Vector(p), ";\n}\n"));
+}
+
+struct Kernel {
+  CUfunction function;
+  int64_t rows, vector;  // What a thread takes.
+};
+
+class SeparateEngine : public Engine {
+ public:
+  SeparateEngine(const Problem& problem, std::unique_ptr<Engine> inner, const Kernel& kernel)
+      : problem_(problem), inner_(std::move(inner)), kernel_(kernel) {}
+
+  std::string name() const override { return inner_->name(); }
+  int64_t workspace_bytes() const override { return inner_->workspace_bytes(); }
+
+  void Launch(CUstream stream, const Buffers& buffers) const override {
+    const Tensor result = problem_.result();
+    const auto [function, rows, vector] = kernel_;
+    const int64_t alignment = vector * ByteWidth(problem_.dtype);
+    if (!buffers.AreAligned(alignment)) {
+      throw Failure(Concat("a buffer is not aligned to ", alignment, " bytes"));
+    }
+    inner_->Launch(stream, buffers);
+    const uint32_t channels = Channels(problem_);
+    const int64_t positions = Elements(problem_.shape(result)) / channels;
+    const int64_t threads = CeilDiv(positions, rows) * (channels / vector);
+    cuda::Launch(function, {CeilDiv(threads, kThreads), kThreads}, stream, buffers.tensors[result],
+                 buffers.tensors[kBias], buffers.tensors[kResidual], positions, channels);
+  }
+
+ private:
+  const Problem problem_;
+  const std::unique_ptr<Engine> inner_;
+  const Kernel kernel_;
+};
+
+CUfunction FindOrLoad(Device& device, const std::string& key, auto make_image) {
+  auto& module = device.epilogues[key];
+  if (!module) module = std::make_unique<cuda::Module>(make_image());
+  return module->Function("epilogue_separate");
+}
+
+Kernel FindKernel(const Problem& p, Device& device) {
+  try {
+    auto compile = [&] { return cuda::Compile(kMainFile, Sources(p), device.compute_capability); };
+    return {FindOrLoad(device, Specialisation(p), compile), kRows, Vector(p)};
+  } catch (const Failure& failure) {
+    jit::WarnOnce("epilogue kernel", failure);
+    const std::string ptx = StandByPtx(p);
+    return {FindOrLoad(device, ptx, [&] { return ptx; }), 1, 1};
+  }
+}
+
+}  // namespace
+
+std::vector<cuda::SourceFile> Sources(const Problem& p) { return jit::Files(Specialisation(p)); }
+
+Candidates WithSeparateEpilogue(const Problem& problem, Candidates plain, Device& device) {
+  if (plain.engines.empty()) return plain;
+  const Kernel kernel = FindKernel(problem, device);
+  for (auto& engine : plain.engines) {
+    engine = std::make_unique<SeparateEngine>(problem, std::move(engine), kernel);
+  }
+  return plain;
+}
+
+}  // namespace jcc::epilogue
