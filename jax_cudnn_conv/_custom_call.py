@@ -7,12 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from . import _kernels
+from ._epilogue import Epilogue
 from ._library import TARGET, native
 from ._options import Options
 from ._problem import ROLES, Pass, Problem, Role, Shape, round_up
 from ._rewrites import VECTOR_BYTES, Rewrite
 
-_VERSION = 2
+_VERSION = 3
 _KIB, _MIB = 1 << 10, 1 << 20
 _MAX_LANES, _LANE_ALIGNMENT = 4, 256  # As in ffi/request.h.
 
@@ -26,7 +27,9 @@ def _workspace_bytes(pass_: Pass, problem: Problem, dtype: np.dtype) -> int:
     """Scratch memory for a pass, by a rule, so that the program does not depend on any GPU."""
     x, w, y = map(problem.elements, ROLES)
     # Engines that split their sums keep partial results, which weight gradients depend on most.
-    ceiling = max(32 * _MIB, 8 * w) if pass_ is Pass.WGRAD else 16 * _MIB + w * dtype.itemsize
+    # Those of a large result would not fit anyway, and it has enough tiles without splitting.
+    partial_sums = 16 * _MIB if 4 * problem.elements(pass_.result) <= 16 * _MIB else 2 * _MIB
+    ceiling = max(32 * _MIB, 8 * w) if pass_ is Pass.WGRAD else partial_sums + w * dtype.itemsize
     size = min(4 * (x + y) + 64 * w + 256 * _KIB, ceiling)
     size = max(size, _kernels.least_workspace(pass_, problem, dtype) or 0)
     depthwise = _kernels.is_depthwise(problem, dtype)
@@ -58,7 +61,9 @@ def rename(engine: str, old: Pass, new: Pass) -> str:
     return engine.replace(f"{old}/", f"{new}/", 1)
 
 
-def attributes(outer: Pass, rewrite: Rewrite, dtype: np.dtype, options: Options) -> dict[str, Any]:
+def attributes(
+    outer: Pass, rewrite: Rewrite, dtype: np.dtype, options: Options, epilogue: Epilogue
+) -> dict[str, Any]:
     pass_, problem = rewrite.inner_pass(outer), rewrite.inner
     named_pass, slash, _ = options.engine.partition("/")
     binds = not slash or named_pass == str(outer)
@@ -83,13 +88,28 @@ def attributes(outer: Pass, rewrite: Rewrite, dtype: np.dtype, options: Options)
         "workspace_bytes": workspace,
         "members": rewrite.stack,
         "lanes": lanes,
+        "bias": int(epilogue.bias is not None),
+        "residual": int(epilogue.residual is not None),
+        "activation": epilogue.activation.name,
+        "slope": float(np.asarray(epilogue.activation.slope, dtype)),  # Rounded as in `jax.nn`.
     }
 
 
-def run(outer: Pass, rewrite: Rewrite, options: Options, a: jax.Array, b: jax.Array) -> jax.Array:
+def _encode(value: Any) -> Any:
+    if isinstance(value, str):
+        return value
+    return np.asarray(value, np.float32 if isinstance(value, float) else np.int64)[()]
+
+
+def run(
+    outer: Pass, rewrite: Rewrite, options: Options, epilogue: Epilogue, a: jax.Array, b: jax.Array
+) -> jax.Array:
     """Runs the rewrite's inner pass, which is not empty and has no negative padding."""
     native()
-    pass_, values = rewrite.inner_pass(outer), attributes(outer, rewrite, a.dtype, options)
+    pass_, values = (
+        rewrite.inner_pass(outer),
+        attributes(outer, rewrite, a.dtype, options, epilogue),
+    )
     stack = (rewrite.stack,) if rewrite.stack > 1 else ()
     # Plain transposes, which XLA can fuse with a cast of the kernel or cancel against others.
     transposed = None if values["outputs_last"] else "w"
@@ -103,8 +123,6 @@ def run(outer: Pass, rewrite: Rewrite, options: Options, a: jax.Array, b: jax.Ar
         jax.ShapeDtypeStruct((*stack, *shape), a.dtype),
         jax.ShapeDtypeStruct((values["lanes"] * values["workspace_bytes"],), np.uint8),
     )
-    encoded = {
-        k: v if isinstance(v, str) else np.asarray(v, np.int64)[()] for k, v in values.items()
-    }
-    result, _ = jax.ffi.ffi_call(TARGET, results)(*operands, **encoded)
+    encoded = {name: _encode(value) for name, value in values.items()}
+    result, _ = jax.ffi.ffi_call(TARGET, results)(*operands, *epilogue.arrays, **encoded)
     return jnp.moveaxis(result, len(stack), -1) if role == transposed else result

@@ -12,13 +12,12 @@ from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
 from . import _custom_call
+from ._epilogue import NO_EPILOGUE, Epilogue
+from ._fused import pass_of
 from ._jax_private import dce_jaxpr
 from ._library import is_cuda, native
-from ._primitives import PRIMITIVES
 from ._route import Route, choose_route, native_form
 from ._sharding import splits_work
-
-_PASSES = {primitive: pass_ for pass_, primitive in PRIMITIVES.items()}
 
 
 class Candidate(NamedTuple):
@@ -42,6 +41,8 @@ class Convolution:
     refusals: tuple[str, ...] = ()  # engines that were left out, each with its reason
     launches: int = 0  # by the handler, in this process; replays of a CUDA graph bypass it
     rewrite: str = ""  # how the layer is reshaped before the engine runs it, if it is
+    epilogue: str = ""  # the bias, residual and activation that are part of the call
+    fused: bool = False  # whether they run in the convolution's own kernel
 
     def __str__(self) -> str:
         lines = [f"{self.pass_:5}  {self.dtype} {self.shapes}"]
@@ -53,6 +54,8 @@ class Convolution:
             f"{'' if self.candidates else ', not timed'}"
         )
         lines += [f"       rewrite: {self.rewrite}"] * bool(self.rewrite)
+        where = "fused" if self.fused else "in another kernel"
+        lines += [f"       epilogue: {self.epilogue} ({where})"] * bool(self.epilogue)
         lines += [
             f"       {time:10.1f} us  {_format_bytes(workspace):>9}  {engine}"
             for engine, time, workspace in self.candidates
@@ -100,7 +103,9 @@ def _device_of(arguments: Any) -> Any:
 
 def _convolutions(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
     for equation in jaxpr.eqns:
-        if equation.primitive in _PASSES or equation.primitive is lax.conv_general_dilated_p:
+        if equation.primitive is lax.conv_general_dilated_p or pass_of(
+            equation.primitive, equation.params
+        ):
             yield equation
         for inner in jaxprs_in_params(equation.params):
             yield from _convolutions(inner)
@@ -108,25 +113,32 @@ def _convolutions(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
 
 def _describe(equation: JaxprEqn, device: Any) -> Convolution:
     avals: list[Any] = [variable.aval for variable in equation.invars]
-    a, b = avals
-    if equation.primitive not in _PASSES:
+    (a, b, *terms), params = avals, equation.params
+    if (pass_ := pass_of(equation.primitive, params)) is None:
         shapes = f"lhs{a.shape} rhs{b.shape}"
         return Convolution("lax", shapes, a.dtype.name, "xla", "the function calls lax directly")
 
-    pass_, params = _PASSES[equation.primitive], equation.params
-    problem = params["problem"]
+    problem, epilogue = params["problem"], NO_EPILOGUE
+    if terms:
+        epilogue = Epilogue(terms[0], terms[1] if terms[1:] else None, params["activation"])
     if is_cuda(device):
         partitioned = any(splits_work(v.sharding.mesh, v.sharding.mesh.manual_axes) for v in avals)
-        route = choose_route(problem, a.dtype, params["dtype"], partitioned)
+        route = choose_route(
+            pass_, problem, a.dtype, params["dtype"], params["options"], partitioned
+        )
     else:
         route = Route("xla", f"the device is {device.device_kind}, not an NVIDIA GPU")
-    described = partial(Convolution, str(pass_), str(problem), a.dtype.name, route.name)
+    described = partial(
+        Convolution, str(pass_), str(problem), a.dtype.name, route.name, epilogue=str(epilogue)
+    )
     if route.name != "native":
         return described(route.reason)
 
     form = native_form(problem, a.dtype, params["dtype"])
     rewrite = form.rewrite(pass_, params["options"])
-    attributes = _custom_call.attributes(pass_, rewrite, form.dtype, params["options"])
+    if not form.takes_epilogue(pass_, rewrite, params["dtype"]):
+        epilogue = NO_EPILOGUE
+    attributes = _custom_call.attributes(pass_, rewrite, form.dtype, params["options"], epilogue)
     look_up = partial(native().plan_report, device.local_hardware_id, attributes)
     if (plan := look_up()) is None:
         with jax.set_mesh(None), jax.default_device(device):
@@ -141,4 +153,5 @@ def _describe(equation: JaxprEqn, device: Any) -> Convolution:
         refusals=tuple(map(rename, plan["refusals"])),
         launches=plan["launches"],
         rewrite=str(rewrite),
+        fused=bool(epilogue) and ("/kernel" in plan["engine"] or "+fused" in plan["engine"]),
     )

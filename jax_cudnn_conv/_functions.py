@@ -11,8 +11,9 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from . import _geometry
+from ._activations import Activation
 from ._arguments import Sizes, per_axis, resolve_precision, result_dtype
-from ._epilogue import Activation, apply_epilogue
+from ._deferred import Deferred, check_and_finish, computed
 from ._layout import Layout
 from ._padding import PaddingLike, parse_padding
 
@@ -22,7 +23,7 @@ _Function = TypeVar("_Function", bound=Callable[..., jax.Array])
 def _run(
     caller: str,
     rank: int,
-    convolve: Callable[..., jax.Array],
+    convolve: Callable[..., Deferred],
     transposed: bool,
     x: ArrayLike,
     w: ArrayLike,
@@ -53,8 +54,8 @@ def _run(
     )
     y = arrays.activations_out(y)
     if out_sharding is not None:
-        y = jax.sharding.reshard(y, out_sharding)
-    return apply_epilogue(
+        y = computed(jax.sharding.reshard(y.value(), out_sharding), arrays.channel_axis)
+    return check_and_finish(
         caller, y, bias, residual, activation,
         channel_axis=arrays.channel_axis, operand_dtype=x.dtype,
     )  # fmt: skip
@@ -103,7 +104,7 @@ def _make_conv(rank: int):  # type: ignore[no-untyped-def]  # noqa: ANN202
           dilation: The spacing of the kernel's taps: an int, or one for each spatial axis.
           groups: How many independent groups the channels fall into.
           activation: "relu", "relu6", "leaky_relu", "elu", "sigmoid", "tanh", "silu", "gelu" (the
-            tanh form), "gelu_exact", or a function.
+            tanh form), "gelu_exact", or a function. These, by name or from `jax.nn`, can be fused.
           residual: An array of the result's shape.
           layout: "NHWC" for channels last with an HWIO kernel, as in Flax, or "NCHW" for channels
             first with an OIHW kernel, as in PyTorch and Equinox.

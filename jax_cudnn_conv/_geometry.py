@@ -7,8 +7,8 @@ import jax
 import numpy as np
 from jax import core
 
+from ._deferred import Deferred, computed, defer
 from ._padding import Padding, Pairs, resolve_padding
-from ._primitives import bind
 from ._problem import Axis, Pass, Problem, Shape, extent
 
 
@@ -37,7 +37,7 @@ def forward(
     groups: int,
     precision: Any,
     dtype: np.dtype,
-) -> jax.Array:
+) -> Deferred:
     extents = window_extents(w, dilation)
     pads = resolve_padding(padding, x.shape[1:-1], extents, strides)
     if pads.mode:
@@ -54,7 +54,7 @@ def forward(
         x.shape[0], w.shape, groups, precision,
         size=sizes, out=out, stride=strides, dilation=dilation, low=[low for low, _ in pads.pairs],
     )  # fmt: skip
-    return bind(Pass.FPROP, problem, dtype, x=x, w=w)
+    return defer(Pass.FPROP, problem, dtype, x=x, w=w)
 
 
 def adjoint(
@@ -68,7 +68,7 @@ def adjoint(
     precision: Any,
     dtype: np.dtype,
     output_padding: Shape | None,
-) -> jax.Array:
+) -> Deferred:
     extents, out = window_extents(w, dilation), y.shape[1:-1]
     # `stride` input sizes lead to each output size, and output_padding counts from the smallest.
     keeps_size = isinstance(padding, str) and padding != "VALID"
@@ -95,5 +95,5 @@ def adjoint(
         y.shape[0], w.shape, groups, precision,
         size=sizes, out=out, stride=strides, dilation=dilation, low=low,
     )  # fmt: skip
-    x = bind(Pass.DGRAD, problem, dtype, y=y, w=w)
-    return pads.fold(x) if pads.mode and 0 not in out else x
+    x = defer(Pass.DGRAD, problem, dtype, y=y, w=w)
+    return computed(pads.fold(x.value())) if pads.mode and 0 not in out else x

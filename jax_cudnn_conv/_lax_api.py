@@ -15,12 +15,9 @@ from jax.extend.core import JaxprEqn
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
-from ._arguments import per_axis, resolve_precision
-from ._geometry import make_problem
-from ._primitives import bind
-from ._problem import Pass, extent
-from ._sharding import reshard_like
-from ._xla import adjoint_kernel
+from ._arguments import per_axis
+from ._deferred import Deferred
+from ._lax_equation import LaxConvolution
 
 DimensionNumbers = tuple[str, str, str] | lax.ConvDimensionNumbers | None
 
@@ -41,20 +38,14 @@ def conv_general_dilated(
 ) -> jax.Array:
     """`jax.lax.conv_general_dilated`, with the same arguments and results.
 
-    It fits the `conv_general_dilated=` hook of Flax's own layers.
+    It fits the `conv_general_dilated=` hook of Flax's own layers. It cannot see a bias that
+    follows, so it leaves the forward pass of a large, plain layer to XLA, which can fuse one.
     """
-    _check_steps(
-        "conv_general_dilated",
-        window_strides=window_strides, lhs_dilation=lhs_dilation, rhs_dilation=rhs_dilation,
-    )  # fmt: skip
-
-    def reference(lhs: jax.Array, rhs: jax.Array) -> jax.Array:
-        return lax.conv_general_dilated(
-            lhs, rhs, window_strides, padding, lhs_dilation, rhs_dilation, dimension_numbers,
-            feature_group_count, batch_group_count, precision, preferred_element_type, out_sharding,
-        )  # fmt: skip
-
-    return _run_equation(_equation(reference, lhs, rhs), lhs, rhs)
+    return defer_general_dilated(
+        lhs, rhs, window_strides, padding, lhs_dilation, rhs_dilation, dimension_numbers,
+        feature_group_count, batch_group_count, precision, preferred_element_type, out_sharding,
+        hooked=True,
+    ).value()  # fmt: skip
 
 
 def conv_transpose(
@@ -70,19 +61,57 @@ def conv_transpose(
     use_consistent_padding: bool = False,
 ) -> jax.Array:
     """`jax.lax.conv_transpose`, with the same arguments and results."""
-    _check_steps("conv_transpose", strides=strides, rhs_dilation=rhs_dilation)
+    return defer_transpose(
+        lhs, rhs, strides, padding, rhs_dilation, dimension_numbers, transpose_kernel,
+        precision, preferred_element_type, use_consistent_padding,
+    ).value()  # fmt: skip
+
+
+def defer_general_dilated(
+    lhs: jax.Array,
+    rhs: jax.Array,
+    strides: Any,
+    padding: Any,
+    spread: Any,
+    dilation: Any,
+    *rest: Any,
+    hooked: bool = False,
+    **named: Any,
+) -> Deferred:
+    _check_steps(
+        "conv_general_dilated", window_strides=strides, lhs_dilation=spread, rhs_dilation=dilation
+    )
+
+    def reference(lhs: jax.Array, rhs: jax.Array) -> jax.Array:
+        return lax.conv_general_dilated(
+            lhs, rhs, strides, padding, spread, dilation, *rest, **named
+        )
+
+    return LaxConvolution(_equation(reference, lhs, rhs), hooked=hooked)(lhs, rhs)
+
+
+def defer_transpose(
+    lhs: jax.Array,
+    rhs: jax.Array,
+    strides: Any,
+    padding: Any,
+    dilation: Any,
+    layout: DimensionNumbers,
+    transpose_kernel: bool,
+    *rest: Any,
+) -> Deferred:
+    _check_steps("conv_transpose", strides=strides, rhs_dilation=dilation)
 
     def reference(lhs: jax.Array, rhs: jax.Array) -> jax.Array:
         return lax.conv_transpose(
-            lhs, rhs, strides, padding, rhs_dilation, dimension_numbers, transpose_kernel,
-            precision, preferred_element_type, use_consistent_padding,
-        )  # fmt: skip
+            lhs, rhs, strides, padding, dilation, layout, transpose_kernel, *rest
+        )
 
     equation = _equation(reference, lhs, rhs)
     if transpose_kernel:
         outputs, inputs, *spatial = equation.params["dimension_numbers"].rhs_spec
         rhs = jnp.swapaxes(lax.rev(rhs, spatial), outputs, inputs)
-    return _run_equation(equation, lhs, rhs)
+    return LaxConvolution(equation)(lhs, rhs)
 
 
 def _check_steps(caller: str, **steps: Sequence[int] | None) -> None:
@@ -96,52 +125,3 @@ def _equation(reference: Callable[..., jax.Array], lhs: jax.Array, rhs: jax.Arra
     equations = jax.make_jaxpr(reference)(lhs, rhs).eqns
     (equation,) = (e for e in equations if e.primitive is lax.conv_general_dilated_p)
     return equation
-
-
-def _run_equation(equation: JaxprEqn, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
-    params = equation.params
-    result: Any = equation.outvars[0].aval
-    x_order, y_order = (
-        (batch, *spatial, feature) for batch, feature, *spatial in params["dimension_numbers"][::2]
-    )
-    outputs, inputs, *window = params["dimension_numbers"].rhs_spec
-    x, w = jnp.transpose(lhs, x_order), jnp.transpose(rhs, (*window, inputs, outputs))
-
-    groups = params["feature_group_count"]
-    if (count := params["batch_group_count"]) > 1:
-        # Groups of the batch become groups of channels.
-        batch, *sizes, channels = x.shape
-        x = jnp.moveaxis(x.reshape(count, batch // count, *sizes, channels), 0, -2)
-        x, groups = x.reshape(batch // count, *sizes, count * channels), count
-
-    out = [result.shape[axis] for axis in y_order[1:-1]]
-    y = _convolve(x, w, out, groups, result.dtype, params)
-    return reshard_like(jnp.transpose(y, np.argsort(y_order).tolist()), result)
-
-
-def _convolve(
-    x: jax.Array, w: jax.Array, out: list[int], groups: int, dtype: np.dtype, params: dict[str, Any]
-) -> jax.Array:
-    strides, spread, dilation = (
-        tuple(map(int, params[name])) for name in ("window_strides", "lhs_dilation", "rhs_dilation")
-    )
-    low = [low for low, _ in params["padding"]]
-    precision = resolve_precision(params["precision"] or lax.Precision.DEFAULT)
-    if set(spread) <= {1}:
-        problem = make_problem(
-            x.shape[0], w.shape, groups, precision,
-            size=x.shape[1:-1], out=out, stride=strides, dilation=dilation, low=low,
-        )  # fmt: skip
-        return bind(Pass.FPROP, problem, dtype, x=x, w=w)
-
-    # Convolving a spread-out input is the input gradient of a strided convolution, which never
-    # multiplies the zeros in between. A stride on top of that picks from its result.
-    w = adjoint_kernel(w, groups)
-    problem = make_problem(
-        x.shape[0], w.shape, groups, precision,
-        size=[extent(n, stride) for n, stride in zip(out, strides, strict=True)],
-        out=x.shape[1:-1], stride=spread, dilation=dilation,
-        low=[extent(k, d) - 1 - lo for k, d, lo in zip(w.shape, dilation, low, strict=False)],
-    )  # fmt: skip
-    y = bind(Pass.DGRAD, problem, dtype, y=x, w=w)
-    return y if set(strides) == {1} else lax.slice(y, (0,) * y.ndim, y.shape, (1, *strides, 1))

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 
 from ._arguments import per_axis
-from ._epilogue import apply_epilogue
+from ._deferred import Deferred, check_and_finish, computed
 from ._geometry import window_extents
-from ._lax_api import conv_general_dilated, conv_transpose
+from ._lax_api import defer_general_dilated, defer_transpose
 from ._layout import one_batch_axis
 from ._padding import LAX_NAMES, Padding, parse_padding, resolve_padding
 from ._problem import Shape
@@ -51,10 +51,10 @@ def masked(layer: Any, kernel: jax.Array) -> jax.Array:
     return kernel * layer.mask
 
 
-def finish(layer: Any, y: jax.Array, bias: jax.Array | None, residual: Any) -> jax.Array:
+def finish(layer: Any, y: Deferred, bias: jax.Array | None, residual: Any) -> jax.Array:
     """Like the inputs, the bias and the residual are cast to the dtype that the layer computes."""
     bias, residual = (None if a is None else jnp.asarray(a, y.dtype) for a in (bias, residual))
-    return apply_epilogue(
+    return check_and_finish(
         type(layer).__name__, y, bias, residual, layer.activation,
         channel_axis=-1, operand_dtype=y.dtype,
     )  # fmt: skip
@@ -67,7 +67,7 @@ def _steps(layer: Any, field: str) -> Shape:
     )
 
 
-def convolve(layer: Any, x: jax.Array, kernel: jax.Array, out_sharding: Any = None) -> jax.Array:
+def convolve(layer: Any, x: jax.Array, kernel: jax.Array, out_sharding: Any = None) -> Deferred:
     rank = kernel.ndim - 2
     x, batch_shape = one_batch_axis(x, rank)
     strides, dilation = _steps(layer, "strides"), _steps(layer, "kernel_dilation")
@@ -76,17 +76,17 @@ def convolve(layer: Any, x: jax.Array, kernel: jax.Array, out_sharding: Any = No
     if padding not in LAX_NAMES:
         pads = resolve_padding(padding, x.shape[1:-1], window_extents(kernel, dilation), strides)
         x, padding = (pads.copy(x), "VALID") if pads.mode else (x, pads.pairs)
-    y = conv_general_dilated(
+    y = defer_general_dilated(
         x, kernel, strides, padding, spread, dilation, channels_last(rank),
         layer.feature_group_count,
         precision=layer.precision,
         preferred_element_type=getattr(layer, "preferred_element_type", None),
         out_sharding=out_sharding,
     )  # fmt: skip
-    return y.reshape(*batch_shape, *y.shape[1:])
+    return y.reshape((*batch_shape, *y.shape[1:]))
 
 
-def convolve_transposed(layer: Any, x: jax.Array, kernel: jax.Array) -> jax.Array:
+def convolve_transposed(layer: Any, x: jax.Array, kernel: jax.Array) -> Deferred:
     caller, rank = type(layer).__name__, kernel.ndim - 2
     x, batch_shape = one_batch_axis(x, rank)
     strides = _steps(layer, "strides")
@@ -95,7 +95,7 @@ def convolve_transposed(layer: Any, x: jax.Array, kernel: jax.Array) -> jax.Arra
         raise ValueError(
             f"{caller}: padding must be SAME, VALID, CIRCULAR or explicit. Got {layer.padding!r}."
         )
-    y = conv_transpose(
+    y = defer_transpose(
         x, kernel, strides, "VALID" if padding == "CIRCULAR" else padding,
         _steps(layer, "kernel_dilation"), channels_last(rank), layer.transpose_kernel,
         layer.precision, layer.preferred_element_type,
@@ -106,5 +106,5 @@ def convolve_transposed(layer: Any, x: jax.Array, kernel: jax.Array) -> jax.Arra
         overhang = [y.shape[1 + i] - x.shape[1 + i] * strides[i] for i in range(rank)]
         lows = [(total + bool(layer.transpose_kernel)) // 2 for total in overhang]
         pairs = tuple((low, total - low) for low, total in zip(lows, overhang, strict=True))
-        y = Padding(pairs, "wrap").fold(y)
-    return y.reshape(*batch_shape, *y.shape[1:])
+        y = computed(Padding(pairs, "wrap").fold(y.value()))
+    return y.reshape((*batch_shape, *y.shape[1:]))

@@ -19,6 +19,7 @@ class Options:
     workspace_limit: int | None = None
     fallback: str = "allow"
     rewrites: bool = True
+    fusion: bool = True
 
     def __post_init__(self) -> None:
         limit = self.workspace_limit
@@ -32,6 +33,7 @@ class Options:
             "workspace_limit": (limit is None or (is_count and limit >= 0), "None or a byte count"),
             "fallback": (self.fallback in ("allow", "error"), '"allow" or "error"'),
             "rewrites": (isinstance(self.rewrites, bool), "True or False"),
+            "fusion": (isinstance(self.fusion, bool), "True or False"),
         }
         for name, (holds, expected) in rules.items():
             if not holds:
@@ -69,6 +71,8 @@ def options(**changes: Any) -> Iterator[None]:
         "allow" uses it. Other platforms ignore this.
       rewrites: Whether thin layers, narrow groups and the like may run in another shape. That is
         faster, but can carry a NaN or an infinity to neighbours within one example.
+      fusion: Whether a bias, a residual and an activation may run in the convolution's kernel. If
+        False, XLA applies them.
 
     Example:
       >>> with options(autotune=False, fallback="error"):

@@ -52,7 +52,7 @@ def _abstract_eval(
 
 
 # The cotangent stands in for the result, and the pass that computes the unknown operand runs.
-def _transpose(
+def transpose(
     pass_: Pass,
     unknown: Role,
     cotangent: jax.Array,
@@ -90,10 +90,12 @@ def _batch(
 def _register(pass_: Pass, primitive: Primitive) -> None:
     primitive.def_impl(partial(apply_primitive, primitive))
     primitive.def_abstract_eval(partial(_abstract_eval, pass_))
-    ad.defbilinear(primitive, *(partial(_transpose, pass_, role) for role in pass_.operands))
+    ad.defbilinear(primitive, *(partial(transpose, pass_, role) for role in pass_.operands))
     batching.primitive_batchers[primitive] = partial(_batch, pass_)
-    mlir.register_lowering(primitive, partial(_lowering.lower_with_lax, pass_))
-    mlir.register_lowering(primitive, partial(_lowering.lower_for_cuda, pass_), platform="cuda")
+    mlir.register_lowering(primitive, partial(_lowering.lower_with_lax, pass_=pass_))
+    mlir.register_lowering(
+        primitive, partial(_lowering.lower_for_cuda, pass_=pass_), platform="cuda"
+    )
 
 
 for _pass, _primitive in PRIMITIVES.items():

@@ -83,6 +83,7 @@ class Problem:
     axes: tuple[Axis, ...]
     precision: Any  # in lax's canonical form
     members: int = 1  # how many equal runs of the groups stand for the members of a `vmap`
+    hooked: bool = False  # whether a bias and an activation may follow, which we cannot see
 
     def shape(self, role: Role) -> Shape:
         if role == "x":

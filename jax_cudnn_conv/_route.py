@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from . import _rewrites
+from . import _kernels, _rewrites
 from ._options import Options
 from ._problem import ROLES, Axis, Pass, Problem
 
 _NATIVE_DTYPES = ("float16", "bfloat16", "float32", "float64")
+_LEAST_HOOKED_BYTES = 8 << 20  # Smaller layers stay with us, to run in a CUDA graph.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +36,20 @@ class NativeForm:
             return _rewrites.Rewrite(self.problem)
         return _rewrites.choose_rewrite(pass_, self.problem, self.dtype)
 
+    def takes_epilogue(self, pass_: Pass, rewrite: _rewrites.Rewrite, dtype: np.dtype) -> bool:
+        """Whether the handler can hope to save a pass over a result of that dtype.
+
+        Otherwise XLA applies the epilogue, which it can often join to a neighbouring operation.
+        """
+        padded = pass_.result == "x" and any(map(any, self.cut))
+        if padded or dtype != self.dtype or rewrite.stack > 1 or rewrite.copies(pass_.result):
+            return False
+        pass_, problem = rewrite.inner_pass(pass_), rewrite.inner
+        if _kernels.least_workspace(pass_, problem, dtype) is not None:
+            return True
+        whole_vectors = problem.out_channels * dtype.itemsize % _rewrites.VECTOR_BYTES == 0
+        return pass_ is Pass.FPROP and whole_vectors and problem.uses_tensor_cores(dtype)
+
 
 def _trim(axis: Axis) -> tuple[Axis, tuple[int, int]]:
     start = max(-axis.low, 0)
@@ -50,8 +65,30 @@ def native_form(problem: Problem, operand_dtype: np.dtype, result_dtype: np.dtyp
     return NativeForm(dataclasses.replace(problem, axes=axes), np.dtype(dtype), cut)
 
 
+def _is_best_left_to_xla(pass_: Pass, form: NativeForm, options: Options) -> bool:
+    """Whether XLA would run the same kernel, and could fuse into it what we cannot see."""
+    problem, dtype = form.problem, form.dtype
+    return (
+        problem.hooked
+        and pass_ is Pass.FPROP
+        and options == Options()
+        and problem.elements("y") * dtype.itemsize >= _LEAST_HOOKED_BYTES
+        and problem.rank <= 2
+        and problem.groups == 1
+        and all(axis.low == axis.high for axis in problem.axes)
+        and problem.uses_tensor_cores(dtype)
+        and _kernels.least_workspace(pass_, problem, dtype) is None
+        and not str(form.rewrite(pass_, options))
+    )
+
+
 def choose_route(
-    problem: Problem, operand_dtype: np.dtype, result_dtype: np.dtype, partitioned: bool
+    pass_: Pass,
+    problem: Problem,
+    operand_dtype: np.dtype,
+    result_dtype: np.dtype,
+    options: Options,
+    partitioned: bool,
 ) -> Route:
     """`partitioned` says that XLA will split the program over several devices."""
     if problem.is_empty:
@@ -65,6 +102,11 @@ def choose_route(
         return Route("xla", "a size is symbolic")
     if partitioned:
         return Route("xla", "the program is split over several devices outside shard_map")
-    if native_form(problem, operand_dtype, result_dtype).problem.is_empty:
+    form = native_form(problem, operand_dtype, result_dtype)
+    if form.problem.is_empty:
         return Route("zeros", "the windows cover nothing but padding")
+    if _is_best_left_to_xla(pass_, form, options):
+        return Route(
+            "xla", "XLA has the same kernel, and can fuse a bias that a drop-in cannot see"
+        )
     return Route("native")

@@ -9,7 +9,8 @@ import jax
 from flax import linen
 
 from . import _layers
-from ._epilogue import Activation
+from ._activations import Activation
+from ._deferred import computed
 
 __all__ = ["Conv", "ConvTranspose"]
 
@@ -42,7 +43,8 @@ class Conv(linen.Conv):
     def __call__(self, inputs: jax.Array, *, residual: jax.Array | None = None) -> jax.Array:
         if self.conv_general_dilated or self.conv_general_dilated_cls:
             # The user's own convolution, a quantised one say, runs as it would in Flax.
-            return _layers.finish(self, super().__call__(inputs), None, residual)
+            y = computed(super().__call__(inputs))
+            return _layers.finish(self, y, None, residual)
         _layers.check_input(self, inputs)
         channels = (inputs.shape[-1] // self.feature_group_count, self.features)
         x, kernel, bias = _operands(self, inputs, channels)

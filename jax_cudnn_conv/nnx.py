@@ -7,7 +7,8 @@ from flax import nnx
 from jax import lax
 
 from . import _layers
-from ._epilogue import Activation
+from ._activations import Activation
+from ._deferred import computed
 
 __all__ = ["Conv", "ConvTranspose"]
 
@@ -41,7 +42,8 @@ class Conv(nnx.Conv):
     ) -> jax.Array:
         if self.conv_general_dilated is not lax.conv_general_dilated:
             # The user's own convolution, a quantised one say, runs as it would in Flax.
-            return _layers.finish(self, super().__call__(inputs, out_sharding), None, residual)
+            y = computed(super().__call__(inputs, out_sharding))
+            return _layers.finish(self, y, None, residual)
         x, kernel, bias = _operands(self, inputs)
         return _layers.finish(self, _layers.convolve(self, x, kernel, out_sharding), bias, residual)
 

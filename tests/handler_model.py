@@ -1,33 +1,59 @@
 """What the handler's attributes mean, in terms of the reference, for tests without a GPU."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from .reference import Conv
+from .support import ACTIVATIONS, on_cpu
 
 RESULT = {"fprop": "y", "dgrad": "x", "wgrad": "w"}
 
 
 def operand_roles(attributes):
-    return "xwy".replace(RESULT[attributes["pass"]], "")
+    terms = [name for name in ("bias", "residual") if attributes.get(name)]
+    return [*"xwy".replace(RESULT[attributes["pass"]], ""), *terms]
 
 
 def stored_shape(attributes, role):
+    if role in ("bias", "residual"):
+        return tuple(attributes[RESULT[attributes["pass"]]][-1 if role == "bias" else 0 :])
     shape = tuple(attributes[role])
     return (*shape[1:], shape[0]) if role == "w" and attributes["outputs_last"] else shape
 
 
-def compute(attributes, first, second):
+def activate(attributes, z):
+    name = attributes.get("activation", "none")
+    with on_cpu(), jax.enable_x64(True):
+        if name in ("leaky_relu", "elu"):
+            return np.array(getattr(jax.nn, name)(z, attributes["slope"]))
+        return z if name == "none" else np.array(ACTIVATIONS[name](z))
+
+
+def epilogue_of(activation, residual):
+    return {
+        "version": 3,
+        "members": 1,
+        "lanes": 1,
+        "bias": 1,
+        "residual": int(residual),
+        "activation": activation,
+        "slope": 0.375,
+    }
+
+
+def compute(attributes, first, second, *terms):
     arrays = {role: np.zeros(stored_shape(attributes, role)) for role in "xwy"}
-    arrays |= dict(zip(operand_roles(attributes), (first, second), strict=True))
-    assert all(arrays[role].shape == stored_shape(attributes, role) for role in "xwy")
+    arrays |= dict(zip(operand_roles(attributes), (first, second, *terms), strict=True))
+    assert all(array.shape == stored_shape(attributes, role) for role, array in arrays.items())
     outputs = -1 if attributes["outputs_last"] else 0
     x, w, y = arrays["x"], np.moveaxis(arrays["w"], outputs, -1), arrays["y"]
     padding = tuple(zip(attributes["pad_low"], attributes["pad_high"], strict=True))
     geometry = (attributes["strides"], padding, attributes["dilation"])
     y, dx, dw = Conv(x.shape, w.shape, *geometry, groups=x.shape[-1] // w.shape[-2]).passes(x, w, y)
     results = {"y": y, "x": dx, "w": np.moveaxis(dw, -1, outputs)}
-    return results[RESULT[attributes["pass"]]].astype(jnp.dtype(attributes["dtype"]))
+    z = sum((np.asarray(term, np.float64) for term in terms), results[RESULT[attributes["pass"]]])
+    return activate(attributes, z).astype(jnp.dtype(attributes["dtype"]))
 
 
 def attributes_of(case, pass_, dtype, **changes):

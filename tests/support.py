@@ -15,6 +15,18 @@ from .reference import Conv
 # 16-bit types that is two units in the last place.
 TOLERANCE = {"float64": 1e-12, "float32": 2e-5, "tf32": 4e-3, "float16": 2e-3, "bfloat16": 1.6e-2}
 
+# By the name that `explain` gives them.
+ACTIVATIONS = {
+    **{
+        name: getattr(jax.nn, name)
+        for name in ("relu", "relu6", "elu", "sigmoid", "tanh", "silu", "gelu")
+    },
+    "gelu_exact": partial(jax.nn.gelu, approximate=False),
+    "leaky_relu": partial(jax.nn.leaky_relu, negative_slope=0.2),
+    "leaky_relu that turns back": partial(jax.nn.leaky_relu, negative_slope=-0.5),
+    "elu with alpha": partial(jax.nn.elu, alpha=1.5),
+}
+
 
 def on_gpu():
     return jax.default_backend() == "gpu"

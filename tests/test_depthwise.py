@@ -149,13 +149,22 @@ def test_when_nvrtc_fails_cudnn_runs_after_one_warning(tmp_path):
     script = f"""
 import ctypes
 ctypes.CDLL("{broken}")
-import numpy as np
+import jax, numpy as np
 from tests.support import check_passes
 from tests.test_depthwise import CASE
 for dtype in ("float16", "float32"):
     check_passes(np.random.default_rng(0), CASE, dtype, engines="/eng")
+
+from tests.support import ACTIVATIONS, assert_close, run
+from tests.test_fusion import expected, operands, ours
+for i, activation in enumerate(ACTIVATIONS.values()):
+    dtype = ("float32", "float16", "bfloat16")[(i + 2) % 3]
+    data = operands(np.random.default_rng(i), CASE, dtype)[: 4 if dtype == "float32" else 3]
+    with jax.default_matmul_precision("highest"):
+        y = run(ours(CASE, activation), *data, engines="/eng")
+    assert_close(y, expected(CASE, activation, *data))
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    assert result.stderr.count("cannot build our depthwise kernel") == 1
+    assert result.stderr.count("cannot build our") == 1
     assert "has no nvrtcCompileProgram" in result.stderr

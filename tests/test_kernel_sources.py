@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 
 from jax_cudnn_conv import _native
+from jax_cudnn_conv._activations import NAMES
 
 from .emulator import emulate
-from .handler_model import RESULT, attributes_of, compute, operand_roles, stored_shape
+from .handler_model import RESULT, attributes_of, compute, epilogue_of, operand_roles, stored_shape
 from .reference import Conv
 from .support import assert_close, normal, random_depthwise_case, random_narrow_case
 
@@ -27,8 +28,8 @@ SPREAD = [
 ]
 
 
-def kernels(case, pass_, dtype, multiprocessors=132):
-    attributes = attributes_of(case, pass_, dtype, outputs_last=1)
+def kernels(case, pass_, dtype, multiprocessors=132, **epilogue):
+    attributes = attributes_of(case, pass_, dtype, outputs_last=1, **epilogue)
     return attributes, _native.kernel_recipes(attributes, multiprocessors)
 
 
@@ -59,6 +60,15 @@ def test_nvrtc_compiles_for_each_architecture(case, dtype, pass_):
 
 
 @pytest.mark.usefixtures("nvrtc")
+@pytest.mark.parametrize("index", range(len(NAMES)))
+def test_nvrtc_compiles_each_epilogue(index):
+    dtype, case = SPREAD[index % len(SPREAD)]
+    attributes, (kernel, *_) = kernels(case, "fprop", dtype, **epilogue_of(NAMES[index], index % 2))
+    for sources in ((kernel["main"], kernel["files"]), _native.epilogue_sources(attributes)):
+        assert _native.compile(*sources, (80, 90, 120)[index % 3]).startswith(b"\x7fELF")
+
+
+@pytest.mark.usefixtures("nvrtc")
 def test_a_failed_compile_gives_the_compilers_reason():
     with pytest.raises(RuntimeError, match=r"(?s)NVRTC.*broken\.cu.*no_such_type"):
         _native.compile("broken.cu", {"broken.cu": "no_such_type x;"}, 90)
@@ -81,7 +91,7 @@ def check_on_the_cpu(tmp_path, rng, attributes, proposed):
     for kind in by_kind(proposed):
         recipe = kind[rng.integers(len(kind))]
         folder = tmp_path / recipe["name"].replace("/", "_")
-        assert_close(emulate(folder, recipe, *operands, expected.shape), expected)
+        assert_close(emulate(folder, recipe, expected.shape, *operands), expected)
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -101,3 +111,18 @@ def test_the_narrow_source_is_right_on_the_cpu(tmp_path, seed):
         attributes, proposed = kernels(case, pass_, "bfloat16", int(rng.choice([1, 4, 132])))
         assert bool(proposed) == (pass_ != "dgrad" or max(case.strides) == 1)
         check_on_the_cpu(tmp_path, rng, attributes, proposed)
+
+
+@pytest.mark.parametrize("pass_", ["fprop", "dgrad"])
+@pytest.mark.parametrize("index", range(len(NAMES)))
+def test_the_epilogue_is_right_on_the_cpu(tmp_path, index, pass_):
+    rng = np.random.default_rng([index, len(pass_)])
+    if index % 3:
+        case, dtype = (
+            random_depthwise_case(rng, for_handler=True),
+            ["float32", "bfloat16"][index % 2],
+        )
+    else:
+        case, dtype = Conv((3, 9, 21, 32), (3, 2, 16, 64), groups=2), "bfloat16"
+    epilogue = epilogue_of(NAMES[index], rng.integers(2))
+    check_on_the_cpu(tmp_path, rng, *kernels(case, pass_, dtype, **epilogue))

@@ -34,7 +34,8 @@ def calls(fn, *args):
 
 
 def workspace(case, rng, dtype="bfloat16"):
-    (call,) = calls(drop_in(case), *tensors(rng, case, dtype)[:2])
+    with jcc.options(fallback="error"):
+        (call,) = calls(drop_in(case), *tensors(rng, case, dtype)[:2])
     return int(re.search(r"tensor<(\d+)xui8>", call)[1])
 
 
@@ -91,6 +92,21 @@ def test_fallback_is_an_error_on_request_and_only_for_cuda():
             assert jcc.cudnn_conv2d(np.asarray(x), np.asarray(w))[0, 1, 1, 0] == 18
 
 
+def test_the_drop_in_leaves_only_a_large_plain_forward_pass_to_xla():
+    def native_passes(case, wrap=lambda f: f):
+        shapes = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in (case.x, case.w, case.y))
+        program = lower_for_cuda(three_passes(wrap(drop_in(case))), *shapes)
+        return 3 - program.count("stablehlo.convolution")
+
+    plain = Conv((32, 56, 56, 128), (3, 3, 128, 128), None, ((1, 1), (1, 1)))
+    assert native_passes(plain) == 2
+    assert native_passes(plain, jcc.accelerate) == 3
+    assert native_passes(Conv((1, *plain.x[1:]), plain.w)) == 3
+    assert native_passes(Conv(plain.x, plain.w, None, ((2, 0), (1, 1)))) == 3
+    with jcc.options(fallback="error"):
+        assert native_passes(plain) == 3
+
+
 def test_symbolic_batch_goes_through_xla():
     x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 6, 7, 4"), jnp.float32)
     w = jax.ShapeDtypeStruct((3, 3, 4, 8), jnp.float32)
@@ -132,7 +148,10 @@ def test_what_surrounds_the_call_keeps_the_result(monkeypatch, seed):
     for pass_, primitive in PRIMITIVES.items():
 
         def impl(a, b, *, problem, pass_=pass_, **params):
-            if _lowering.choose_route(problem, a.dtype, a.dtype, False).name == "zeros":
+            route = _lowering.choose_route(
+                pass_, problem, a.dtype, a.dtype, params["options"], False
+            )
+            if route.name == "zeros":
                 return jnp.zeros(problem.shape(pass_.result))
             return jnp.asarray(_lowering.run_native(pass_, problem, a, b, **params))
 

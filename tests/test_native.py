@@ -2,23 +2,26 @@
 
 import subprocess
 import sys
+from functools import partial
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from jax_cudnn_conv import _native
+from jax_cudnn_conv._activations import NAMES
 
-from .handler_model import attributes_of, compute, operand_roles, stored_shape
+from .handler_model import attributes_of, compute, epilogue_of, operand_roles, stored_shape
 from .reference import Conv
 
 VALID = attributes_of(Conv((2, 9, 4), (3, 2, 6), (2,), ((0, 1),), groups=2), "fprop", "float32")
 
 
 STACK = {"version": 2, "members": 4, "lanes": 2, "workspace_bytes": 512}
+FUSED = epilogue_of("relu", True)
 
 
-@pytest.mark.parametrize("change", [{"version": 1}, STACK])
+@pytest.mark.parametrize("change", [{"version": 1}, STACK, FUSED])
 def test_a_valid_request_that_never_ran_has_no_plan(change):
     assert _native.plan_report(0, VALID | change) is None
 
@@ -31,6 +34,10 @@ def test_a_valid_request_that_never_ran_has_no_plan(change):
         (STACK | {"lanes": 5, "members": 9}, "1 to 4 lanes"),
         (STACK | {"workspace_bytes": 100}, "must be aligned"),
         (STACK | {"dtype": "float16"}, "must be aligned"),
+        (FUSED | {"activation": "mish"}, "unknown activation 'mish'"),
+        (FUSED | {"bias": 0}, "must have a bias"),
+        (FUSED | {"slope": float("nan")}, "slope must be finite"),
+        (FUSED | {"pass": "wgrad"}, "take no epilogue"),
         ({"pass": "sideways"}, "unknown pass 'sideways'"),
         ({"dtype": "int8"}, "unknown dtype 'int8'"),
         ({"strides": []}, "1 to 3 spatial axes"),
@@ -47,6 +54,31 @@ def test_malformed_requests_are_refused(change, message):
         _native.plan_report(0, VALID | change)
 
 
+def passes_spot_check(attributes, spoil=lambda result: result, **changes):
+    def engine(*patterns):
+        dtype = jnp.dtype(attributes["dtype"])
+        operands = (
+            np.resize(np.frombuffer(pattern, dtype), stored_shape(attributes, role))
+            for pattern, role in zip(patterns, operand_roles(attributes), strict=True)
+        )
+        return spoil(compute(attributes | changes, *operands)).tobytes()
+
+    return _native.passes_spot_check(attributes, engine)
+
+
+@pytest.mark.parametrize(("dtype", "pass_"), [("float16", "fprop"), ("bfloat16", "dgrad")])
+@pytest.mark.parametrize("name", NAMES)
+def test_the_tuners_check_covers_the_epilogue(name, dtype, pass_):
+    attributes = attributes_of(
+        Conv((3, 40, 16), (2, 16, 24)), pass_, dtype, **epilogue_of(name, True)
+    )
+    assert passes_spot_check(attributes)
+    assert not passes_spot_check(attributes, activation="none")
+    assert not passes_spot_check(
+        attributes, lambda result: np.where(np.isnan(result), 0, result).astype(result.dtype)
+    )
+
+
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
 @pytest.mark.parametrize("pass_", ["fprop", "dgrad", "wgrad"])
 @pytest.mark.parametrize(
@@ -61,15 +93,7 @@ def test_malformed_requests_are_refused(change, message):
 def test_the_tuners_check_tells_right_from_wrong(case, pass_, dtype, outputs_last):
     attributes = attributes_of(case, pass_, dtype, outputs_last=outputs_last)
 
-    def passes(spoil=lambda result: result, **changes):
-        def engine(*patterns):
-            operands = (
-                np.resize(np.frombuffer(pattern, jnp.dtype(dtype)), stored_shape(attributes, role))
-                for pattern, role in zip(patterns, operand_roles(attributes), strict=True)
-            )
-            return spoil(compute(attributes | changes, *operands)).tobytes()
-
-        return _native.passes_spot_check(attributes, engine)
+    passes = partial(passes_spot_check, attributes)
 
     def leave_last_unwritten(result):
         result.flat[-1] = np.nan

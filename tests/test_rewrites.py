@@ -16,6 +16,7 @@ from jax.sharding import PartitionSpec as P
 
 import jax_cudnn_conv as jcc
 from jax_cudnn_conv import _custom_call, _lowering, _rewrites, _xla
+from jax_cudnn_conv._fused import FUSED
 from jax_cudnn_conv._primitives import PRIMITIVES
 from jax_cudnn_conv._rewrites.choice import candidates
 from jax_cudnn_conv._rewrites.stack import Stack, can_stack, one_member
@@ -45,7 +46,7 @@ KINDS = {
 }
 
 
-def inner_with_lax(outer, rewrite, options, a, b):
+def inner_with_lax(outer, rewrite, options, epilogue, a, b):
     assert all(min(axis.low, axis.high) >= 0 for axis in rewrite.inner.axes)
     pass_, groups = rewrite.inner_pass(outer), rewrite.inner.groups
     one_group = dataclasses.replace(rewrite.inner, groups=1)
@@ -55,7 +56,7 @@ def inner_with_lax(outer, rewrite, options, a, b):
         pairs = zip(jnp.split(a, groups, -1), jnp.split(b, groups, -1), strict=True)
         return jnp.concatenate([_xla.run(pass_, one_group, *p, a.dtype) for p in pairs], -1)
 
-    return (jax.vmap(inner) if rewrite.stack > 1 else inner)(a, b)
+    return epilogue.apply((jax.vmap(inner) if rewrite.stack > 1 else inner)(a, b))
 
 
 @pytest.fixture
@@ -85,8 +86,10 @@ def force(monkeypatch):
         monkeypatch.setattr(_rewrites, "choose_rewrite", choose)
         if not (gpu and on_gpu()):
             monkeypatch.setattr(_custom_call, "run", inner_with_lax)
-            for pass_, primitive in PRIMITIVES.items():
-                rule = partial(_lowering.lower_for_cuda, pass_)
+            rules = {
+                p: partial(_lowering.lower_for_cuda, pass_=key) for key, p in PRIMITIVES.items()
+            }
+            for primitive, rule in (rules | {FUSED: _lowering.lower_for_cuda}).items():
                 entry = dataclasses.replace(mlir._lowerings[primitive], rule=rule)
                 monkeypatch.setitem(mlir._lowerings, primitive, entry)
         jax.clear_caches()
@@ -119,6 +122,26 @@ def test_random_rewrites(force, kind, seed):
     case, chosen = case_for(kind, rng), force(KINDS[kind], seed)
     check_passes(rng, case, DTYPES[seed % 3])
     assert any(chosen)
+
+
+@pytest.mark.parametrize("seed", range(CASES))
+@pytest.mark.parametrize("spread", [1, 2])
+def test_an_epilogue_follows_a_result_that_is_only_reshaped(force, rng, spread, seed):
+    case = Conv((2, 5, 32, 3), (3, 4, 3, 8), None, ((1, 1), (1, 1 + spread)), None, (1, spread))
+    result = "y" if spread == 1 else "x"
+    chosen = force(
+        lambda r: "fold" in str(r) and not r.copies(result) and r.inner_role(result) == "y", seed
+    )
+    x, w, residual = tensors(rng, case, "float16")
+    bias = residual[0, 0, 0]
+
+    @jcc.accelerate
+    def layer(x, w, residual):
+        return jax.nn.relu(drop_in(case)(x, w) + bias[None, None, None] + residual)
+
+    assert_close(run(layer, x, w, residual), np.maximum(case.forward(x, w) + bias + residual, 0))
+    assert all(chosen)
+    assert not on_gpu() or 'activation = "relu"' in lower_for_cuda(layer, x, w, residual)
 
 
 @pytest.mark.parametrize("whole_mesh", [True, False])
@@ -251,7 +274,7 @@ def kernel_shapes(text):
 
 
 def is_rewritten(case, **options):
-    with jcc.options(**options):
+    with jcc.options(fallback="error", **options):
         return [shape != (case.w[-1], *case.w[:-1]) for shape in kernel_shapes(program(case))]
 
 

@@ -5,11 +5,14 @@ are equal. A pass then maps its operands, runs the inner pass, and takes the res
 transpose of its map. So one definition serves all three passes.
 """
 
+import dataclasses
 from collections.abc import Callable
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 
+from .._epilogue import Epilogue
 from .._problem import Pass, Problem, Role
 
 VECTOR_BYTES = 16  # Fast engines want channels in whole vectors.
@@ -38,6 +41,15 @@ class Rewrite:
         # Under shard_map the primal must vary as `array` does, or JAX would add a psum.
         primal = jax.typeof(array).update(shape=self.outer.shape(role), sharding=_unsplit(array))
         return jax.linear_transpose(partial(self.enter, role), primal)(array)[0]
+
+    def enter_epilogue(self, pass_: Pass, epilogue: Epilogue) -> Epilogue:
+        """For a result that is only reshaped, so an inner position holds whole outer ones."""
+        assert epilogue.bias is not None
+        channels = self.inner.shape(self.inner_role(pass_.result))[-1]
+        bias = jnp.tile(epilogue.bias, channels // len(epilogue.bias))
+        return dataclasses.replace(epilogue, bias=bias).map_residual(
+            partial(self.enter, pass_.result)
+        )
 
     def copies(self, role: Role) -> bool:
         """Whether `enter` moves data, rather than only reshaping it."""

@@ -21,7 +21,7 @@ def _among_nans(array):
     return inner, buffer
 
 
-def emulate(folder, recipe, first, second, result_shape):
+def emulate(folder, recipe, result_shape, first, second, *terms):
     """`folder` must be new, as a process loads the library at a path only once."""
     for name, text in recipe["files"].items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -46,6 +46,8 @@ def emulate(folder, recipe, first, second, result_shape):
         first, second = second, first
     result, buffer = _among_nans(np.full(result_shape, np.nan, first.dtype))
     arrays = [_among_nans(first)[0], _among_nans(second)[0], result]
-    ctypes.CDLL(str(library)).run(*(ctypes.c_void_p(array.ctypes.data) for array in arrays))
+    arrays += [_among_nans(term)[0] for term in terms]
+    addresses = [array.ctypes.data for array in arrays] + [None] * (2 - len(terms))
+    ctypes.CDLL(str(library)).run(*map(ctypes.c_void_p, addresses))
     assert np.count_nonzero(~np.isnan(buffer)) <= result.size
     return result

@@ -1,0 +1,53 @@
+"""A jaxpr as a graph, and the one way to run an equation of it."""
+
+import collections
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from jax.extend import source_info_util
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
+
+
+class Graph:
+    """An equation goes by its index. The jaxpr's results are used by one past the last."""
+
+    def __init__(self, jaxpr: Jaxpr) -> None:
+        self.equations: Sequence[JaxprEqn] = jaxpr.eqns
+        self.users: dict[Var, list[int]] = collections.defaultdict(list)
+        self._producers = {var: equation for equation in jaxpr.eqns for var in equation.outvars}
+        for index, atoms in enumerate(
+            [*(equation.invars for equation in jaxpr.eqns), jaxpr.outvars]
+        ):
+            for atom in atoms:
+                if isinstance(atom, Var):
+                    self.users[atom].append(index)
+
+    def producer(self, atom: Var | Literal, *names: str) -> JaxprEqn | None:
+        """The equation that computes `atom`, if its primitive has one of these names."""
+        equation = self._producers.get(atom) if isinstance(atom, Var) else None
+        return equation if equation is not None and equation.primitive.name in names else None
+
+    def only_user(self, var: Var) -> int | None:
+        users = self.users[var]
+        return users[0] if len(users) == 1 and users[0] < len(self.equations) else None
+
+
+def opened(jaxpr: Any) -> tuple[Jaxpr, Sequence[Any]]:
+    """A jaxpr, closed or not, and its constants."""
+    return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+
+
+@contextlib.contextmanager
+def context_of(equation: JaxprEqn) -> Iterator[None]:
+    """Its name in profiles, its source line, its mesh and so on."""
+    source = equation.source_info
+    names = source_info_util.current_name_stack() + source.name_stack
+    with source_info_util.user_context(source.traceback, name_stack=names), equation.ctx.manager:
+        yield
+
+
+def bind(equation: JaxprEqn, operands: Sequence[Any], **changes: Any) -> list[Any]:
+    primitive = equation.primitive
+    result = primitive.bind(*operands, **primitive.get_bind_params(equation.params | changes))
+    return list(result) if primitive.multiple_results else [result]

@@ -1,0 +1,92 @@
+"""A convolution that has not been bound yet, so that an epilogue can still join it."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from ._activations import Activation, Fusable, resolve_activation
+from ._epilogue import NO_EPILOGUE, Epilogue
+from ._fused import bind_fused
+from ._options import Options, current_options
+from ._problem import Pass, Problem, Shape
+
+
+@dataclasses.dataclass(frozen=True)
+class Deferred:
+    """It can be reshaped and transposed like the array that it stands for."""
+
+    finish: Callable[[Epilogue], jax.Array]
+    shape: Shape
+    dtype: np.dtype
+
+    def value(self) -> jax.Array:
+        return self.finish(NO_EPILOGUE)
+
+    def reshape(self, shape: Sequence[int]) -> "Deferred":
+        def finish(epilogue: Epilogue) -> jax.Array:
+            return self.finish(epilogue.map_residual(lambda r: r.reshape(self.shape))).reshape(
+                shape
+            )
+
+        return Deferred(finish, tuple(shape), self.dtype)
+
+    def transpose(self, order: Sequence[int]) -> "Deferred":
+        def finish(epilogue: Epilogue) -> jax.Array:
+            undo = partial(jnp.transpose, axes=np.argsort(order).tolist())
+            return self.finish(epilogue.map_residual(undo)).transpose(order)
+
+        return Deferred(finish, tuple(self.shape[axis] for axis in order), self.dtype)
+
+
+def defer(
+    pass_: Pass, problem: Problem, dtype: np.dtype, options: Options | None = None, **tensors: Any
+) -> Deferred:
+    """Takes the arguments of `bind`."""
+    finish = partial(bind_fused, pass_, problem, dtype, options or current_options(), **tensors)
+    return Deferred(finish, problem.shape(pass_.result), np.dtype(dtype))
+
+
+def computed(y: jax.Array, channel_axis: int = -1) -> Deferred:
+    """For a result that needed more work, after which its epilogue cannot be fused."""
+    return Deferred(lambda epilogue: epilogue.apply(y, channel_axis), y.shape, y.dtype)
+
+
+def check_and_finish(
+    caller: str,
+    y: Deferred,
+    bias: ArrayLike | None,
+    residual: ArrayLike | None,
+    activation: Activation,
+    *,
+    channel_axis: int,
+    operand_dtype: np.dtype,
+) -> jax.Array:
+    """The bias and the residual may have the operands' dtype or the result's."""
+
+    def term(name: str, value: ArrayLike | None, shape: Shape, meaning: str) -> jax.Array | None:
+        if value is None:
+            return None
+        value = jnp.asarray(value)
+        if value.shape != shape:
+            raise ValueError(
+                f"{caller}: {name} must have shape {shape}, {meaning}, but has {value.shape}."
+            )
+        if value.dtype not in (y.dtype, operand_dtype):
+            raise TypeError(
+                f"{caller}: {name} is {value.dtype} but the result is {y.dtype}. "
+                f"Cast it with {name}.astype(jnp.{y.dtype})."
+            )
+        return value.astype(y.dtype)
+
+    bias = term("bias", bias, (y.shape[channel_axis],), "one value for each output channel")
+    residual = term("residual", residual, y.shape, "that of the result")
+    function = resolve_activation(caller, activation)
+    if isinstance(function, Fusable):
+        return y.finish(Epilogue(bias, residual, function))
+    return function(y.finish(Epilogue(bias, residual)))
