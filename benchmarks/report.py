@@ -1,19 +1,23 @@
 """What the benchmarks share on the command line: the choice of layers, and Markdown tables."""
 
 import argparse
+from collections.abc import Sequence
 from pathlib import Path
 
 from .workload import WORKLOADS, Layer, load_layers
 
 
-def parse_layers(parser: argparse.ArgumentParser) -> tuple[argparse.Namespace, list[Layer]]:
+def parse_layers(
+    parser: argparse.ArgumentParser, default: Sequence[str] = ()
+) -> tuple[argparse.Namespace, list[Layer]]:
     """Adds the arguments that choose layers, and parses the command line."""
     add = parser.add_argument
-    add("patterns", nargs="*", help="families, layer names or globs (default: every layer)")
+    usual = ", ".join(default) or "every layer"
+    add("patterns", nargs="*", help=f"families, layer names or globs (default: {usual})")
     add("--workloads", type=Path, default=WORKLOADS, help="a file of layers")
     args = parser.parse_args()
     try:
-        return args, load_layers(args.workloads, args.patterns)
+        return args, load_layers(args.workloads, args.patterns or default)
     except (OSError, ValueError) as error:
         parser.error(str(error))
 

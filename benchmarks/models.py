@@ -1,0 +1,142 @@
+"""Times whole models beside plain XLA: training step, inference, first call and memory."""
+
+import argparse
+import dataclasses
+import math
+import multiprocessing
+import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jax_cudnn_conv
+
+from .autoencoder import EquinoxModel
+from .networks import DTYPE, LINEN_MODELS, LinenModel
+from .report import print_header, print_row
+from .wall_time import wall_time
+
+MODELS: dict[str, Any] = {**LINEN_MODELS, "equinox_autoencoder": EquinoxModel()}
+_ROUND_SECONDS = 0.1
+_TOLERANCE = 0.05  # Of the output's norm. Every layer rounds to bfloat16 anew.
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """A compiled function that has run once."""
+
+    call: Callable[[], Any]
+    first_call_s: float
+    bytes: int  # What XLA plans for it: arguments, results and temporaries.
+
+
+def inputs(model: Any) -> tuple[Any, jax.Array]:
+    """Drawn on the host, since a model's own initialisation would tune its layers."""
+    rng = np.random.default_rng(0)
+
+    def draw(path: Any, leaf: Any) -> np.ndarray:
+        name, noise = jax.tree_util.keystr(path[-1:]), rng.standard_normal(leaf.shape, np.float32)
+        if "kernel" in name or "weight" in name:
+            outputs = leaf.shape[-1 if "kernel" in name else 0]
+            return noise / np.float32(math.sqrt(noise.size / outputs))
+        return 0.1 * noise + np.float32("scale" in name or "var" in name)
+
+    x = rng.standard_normal(model.input_shape, np.float32).astype(DTYPE)
+    return jax.device_put((jax.tree.map_with_path(draw, model.parameters()), x))
+
+
+def function(model: Any, way: str, training: bool) -> Callable[..., Any]:
+    """The loss and the parameters' gradients, or else the output."""
+    apply: Callable[..., Any] = partial(model.apply, way, training)
+    if way == "accelerate":
+        apply = jax_cudnn_conv.accelerate(apply)
+    if not training:
+        return apply
+    return jax.value_and_grad(lambda p, x: jnp.mean(apply(p, x).astype(jnp.float32) ** 2))
+
+
+def prepare(fn: Callable[..., Any], arguments: tuple[Any, ...]) -> Step:
+    jax.block_until_ready(arguments)
+    start = time.perf_counter()
+    compiled = jax.jit(fn).lower(*arguments).compile()
+    jax.block_until_ready(compiled(*arguments))
+    seconds = time.perf_counter() - start
+    plan: Any = compiled.memory_analysis()
+    size = plan.argument_size_in_bytes + plan.output_size_in_bytes + plan.temp_size_in_bytes
+    return Step(partial(compiled, *arguments), seconds, size)
+
+
+def milliseconds(step: Step) -> float:
+    estimate = wall_time(step.call, calls=1) / 1e6
+    return wall_time(step.call, calls=math.ceil(_ROUND_SECONDS / estimate)) / 1e3
+
+
+def sample(tree: Any) -> np.ndarray:
+    """Evenly spaced elements of every array."""
+    flat = np.concatenate([np.asarray(a, np.float32).ravel() for a in jax.tree.leaves(tree)])
+    return flat[:: flat.size // 100_000 | 1]
+
+
+def _measure(name: str, way: str) -> dict[str, Any]:
+    if jax.default_backend() != "gpu":
+        sys.exit("this benchmark needs an NVIDIA GPU")
+    model, device = MODELS[name], jax.devices()[0]
+    arguments = inputs(model)
+    training = prepare(function(model, way, True), arguments)
+    peak = device.memory_stats()["peak_bytes_in_use"]
+    inference = prepare(function(model, way, False), arguments)
+    return {
+        "device": device.device_kind,
+        "figures": [
+            milliseconds(training), milliseconds(inference), training.first_call_s,
+            training.bytes / 2**20, inference.bytes / 2**20, peak / 2**20,
+        ],
+        "results": [sample(inference.call()), sample(training.call()[1])],
+    }  # fmt: skip
+
+
+def _in_a_new_process(name: str, way: str) -> dict[str, Any]:
+    """So that nothing has been tuned before."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_measure, name, way).result()
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.models", description=__doc__)
+    parser.add_argument("models", nargs="*", help=f"of {', '.join(MODELS)} (default: all)")
+    ours = LinenModel.ways[1:]
+    parser.add_argument("--ways", nargs="+", choices=ours, default=ours)
+    args = parser.parse_args()
+    if unknown := set(args.models) - set(MODELS):
+        parser.error(f"there is no model {unknown.pop()!r}")
+
+    print_header(
+        "Model", "Way", "Training, ms", "Inference, ms", "First call, s", "Training, MiB",
+        "Inference, MiB", "First call, MiB", "Outputs differ by", "Gradients differ by",
+    )  # fmt: skip
+    right = True
+    for name in args.models or MODELS:
+        xla = _in_a_new_process(name, "XLA")
+        print_row(name, "XLA", *(f"{figure:.4g}" for figure in xla["figures"]), "", "")
+        for way in (way for way in MODELS[name].ways if way in args.ways):
+            result = _in_a_new_process(name, way)
+            figures = zip(result["figures"], xla["figures"], strict=True)
+            errors = [
+                np.linalg.norm(a - b) / np.linalg.norm(b)
+                for a, b in zip(result["results"], xla["results"], strict=True)
+            ]
+            cells = [f"{a:.4g} ({b / a:.2f})" for a, b in figures]
+            print_row("", way, *cells, *(f"{error:.0e}" for error in errors))
+            right &= bool(errors[0] < _TOLERANCE and np.isfinite(errors[1]))
+    print(f"\n{xla['device']}. In brackets: XLA's figure over ours.")
+    return 0 if right else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
