@@ -18,7 +18,8 @@ import jax_cudnn_conv as jcc
 from jax_cudnn_conv import _custom_call, _lowering, _rewrites, _xla
 from jax_cudnn_conv._fused import FUSED
 from jax_cudnn_conv._primitives import PRIMITIVES
-from jax_cudnn_conv._rewrites.choice import candidates
+from jax_cudnn_conv._rewrites import cost
+from jax_cudnn_conv._rewrites.choice import _is_modest, candidates
 from jax_cudnn_conv._rewrites.stack import Stack, can_stack, one_member
 
 from .reference import Conv
@@ -99,15 +100,19 @@ def force(monkeypatch):
     jax.clear_caches()
 
 
+def problem_of(case, dtype):
+    shapes = (jax.ShapeDtypeStruct(shape, dtype) for shape in (case.x, case.w))
+    equations = jax.make_jaxpr(drop_in(case))(*shapes).eqns
+    (problem,) = (e.params["problem"] for e in equations if "problem" in e.params)
+    return _lowering.native_form(problem, dtype, dtype).problem
+
+
 def case_for(kind, rng):
     """A random layer for which the forward pass has a rewrite of that kind."""
+    dtype = np.dtype("float32")
     while True:
         case = random_case(rng)
-        shapes = (jax.ShapeDtypeStruct(shape, "float32") for shape in (case.x, case.w))
-        equations = jax.make_jaxpr(drop_in(case))(*shapes).eqns
-        (problem,) = (e.params["problem"] for e in equations if "problem" in e.params)
-        dtype = np.dtype("float32")
-        problem = _lowering.native_form(problem, dtype, dtype).problem
+        problem = problem_of(case, dtype)
         if not problem.is_empty and any(
             KINDS[kind](r) and r.inner.elements("w") < 1e5
             for r in candidates(_lowering.Pass.FPROP, problem, dtype)
@@ -307,6 +312,24 @@ def test_the_rule_rewrites_what_pays_unless_told_not_to(name):
 )
 def test_the_rule_leaves_wide_depthwise_tiny_and_very_long_layers_alone(case):
     assert not any(is_rewritten(case))
+
+
+def test_a_grouped_window_too_long_to_fold_runs_as_its_adjoint():
+    case = Conv((8, 400, 960), (151, 48, 960), None, ((75, 75),), groups=20)
+    assert sorted(re.findall(r'pass = "(\w+)"', program(case))) == ["dgrad", "dgrad", "wgrad"]
+
+
+@pytest.mark.parametrize("name", PAYING)
+def test_pruning_loses_no_rewrite_that_meets_the_goal(name):
+    case, dtype, pass_ = PAYING[name], np.dtype(jnp.bfloat16), _lowering.Pass.FPROP
+    problem = problem_of(case, dtype)
+    goal = cost.time(pass_, _rewrites.Rewrite(problem), dtype) / 1.2
+
+    def good(*limit):
+        modest = (r for r in candidates(pass_, problem, dtype, *limit) if _is_modest(r, dtype))
+        return [r.inner for r in modest if cost.time(pass_, r, dtype) < goal]
+
+    assert good(goal) == good() != []
 
 
 @pytest.mark.parametrize("batch", [1, 300])
