@@ -8,12 +8,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
 from . import _custom_call
 from ._epilogue import NO_EPILOGUE, Epilogue
-from ._fused import pass_of
+from ._fused import is_convolution, pass_of
 from ._jax_private import dce_jaxpr
 from ._library import is_cuda, native
 from ._route import Route, choose_route, native_form
@@ -103,9 +102,7 @@ def _device_of(arguments: Any) -> Any:
 
 def _convolutions(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
     for equation in jaxpr.eqns:
-        if equation.primitive is lax.conv_general_dilated_p or pass_of(
-            equation.primitive, equation.params
-        ):
+        if is_convolution(equation.primitive):
             yield equation
         for inner in jaxprs_in_params(equation.params):
             yield from _convolutions(inner)

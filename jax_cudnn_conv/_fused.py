@@ -62,6 +62,11 @@ def pass_of(primitive: Primitive, params: dict[str, Any]) -> Pass | None:
     return next((pass_ for pass_, known in PRIMITIVES.items() if known is primitive), None)
 
 
+def is_convolution(primitive: Primitive) -> bool:
+    """Ours or lax's."""
+    return primitive in (jax.lax.conv_general_dilated_p, FUSED, *PRIMITIVES.values())
+
+
 def _fused_abstract_eval(
     a: Any, b: Any, *terms: Any, pass_: Pass, activation: Fusable, **params: Any
 ) -> Any:

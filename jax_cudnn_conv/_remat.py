@@ -6,11 +6,10 @@ from functools import partial
 from typing import Any
 
 import jax
-from jax import lax
 from jax.extend.core import Primitive
 
 from . import _xla
-from ._fused import pass_of
+from ._fused import is_convolution, pass_of
 
 
 def convs_saveable(primitive: Primitive, *avals: Any, **params: Any) -> bool:
@@ -25,7 +24,7 @@ def convs_saveable(primitive: Primitive, *avals: Any, **params: Any) -> bool:
       >>> [conv.pass_ for conv in report]
       ['fprop', 'wgrad']
     """
-    return primitive is lax.conv_general_dilated_p or pass_of(primitive, params) is not None
+    return is_convolution(primitive)
 
 
 @dataclasses.dataclass(frozen=True)

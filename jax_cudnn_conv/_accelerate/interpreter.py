@@ -7,10 +7,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
-from .._fused import pass_of
+from .._fused import is_convolution
 from .._options import Options
 from .._remat import AsForLax, convs_saveable
 from .chains import find_chains
@@ -31,7 +30,7 @@ _retraced: weakref.WeakKeyDictionary[Any, dict[Options, Any]] = weakref.WeakKeyD
 
 def _may_convolve(equation: JaxprEqn) -> bool:
     primitive, params = equation.primitive, equation.params
-    if primitive is lax.conv_general_dilated_p or pass_of(primitive, params):
+    if is_convolution(primitive):
         return True
     # A custom rule is not traced yet. JAX's own convolve only where their functions do.
     if primitive.name in _CUSTOM:

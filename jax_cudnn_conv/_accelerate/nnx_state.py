@@ -7,6 +7,7 @@ function gets copies, and what it changes in them is written back.
 import inspect
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -16,17 +17,19 @@ def call_with_state(
     run: Callable[[Callable[[], Any]], Any], fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     """`fn(*args, **kwargs)`, inside of `run`."""
-    nnx = sys.modules.get("flax.nnx")  # Without it, there can be no such objects.
+    plain = partial(fn, *args, **kwargs)
+    if (nnx := sys.modules.get("flax.nnx")) is None:  # Then there can be no such objects.
+        return run(plain)
 
     def is_object(value: Any) -> bool:
-        return nnx is not None and isinstance(value, nnx.Pytree | nnx.Variable)
+        return isinstance(value, nnx.Pytree | nnx.Variable)
 
     if inspect.ismethod(fn) and is_object(fn.__self__):
         fn, args = fn.__func__, (fn.__self__, *args)
-    leaves, tree = jax.tree.flatten((fn, args, kwargs), is_object) if nnx else ([], None)
+    leaves, tree = jax.tree.flatten((fn, args, kwargs), is_object)
     objects = {i: leaf for i, leaf in enumerate(leaves) if is_object(leaf)}
-    if nnx is None or tree is None or not objects:
-        return run(lambda: fn(*args, **kwargs))
+    if not objects:
+        return run(plain)
     graph, state = nnx.split(objects)
 
     def contents(copies: Any) -> dict[Any, Any]:
@@ -35,7 +38,9 @@ def call_with_state(
     def on_copies() -> Any:
         copies = nnx.merge(graph, state, copy=True)
         before = contents(copies)
-        fn, args, kwargs = tree.unflatten(copies.get(i, leaf) for i, leaf in enumerate(leaves))
+        fn, args, kwargs = jax.tree.unflatten(
+            tree, [copies.get(i, x) for i, x in enumerate(leaves)]
+        )
         result = fn(*args, **kwargs)
         changed = [
             (path, variable)
