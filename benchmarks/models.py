@@ -23,7 +23,8 @@ from .report import print_header, print_row
 from .wall_time import wall_time
 
 MODELS: dict[str, Any] = {**LINEN_MODELS, "equinox_autoencoder": EquinoxModel()}
-_ROUND_SECONDS = 0.1
+# The host takes half a step to launch the first one, so short rounds would time the host.
+_ROUND_SECONDS = 0.4
 _TOLERANCE = 0.05  # Of the output's norm. Every layer rounds to bfloat16 anew.
 
 

@@ -19,9 +19,16 @@ constexpr int kFinalRounds = 7;
 constexpr double kSampleMicroseconds = 50;
 constexpr int kMaxRepeats = 8;
 // Engines come in order of promise, so after a few hopeless ones in a row the rest are not tried.
-// cuDNN offers two dozen for a depthwise layer, at up to a thousand times the best one's time.
-constexpr double kHopelessFactor = 10, kLeastHopelessMicroseconds = 1000;
-constexpr int kMaxHopelessInARow = 3;
+// cuDNN offers two dozen for a depthwise layer, at up to a thousand times the best one's time, and
+// one of those takes seconds to load.
+constexpr int kEnoughDespair = 6;
+
+// Three slow engines end the search, or two very slow ones.
+int Despair(double microseconds, double best) {
+  constexpr double kLeastMicroseconds = 1000;
+  if (microseconds < std::max(10 * best, kLeastMicroseconds)) return 0;
+  return microseconds < 30 * best ? 2 : 3;
+}
 
 struct Contestant {
   std::unique_ptr<Engine> engine;
@@ -38,7 +45,7 @@ std::vector<Contestant> FirstLook(const Request& request, Candidates& candidates
                                   const TestBench& bench) {
   std::vector<Contestant> contestants;
   double best = INFINITY;
-  int hopeless = 0;
+  int despair = 0;
   for (auto& engine : candidates.engines) {
     std::optional<TestBench::Recording> recording;
     try {
@@ -57,15 +64,15 @@ std::vector<Contestant> FirstLook(const Request& request, Candidates& candidates
     }
     // The first replay also uploads the graph, so it only tells the slow apart. Nor does it settle
     // the end of the search, as another process may have held the GPU up.
-    if (request.policy.autotune && (time < 2 * best + 200 || hopeless + 1 == kMaxHopelessInARow)) {
+    const bool decisive = despair + Despair(time, best) >= kEnoughDespair;
+    if (request.policy.autotune && (time < 2 * best + 200 || decisive)) {
       bench.Replay(*recording);
       time = std::min(time, bench.Time(*recording));
     }
     best = std::min(best, time);
     contestants.push_back({std::move(engine), time});
-    hopeless =
-        time > std::max(kHopelessFactor * best, kLeastHopelessMicroseconds) ? hopeless + 1 : 0;
-    if (!request.policy.autotune || hopeless == kMaxHopelessInARow) break;
+    despair = Despair(time, best) ? despair + Despair(time, best) : 0;
+    if (!request.policy.autotune || despair >= kEnoughDespair) break;
   }
   SortByTime(contestants);
   return contestants;

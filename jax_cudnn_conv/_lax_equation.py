@@ -69,9 +69,8 @@ class LaxConvolution:
         precision = resolve_precision(self.equation.params["precision"] or lax.Precision.DEFAULT)
         groups = math.prod(self._group_counts)
         problem: Problem = make_problem(batch, kernel, groups, precision, **per_axis)
-        problem = dataclasses.replace(
-            problem, members=groups if self.mapped else 1, hooked=self.hooked
-        )
+        hooked = self.hooked and pass_ is Pass.FPROP  # No bias follows a gradient.
+        problem = dataclasses.replace(problem, members=groups if self.mapped else 1, hooked=hooked)
         return defer(pass_, problem, self._result.dtype, self.options, **tensors)
 
     def _is_weight_gradient(self, w: jax.Array, out: Shape) -> bool:

@@ -69,7 +69,8 @@ Problem Ordinary(Problem p) {
 std::vector<Graph::Plan> BorrowPlans(Graph& graph, const Problem& p, Device& device) {
   const auto& own = graph.proposed();
   const size_t good = std::ranges::count_if(own, &Graph::Plan::tensor_cores);
-  if (good >= kMaxEngines || p.exact || p.dtype == DType::kF64) return {};
+  const bool depthwise = p.w.back() == 1 && p.groups() > 1;
+  if (good >= kMaxEngines || depthwise || p.exact || p.dtype == DType::kF64) return {};
   std::vector<Graph::Plan> borrowed;
   const Graph ordinary(Ordinary(p), device);
   for (const Graph::Plan& plan : ordinary.proposed() | std::views::take(kBorrowedPlans)) {
