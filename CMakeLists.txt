@@ -26,13 +26,23 @@ wheel_include_dir(FRONTEND_INCLUDE nvidia-cudnn-frontend include)
 
 # NVRTC compiles the kernels at run time, so their text is embedded in the module.
 file(GLOB KERNEL_FILES CONFIGURE_DEPENDS ffi/*/kernels/*)
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${KERNEL_FILES})
 foreach(path IN LISTS KERNEL_FILES)
   file(RELATIVE_PATH name "${PROJECT_SOURCE_DIR}/ffi" "${path}")
   file(READ "${path}" text)
   string(APPEND KERNEL_SOURCES "{\"${name}\", R\"source(${text})source\"},\n")
 endforeach()
 file(CONFIGURE OUTPUT generated/kernel_sources.inc CONTENT "@KERNEL_SOURCES@" @ONLY)
+
+# The tuning cache holds compiled kernels, so its key must change with any edit, released or not.
+file(GLOB_RECURSE NATIVE_FILES CONFIGURE_DEPENDS ffi/*)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${NATIVE_FILES})
+foreach(path IN LISTS NATIVE_FILES)
+  file(SHA256 "${path}" digest)
+  string(SHA256 SOURCE_DIGEST "${SOURCE_DIGEST}${digest}")
+endforeach()
+string(SUBSTRING "${SOURCE_DIGEST}" 0 16 SOURCE_DIGEST)
+file(CONFIGURE OUTPUT generated/build_id.h @ONLY
+     CONTENT "constexpr char kBuildId[] = \"@SKBUILD_PROJECT_VERSION@+@SOURCE_DIGEST@\";\n")
 
 nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOMINSIZE
   ffi/backlog.cc
@@ -47,6 +57,9 @@ nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOMINSIZE
   ffi/depthwise/specialise.cc
   ffi/depthwise/tilings.cc
   ffi/device.cc
+  ffi/disk/entry.cc
+  ffi/disk/location.cc
+  ffi/disk/store.cc
   ffi/epilogue/separate.cc
   ffi/epilogue/stand_by.cc
   ffi/handler.cc
@@ -57,11 +70,13 @@ nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOMINSIZE
   ffi/narrow/recipes.cc
   ffi/plan_cache.cc
   ffi/request.cc
+  ffi/scratch.cc
   ffi/shared_library.cc
   ffi/spot_check.cc
   ffi/stack.cc
   ffi/test_bench.cc
-  ffi/tuner.cc)
+  ffi/tuner.cc
+  ffi/xla_flags.cc)
 target_include_directories(_native PRIVATE ffi "${CMAKE_CURRENT_BINARY_DIR}/generated")
 target_include_directories(_native SYSTEM PRIVATE
   "${XLA_INCLUDE}" "${CUDA_INCLUDE}" "${CUDNN_INCLUDE}" "${FRONTEND_INCLUDE}")

@@ -5,12 +5,13 @@
 
 #include "error.h"
 #include "request.h"
+#include "xla_flags.h"
 
 namespace jcc {
 
 // Exported programs store the attributes, so their meaning may change only with this number.
-// Version 1 has no stack, and versions 1 and 2 have no epilogue.
-inline constexpr int64_t kAttributesVersion = 3;
+// Version 2 added the stack, 3 the epilogue, and 4 `deterministic`.
+inline constexpr int64_t kAttributesVersion = 4;
 
 template <typename Source>
 Epilogue ReadEpilogue(const Source& source) {
@@ -29,6 +30,8 @@ Request ReadRequest(const Source& source) {
     throw InvalidArgument(Concat("the call has version ", version, ", but this library reads 1 to ",
                                  kAttributesVersion, ". Upgrade jax_cudnn_conv."));
   }
+  const bool deterministic =
+      (version >= 4 && source.Integer("deterministic")) || XlaIsDeterministic();
   Request request{
       .problem = {.pass = ParsePass(source.String("pass")),
                   .dtype = ParseDType(source.String("dtype")),
@@ -42,7 +45,8 @@ Request ReadRequest(const Source& source) {
                   .exact = source.Integer("exact") != 0,
                   .outputs_last = source.Integer("outputs_last") != 0,
                   .epilogue = version < 3 ? Epilogue{} : ReadEpilogue(source)},
-      .policy = {.autotune = source.Integer("autotune") != 0,
+      .policy = {.autotune = source.Integer("autotune") && !deterministic,
+                 .deterministic = deterministic,
                  .engine = source.String("engine"),
                  .workspace_bytes = source.Integer("workspace_bytes")},
       .stack = version == 1 ? Stack{} : Stack{source.Integer("members"), source.Integer("lanes")},

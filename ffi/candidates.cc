@@ -12,10 +12,10 @@
 namespace jcc {
 namespace {
 
-Candidates FindPlans(const Request& request, Device& device, bool has_rivals) {
+Candidates FindPlans(const Request& request, const Code& stored, Device& device, bool has_rivals) {
   try {
-    return request.problem.outputs_last ? cudnn::FindEnginesForOutputsLast(request, device)
-                                        : cudnn::FindEngines(request, device, has_rivals);
+    return request.problem.outputs_last ? cudnn::FindEnginesForOutputsLast(request, stored, device)
+                                        : cudnn::FindEngines(request, stored, device, has_rivals);
   } catch (const Failure& failure) {
     return {{}, {failure.what()}};
   }
@@ -33,15 +33,16 @@ Candidates Interleave(Candidates a, Candidates b) {
   return both;
 }
 
-Candidates FindCudnnEngines(const Request& request, Device& device) {
+Candidates FindCudnnEngines(const Request& request, const Code& stored, Device& device) {
   if (!request.policy.AdmitsFamily("cudnn")) return {};
   const Problem& p = request.problem;
-  if (!p.epilogue.bias) return FindPlans(request, device, false);
+  if (!p.epilogue.bias) return FindPlans(request, stored, device, false);
   Request plain = request;
   plain.problem.epilogue = {};
-  Candidates separate = epilogue::WithSeparateEpilogue(p, FindPlans(plain, device, false), device);
+  Candidates separate =
+      epilogue::WithSeparateEpilogue(p, FindPlans(plain, stored, device, false), stored, device);
   if (p.exact) return separate;  // cuDNN's fused engines all use tensor cores.
-  return Interleave(FindPlans(request, device, true), std::move(separate));
+  return Interleave(FindPlans(request, stored, device, true), std::move(separate));
 }
 
 Candidates FindKernels(const Request& request, const jit::Binaries& binaries, Device& device) {
@@ -55,10 +56,10 @@ Candidates FindKernels(const Request& request, const jit::Binaries& binaries, De
 }  // namespace
 
 Candidates FindCandidates(const Request& request, std::span<const Request> upcoming,
-                          Device& device) {
+                          const Code& stored, Device& device) {
   // Ours compile while cuDNN builds its plans, some of which it compiles too.
-  const jit::Binaries binaries = jit::StartCompiling(request, upcoming, device);
-  Candidates theirs = FindCudnnEngines(request, device);
+  const jit::Binaries binaries = jit::StartCompiling(request, upcoming, stored, device);
+  Candidates theirs = FindCudnnEngines(request, stored, device);
   Candidates found = FindKernels(request, binaries, device);
   std::ranges::move(theirs.engines, std::back_inserter(found.engines));
   std::ranges::move(theirs.refusals, std::back_inserter(found.refusals));

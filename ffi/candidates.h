@@ -9,8 +9,9 @@
 
 namespace jcc {
 
-// Kernels for the `upcoming` requests start to compile in the background.
+// Kernels for the `upcoming` requests start to compile in the background. What is `stored` is not
+// compiled again.
 Candidates FindCandidates(const Request& request, std::span<const Request> upcoming,
-                          Device& device);
+                          const Code& stored, Device& device);
 
 }  // namespace jcc

@@ -12,6 +12,7 @@ Device& Device::Get(int ordinal) {
   if (!device) {
     device = new Device{
         .ordinal = ordinal,
+        .name = cuda::DeviceName(),
         .compute_capability =
             10 * cuda::DeviceAttribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
             cuda::DeviceAttribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),

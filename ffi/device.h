@@ -1,8 +1,10 @@
 // What we keep for each GPU.
 #pragma once
 
+#include <chrono>
 #include <map>
 #include <mutex>
+#include <optional>
 #include <string>
 
 #include "cuda/driver.h"
@@ -17,6 +19,7 @@ struct Device {
   static Device& Get(int ordinal);
 
   const int ordinal;
+  const std::string name;
   const int compute_capability;  // 90 for an H100.
   const int multiprocessors;
 
@@ -24,6 +27,8 @@ struct Device {
   std::mutex tuning{};
   // Capturing XLA's own stream would swallow what other threads enqueue on it.
   const cuda::Stream tuning_stream = cuda::MakeStream();
+  // When XLA last had no scratch memory for the tuner.
+  std::optional<std::chrono::steady_clock::time_point> last_refusal{};
 
   // Two handles, so that slow planning does not hold up launches.
   cudnn::Handle planning_handle{};

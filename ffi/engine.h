@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <string>
 #include <vector>
@@ -24,6 +25,9 @@ struct Buffers {
   bool operator==(const Buffers&) const = default;
 };
 
+// Compiled code by name, as the tuning cache keeps it.
+using Code = std::map<std::string, std::string>;
+
 class Engine {
  public:
   virtual ~Engine() = default;
@@ -33,6 +37,9 @@ class Engine {
 
   // Only enqueues work, so that a CUDA graph can capture it. Safe to call from several threads.
   virtual void Launch(CUstream stream, const Buffers& buffers) const = 0;
+
+  // Adds what would spare another process the compiling of this engine.
+  virtual void Save(Code& code) const = 0;
 };
 
 // What a family of engines offers for one request.

@@ -2,6 +2,7 @@
 // statuses.
 #pragma once
 
+#include <atomic>
 #include <cstdio>
 #include <sstream>
 #include <stdexcept>
@@ -29,6 +30,10 @@ std::string Concat(const Parts&... parts) {
 // Goes to stderr because XLA's threads must not wait for the GIL.
 inline void Warn(const std::string& message) {
   std::fprintf(stderr, "jax_cudnn_conv: warning: %s\n", message.c_str());
+}
+
+inline void WarnOnce(std::atomic_flag& warned, const std::string& message) {
+  if (!warned.test_and_set()) Warn(message);
 }
 
 }  // namespace jcc

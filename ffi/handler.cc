@@ -1,5 +1,6 @@
 #include "handler.h"
 
+#include <cstdlib>
 #include <map>
 #include <mutex>
 #include <optional>
@@ -23,6 +24,7 @@ class CallSite {
   explicit CallSite(Request request) : request_(std::move(request)) {}
 
   const Request& request() const { return request_; }
+  const std::vector<Tensor>& operands() const { return operands_; }
 
   const Plan* plan(int ordinal) const {
     const std::lock_guard lock(mutex_);
@@ -38,6 +40,7 @@ class CallSite {
 
  private:
   const Request request_;
+  const std::vector<Tensor> operands_ = request_.problem.operands();
   mutable std::mutex mutex_;
   std::map<int, std::shared_ptr<const Plan>> plans_;
   std::optional<BacklogEntry> waiting_{request_};
@@ -84,15 +87,22 @@ ffi::Error Guarded(const CallSite* site, Stage stage) noexcept {
   }
 }
 
-Buffers Bind(const Request& request, const ffi::RemainingArgs& arguments,
-             const ffi::AnyBuffer& result, const ffi::AnyBuffer& workspace) {
+ffi::AnyBuffer Operand(const ffi::RemainingArgs& arguments, size_t index) {
+  const auto buffer = arguments.get<ffi::AnyBuffer>(index);
+  if (buffer.has_error()) throw InvalidArgument(buffer.error().message());
+  return *buffer;
+}
+
+// Throws unless the call's buffers are what its attributes say. They are the same for every
+// execution, and so are checked once, before anything is tuned for them.
+void CheckBuffers(const Request& request, const ffi::RemainingArgs& arguments,
+                  const ffi::AnyBuffer& result, const ffi::AnyBuffer& workspace) {
   const int64_t members = request.stack.members, lanes = request.stack.lanes;
   if (static_cast<int64_t>(workspace.size_bytes()) / lanes < request.policy.workspace_bytes) {
     throw InvalidArgument("the workspace buffer is smaller than its attribute says");
   }
   const Problem& p = request.problem;
-  Buffers buffers{{}, workspace.untyped_data()};
-  auto bind = [&](Tensor tensor, const ffi::AnyBuffer& buffer) {
+  auto check = [&](Tensor tensor, const ffi::AnyBuffer& buffer) {
     constexpr ffi::DataType kTypes[] = {ffi::F16, ffi::BF16, ffi::F32, ffi::F64};
     Sizes shape = p.stored_shape(tensor);
     if (members > 1) shape.insert(shape.begin(), members);
@@ -100,20 +110,25 @@ Buffers Bind(const Request& request, const ffi::RemainingArgs& arguments,
         !std::ranges::equal(buffer.dimensions(), shape)) {
       throw InvalidArgument(Concat("the buffer for ", Name(tensor), " has another shape or dtype"));
     }
-    buffers.tensors[tensor] = buffer.untyped_data();
   };
   const std::vector<Tensor> operands = p.operands();
   if (arguments.size() != operands.size()) {
     throw InvalidArgument(
         Concat("the call needs ", operands.size(), " operands, not ", arguments.size()));
   }
-  for (size_t i = 0; i < operands.size(); ++i) {
-    const auto buffer = arguments.get<ffi::AnyBuffer>(i);
-    if (buffer.has_error()) throw InvalidArgument(buffer.error().message());
-    bind(operands[i], *buffer);
-  }
-  bind(p.result(), result);
-  return buffers;
+  for (size_t i = 0; i < operands.size(); ++i) check(operands[i], Operand(arguments, i));
+  check(p.result(), result);
+}
+
+// Fills with NaNs what an engine must not read, so that a test sees it if one does.
+void PoisonIfAsked(CUstream stream, const ffi::AnyBuffer& buffer) {
+  static const bool asked = [] {
+    const char* value = std::getenv("JAX_CUDNN_CONV_POISON");
+    return value && std::string_view(value) == "1";
+  }();
+  if (!asked || buffer.size_bytes() == 0) return;
+  JCC_CUDA(MemsetAsync, reinterpret_cast<CUdeviceptr>(buffer.untyped_data()), 0xff,
+           buffer.size_bytes(), stream);
 }
 
 ffi::ErrorOr<std::unique_ptr<CallSite>> Instantiate(ffi::Dictionary attributes) {
@@ -125,12 +140,18 @@ ffi::ErrorOr<std::unique_ptr<CallSite>> Instantiate(ffi::Dictionary attributes) 
 }
 
 ffi::Error Initialize(CallSite* site, int32_t ordinal, CUstream stream,
-                      ffi::ScratchAllocator scratch, ffi::RemainingArgs, ffi::RemainingRets,
+                      ffi::ScratchAllocator scratch, ffi::RemainingArgs operands,
+                      ffi::Result<ffi::AnyBuffer> result, ffi::Result<ffi::AnyBuffer> workspace,
                       ffi::Dictionary) {
   return Guarded(site, [&] {
     if (site->plan(ordinal)) return;
-    // XLA refuses an explicit alignment here, but aligns to 256 bytes anyway.
-    auto allocate = [&](size_t bytes) { return scratch.Allocate(bytes).value_or(nullptr); };
+    CheckBuffers(site->request(), operands, *result, *workspace);
+    auto allocate = [&](size_t bytes) {
+      // XLA refuses an explicit alignment here, but aligns to 256 bytes anyway.
+      void* memory = scratch.Allocate(bytes).value_or(nullptr);
+      JCC_CUDA(StreamSynchronize, stream);  // Queued work may still use what XLA has freed.
+      return memory;
+    };
     site->Hold(ordinal, FindOrTunePlan(ordinal, site->request(), stream, allocate));
   });
 }
@@ -141,7 +162,14 @@ ffi::Error Execute(CallSite* site, int32_t ordinal, CUstream stream, ffi::Remain
   return Guarded(site, [&] {
     const Plan* plan = site->plan(ordinal);
     if (!plan) throw Failure("XLA executed the call without initializing it");
-    plan->engine->Launch(stream, Bind(site->request(), operands, *result, *workspace));
+    Buffers buffers{{}, workspace->untyped_data()};
+    for (size_t i = 0; i < operands.size(); ++i) {
+      buffers.tensors[site->operands()[i]] = Operand(operands, i).untyped_data();
+    }
+    buffers.tensors[site->request().problem.result()] = result->untyped_data();
+    PoisonIfAsked(stream, *result);
+    PoisonIfAsked(stream, *workspace);
+    plan->engine->Launch(stream, buffers);
     ++plan->launches;
   });
 }
@@ -161,7 +189,8 @@ XLA_FFI_DEFINE_HANDLER(kInitialize, Initialize,
                        BindSite<ffi::ExecutionStage::kInitialize>()
                            .Ctx<ffi::ScratchAllocator>()
                            .RemainingArgs()
-                           .RemainingRets()
+                           .Ret<ffi::AnyBuffer>()
+                           .Ret<ffi::AnyBuffer>()
                            .Attrs(),
                        {ffi::Traits::kCmdBufferCompatible});
 

@@ -5,6 +5,9 @@
 #include <mutex>
 
 #include "backlog.h"
+#include "counters.h"
+#include "disk/store.h"
+#include "tuner.h"
 
 namespace jcc {
 namespace {
@@ -26,6 +29,7 @@ class Cache {
   void Insert(int ordinal, const Request& request, std::shared_ptr<const Plan> plan) {
     const std::lock_guard lock(mutex_);
     entries_.insert({{ordinal, request}, {std::move(plan), ++clock_}});
+    ++counters::plans;
     std::vector<Entries::iterator> idle;
     for (auto it = entries_.begin(); it != entries_.end(); ++it) {
       if (it->first.first == ordinal && it->second.plan.use_count() == 1) idle.push_back(it);
@@ -33,6 +37,7 @@ class Cache {
     if (idle.size() <= kMaxIdlePlans) return;
     std::ranges::sort(idle, std::greater{}, [](auto it) { return it->second.last_use; });
     for (size_t i = kMaxIdlePlans; i < idle.size(); ++i) entries_.erase(idle[i]);
+    counters::plans -= idle.size() - kMaxIdlePlans;
   }
 
  private:
@@ -66,9 +71,16 @@ std::shared_ptr<const Plan> FindOrTunePlan(int ordinal, const Request& request, 
   Device& device = Device::Get(ordinal);
   const std::lock_guard lock(device.tuning);
   if (auto plan = FindPlan(ordinal, request)) return plan;  // Another thread got there first.
-  const std::vector<Request> upcoming =
-      RequestsAfter(request, [&](const Request& next) { return !FindPlan(ordinal, next); });
-  std::shared_ptr<const Plan> plan = Tune(request, upcoming, device, stream, allocate);
+  // Queued work would spoil the timing, and may use a plan that is evicted here.
+  JCC_CUDA(StreamSynchronize, stream);
+  std::shared_ptr<const Plan> plan = disk::LoadPlan(request, device);
+  if (!plan) {
+    const std::vector<Request> upcoming = RequestsAfter(request, [&](const Request& next) {
+      return !FindPlan(ordinal, next) && !disk::HasPlan(next, device);
+    });
+    plan = Tune(request, upcoming, device, allocate);
+    disk::StorePlan(request, device, *plan);
+  }
   TheCache().Insert(ordinal, request, plan);
   return plan;
 }

@@ -3,8 +3,9 @@
 
 #include <memory>
 
+#include "plan.h"
 #include "request.h"
-#include "tuner.h"
+#include "scratch.h"
 
 namespace jcc {
 

@@ -126,6 +126,7 @@ void Request::Validate() const {
   RequireSizes({stack.members}, 1, 1, "members");
   Require(stack.lanes >= 1 && stack.lanes <= std::min(stack.members, kMaxLanes),
           "a stack must have 1 to 4 lanes, each with a member");
+  for (Tensor t : {kX, kW, kY}) Elements({stack.members, Elements(p.shape(t))});  // May throw.
   bool aligned = stack.lanes == 1 || policy.workspace_bytes % kLaneAlignment == 0;
   for (Tensor t : {kX, kW, kY}) aligned &= stack.members == 1 || p.bytes(t) % kMemberAlignment == 0;
   Require(aligned, "a stack's members and workspaces must be aligned");

@@ -60,6 +60,7 @@ struct Problem {
 
 struct Policy {
   bool autotune;
+  bool deterministic;  // Rules out atomics, and `autotune`.
   std::string engine;  // "auto", the family "cudnn" or "kernel", or one engine's name.
   int64_t workspace_bytes;
 

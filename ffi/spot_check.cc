@@ -64,6 +64,17 @@ int64_t Step(const Problem& p, Tensor tensor, int axis) {
   return axis == 0 ? 1 : packed * shape.front();
 }
 
+// The shape of the end of y that is not zeroed.
+Sizes TailOfY(const Problem& p) {
+  Sizes tail = p.y;
+  int64_t positions = 1 << 23;
+  for (int axis = p.rank(); axis >= 0 && p.pass == Pass::kWgrad; --axis) {
+    tail[axis] = std::min(tail[axis], positions);
+    positions /= tail[axis];
+  }
+  return tail;
+}
+
 // A product w * x that belongs to an element of y is a choice of one link along the batch, one
 // along each spatial axis and one among the channels. A link adds to the flat index of x, w and y.
 using Link = std::array<int64_t, 3>;
@@ -73,11 +84,13 @@ using Links = std::vector<Link>;
 std::vector<Links> LinksOf(const Problem& p, const Sizes& at) {
   const Tensor result = p.result();
   const int last = p.rank() + 1;
+  const Sizes tail = TailOfY(p);
   auto step = [&](Tensor tensor, int axis) { return Step(p, tensor, axis); };
   // Every position along an axis of `tensor`, or the one that is fixed because it is the result.
   auto positions = [&](Tensor tensor, int axis) {
+    const int64_t size = p.shape(tensor)[axis];
     return tensor == result ? std::pair{at[axis], at[axis] + 1}
-                            : std::pair{int64_t{0}, p.shape(tensor)[axis]};
+                            : std::pair{tensor == kY ? size - tail[axis] : 0, size};
   };
   std::vector<Links> all(last + 1);
 
@@ -202,6 +215,8 @@ bool Spot::Matches(double actual) const {
     return std::isnan(expected) ? std::isnan(actual) : actual == expected;
   return std::abs(actual - expected) <= tolerance;
 }
+
+int64_t LeadingZerosOfY(const Problem& p) { return Elements(p.y) - Elements(TailOfY(p)); }
 
 std::vector<Spot> ChooseSpots(const Problem& p) {
   std::mt19937_64 random;

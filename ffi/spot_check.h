@@ -13,6 +13,10 @@ namespace jcc {
 // and draw less power than real data.
 std::vector<char> OperandPattern(Tensor tensor, DType dtype);
 
+// How many of y's first elements are zeros instead. The host could not add up all the terms of a
+// huge weight gradient, so only its last positions count, where an index would have overflowed.
+int64_t LeadingZerosOfY(const Problem& problem);
+
 struct Spot {
   int64_t index;  // Into the flattened result.
   double expected;

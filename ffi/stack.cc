@@ -62,6 +62,8 @@ class StackEngine : public Engine {
     JCC_CUDA(GraphLaunch, found->second.get(), stream);
   }
 
+  void Save(Code& code) const override { member_->Save(code); }
+
  private:
   // `stream` is being captured, and serves as the first lane.
   void LaunchEach(CUstream stream, const Buffers& buffers) const {

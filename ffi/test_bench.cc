@@ -1,8 +1,11 @@
 #include "test_bench.h"
 
 #include <algorithm>
+#include <utility>
 #include <vector>
 
+#include "arithmetic.h"
+#include "counters.h"
 #include "error.h"
 
 namespace jcc {
@@ -22,27 +25,33 @@ void Fill(void* buffer, size_t bytes, const std::vector<char>& pattern, CUstream
 }  // namespace
 
 std::optional<TestBench> TestBench::Make(const Request& request, int64_t workspace_bytes,
-                                         CUstream stream, const Allocate& allocate) {
+                                         Device& device, const Allocate& allocate) {
   const Problem& p = request.problem;
   auto bytes = [&](Tensor tensor) { return request.stack.members * p.bytes(tensor); };
-  Buffers buffers{};
+  auto room = [&](Tensor tensor) { return RoundUp(bytes(tensor), kLaneAlignment); };
   std::vector<Tensor> tensors = p.operands();
   tensors.push_back(p.result());
-  for (Tensor tensor : tensors) {
-    if (!(buffers.tensors[tensor] = allocate(bytes(tensor)))) return std::nullopt;
-  }
-  if (workspace_bytes > 0 && !(buffers.workspace = allocate(workspace_bytes))) return std::nullopt;
+  int64_t total = workspace_bytes;
+  for (Tensor tensor : tensors) total += room(tensor);
+  const std::shared_ptr<void> memory = BorrowScratch(total, device, allocate);
+  if (!memory) return std::nullopt;
 
-  TestBench bench(p, workspace_bytes, stream, buffers);
+  Buffers buffers{};
+  char* next = static_cast<char*>(memory.get());
+  for (Tensor tensor : tensors) buffers.tensors[tensor] = std::exchange(next, next + room(tensor));
+  if (workspace_bytes > 0) buffers.workspace = next;
+
+  const CUstream stream = device.tuning_stream.get();
   for (Tensor tensor : p.operands()) {
     const std::vector<char> pattern = OperandPattern(tensor, p.dtype);
     Fill(buffers.tensors[tensor], bytes(tensor), pattern, stream);
     JCC_CUDA(StreamSynchronize, stream);
   }
-  return bench;
+  if (const int64_t zeros = LeadingZerosOfY(p)) {
+    JCC_CUDA(MemsetAsync, Address(buffers.tensors[kY]), 0, zeros * ByteWidth(p.dtype), stream);
+  }
+  return TestBench(p, workspace_bytes, stream, memory, buffers);
 }
-
-TestBench::~TestBench() { cuda::Api().StreamSynchronize(stream_); }
 
 TestBench::Recording TestBench::Record(const Engine& engine, int launches) const {
   auto enqueue = [&] {
@@ -86,6 +95,7 @@ void TestBench::Replay(const Recording& recording) const {
 }
 
 double TestBench::Time(const Recording& recording) const {
+  ++counters::trials;
   JCC_CUDA(EventRecord, start_.get(), stream_);
   Replay(recording);
   JCC_CUDA(EventRecord, stop_.get(), stream_);

@@ -2,28 +2,23 @@
 // initializes, its inputs are not computed yet and its output may share memory with live data.
 #pragma once
 
-#include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 
 #include "cuda/driver.h"
 #include "engine.h"
 #include "request.h"
+#include "scratch.h"
 #include "spot_check.h"
 
 namespace jcc {
-
-// Returns device memory that outlives the bench, or null.
-using Allocate = std::function<void*(size_t bytes)>;
 
 class TestBench {
  public:
   // Empty when there is no memory for the buffers. Of a stack, the first member is checked.
   static std::optional<TestBench> Make(const Request& request, int64_t workspace_bytes,
-                                       CUstream stream, const Allocate& allocate);
-  TestBench(TestBench&&) = default;
-  // Waits for the stream, since the buffers go back to XLA next.
-  ~TestBench();
+                                       Device& device, const Allocate& allocate);
 
   // Launches of one engine as a CUDA graph. Replaying it leaves the host's launch cost out of the
   // time, and making it proves that XLA can capture the engine too.
@@ -48,12 +43,17 @@ class TestBench {
 
  private:
   TestBench(const Problem& problem, int64_t workspace_bytes, CUstream stream,
-            const Buffers& buffers)
-      : problem_(problem), workspace_bytes_(workspace_bytes), stream_(stream), buffers_(buffers) {}
+            std::shared_ptr<void> memory, const Buffers& buffers)
+      : problem_(problem),
+        workspace_bytes_(workspace_bytes),
+        stream_(stream),
+        memory_(std::move(memory)),
+        buffers_(buffers) {}
 
   const Problem& problem_;
   int64_t workspace_bytes_;
   CUstream stream_;
+  std::shared_ptr<void> memory_;
   Buffers buffers_;
   std::vector<Spot> spots_ = ChooseSpots(problem_);
   cuda::Event start_ = cuda::MakeEvent();

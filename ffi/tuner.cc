@@ -6,6 +6,7 @@
 
 #include "candidates.h"
 #include "error.h"
+#include "test_bench.h"
 
 namespace jcc {
 namespace {
@@ -110,23 +111,18 @@ void RunFinal(std::span<Contestant> contestants, const TestBench& bench) {
 }
 
 std::optional<TestBench> MakeBench(const Request& request, const Candidates& candidates,
-                                   Device& device, CUstream stream, const Allocate& allocate) {
+                                   Device& device, const Allocate& allocate) {
   int64_t workspace_bytes = 0;
   for (const auto& engine : candidates.engines) {
     workspace_bytes = std::max(workspace_bytes, engine->workspace_bytes());
   }
-  // Memory that XLA has freed may still be in use by work queued on its stream.
-  auto allocate_idle = [&](size_t bytes) {
-    void* memory = allocate(bytes);
-    JCC_CUDA(StreamSynchronize, stream);
-    return memory;
-  };
-  auto bench = TestBench::Make(request, workspace_bytes, device.tuning_stream.get(), allocate_idle);
+  auto bench = TestBench::Make(request, workspace_bytes, device, allocate);
   static std::atomic_flag warned;
-  if (!bench && !warned.test_and_set()) {
-    Warn(Concat("too little free GPU memory to check and time the engines for the ",
-                Describe(request.problem),
-                ". Here and wherever else that happens, the first of them runs untried."));
+  if (!bench) {
+    WarnOnce(warned,
+             Concat("too little free GPU memory to check and time the engines for the ",
+                    Describe(request.problem),
+                    ". Here and wherever else that happens, the first of them runs untried."));
   }
   return bench;
 }
@@ -134,12 +130,12 @@ std::optional<TestBench> MakeBench(const Request& request, const Candidates& can
 }  // namespace
 
 std::unique_ptr<Plan> Tune(const Request& request, std::span<const Request> upcoming,
-                           Device& device, CUstream stream, const Allocate& allocate) {
-  Candidates candidates = FindCandidates(request, upcoming, device);
+                           Device& device, const Allocate& allocate) {
+  Candidates candidates = FindCandidates(request, upcoming, {}, device);
   if (candidates.engines.empty()) ThrowNoEngine(request.policy, candidates.refusals);
 
   auto plan = std::make_unique<Plan>();
-  if (const auto bench = MakeBench(request, candidates, device, stream, allocate)) {
+  if (const auto bench = MakeBench(request, candidates, device, allocate)) {
     std::vector<Contestant> contestants = FirstLook(request, candidates, *bench);
     if (contestants.empty()) ThrowNoEngine(request.policy, candidates.refusals);
     if (request.policy.autotune) {
@@ -148,8 +144,10 @@ std::unique_ptr<Plan> Tune(const Request& request, std::span<const Request> upco
         plan->trials.push_back({engine->name(), engine->workspace_bytes(), microseconds});
       }
     }
+    plan->origin = Plan::Origin::kTried;
     plan->engine = std::move(contestants.front().engine);
   } else {
+    plan->origin = Plan::Origin::kUntried;
     plan->engine = std::move(candidates.engines.front());
   }
   plan->refusals = std::move(candidates.refusals);

@@ -14,10 +14,10 @@ from ._functions import (
     cudnn_conv_transpose3d,
 )
 from ._lax_api import conv_general_dilated, conv_transpose
+from ._library import export_checks
 from ._options import options, set_options
 from ._remat import convs_saveable
-
-__version__ = "0.1.0"
+from ._version import __version__ as __version__
 
 __all__ = [
     "accelerate",
@@ -31,6 +31,7 @@ __all__ = [
     "cudnn_conv_transpose2d",
     "cudnn_conv_transpose3d",
     "explain",
+    "export_checks",
     "options",
     "set_options",
 ]

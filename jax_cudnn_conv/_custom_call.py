@@ -1,5 +1,6 @@
 """A pass as a call of the native handler. ffi/attributes.h reads what this module writes."""
 
+import os
 from typing import Any
 
 import jax
@@ -13,7 +14,7 @@ from ._options import Options
 from ._problem import ROLES, Pass, Problem, Role, Shape, round_up
 from ._rewrites import VECTOR_BYTES, Rewrite
 
-_VERSION = 3
+_VERSION = 4
 _KIB, _MIB = 1 << 10, 1 << 20
 _MAX_LANES, _LANE_ALIGNMENT = 4, 256  # As in ffi/request.h.
 
@@ -84,6 +85,7 @@ def attributes(
         "exact": int(dtype == np.float32 and not problem.uses_tensor_cores(dtype)),
         "outputs_last": int(outputs_last),
         "autotune": int(options.autotune),
+        "deterministic": int(options.deterministic),
         "engine": rename(options.engine, outer, pass_) if binds else "auto",
         "workspace_bytes": workspace,
         "members": rewrite.stack,
@@ -105,11 +107,12 @@ def run(
     outer: Pass, rewrite: Rewrite, options: Options, epilogue: Epilogue, a: jax.Array, b: jax.Array
 ) -> jax.Array:
     """Runs the rewrite's inner pass, which is not empty and has no negative padding."""
-    native()
     pass_, values = (
         rewrite.inner_pass(outer),
         attributes(outer, rewrite, a.dtype, options, epilogue),
     )
+    # This also validates the call, so one that is past the limits is refused before any compiling.
+    native().set_cache_dir(values, os.fsencode(options.cache_dir or ""))
     stack = (rewrite.stack,) if rewrite.stack > 1 else ()
     # Plain transposes, which XLA can fuse with a cast of the kernel or cancel against others.
     transposed = None if values["outputs_last"] else "w"

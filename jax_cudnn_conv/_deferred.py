@@ -28,6 +28,16 @@ class Deferred:
     def value(self) -> jax.Array:
         return self.finish(NO_EPILOGUE)
 
+    def reshard(self, sharding: Any, channel_axis: int) -> "Deferred":
+        """Under explicit mesh axes. An epilogue can still join if that changes nothing."""
+        if sharding is not None:
+            before, after = jax.make_jaxpr(
+                lambda: (y := self.value(), jax.sharding.reshard(y, sharding))
+            )().out_avals
+            if before.sharding != after.sharding:
+                return computed(jax.sharding.reshard(self.value(), sharding), channel_axis)
+        return self
+
     def reshape(self, shape: Sequence[int]) -> "Deferred":
         def finish(epilogue: Epilogue) -> jax.Array:
             return self.finish(epilogue.map_residual(lambda r: r.reshape(self.shape))).reshape(

@@ -1,7 +1,7 @@
 """What follows the convolution: activation(y + bias + residual)."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 
@@ -15,6 +15,12 @@ class Epilogue:
     bias: jax.Array | None = None
     residual: jax.Array | None = None
     activation: Fusable = dataclasses.field(default_factory=Fusable)
+
+    @classmethod
+    def of(cls, arrays: Sequence[jax.Array], activation: Fusable) -> "Epilogue":
+        """From a call's further operands: none, the bias, or the bias and the residual."""
+        bias, residual, *_ = (*arrays, None, None)
+        return cls(bias, residual, activation)
 
     @property
     def arrays(self) -> list[jax.Array]:

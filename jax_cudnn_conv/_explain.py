@@ -12,11 +12,13 @@ from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
 from . import _custom_call
 from ._epilogue import NO_EPILOGUE, Epilogue
-from ._fused import is_convolution, pass_of
+from ._fused import bind_fused, is_convolution, pass_of
 from ._jax_private import dce_jaxpr
 from ._library import is_cuda, native
+from ._problem import Pass, Problem
 from ._route import Route, choose_route, native_form
-from ._sharding import splits_work
+from ._sharding.explicit import explicit_split
+from ._sharding.mode import Mode, mode_by_types
 
 
 class Candidate(NamedTuple):
@@ -27,13 +29,13 @@ class Candidate(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Convolution:
-    """One pass. The fields from `engine` on are set where the route is "native"."""
+    """One pass. The fields from `engine` on are set where the handler has a plan."""
 
     pass_: str  # "fprop", "dgrad", "wgrad", or "lax" for a direct call of lax's convolution
     shapes: str
     dtype: str
     route: str  # "native", "xla" or "zeros"
-    reason: str = ""  # why the route is not "native"
+    reason: str = ""  # why no engine is named
     engine: str | None = None
     workspace_bytes: int = 0  # what the program reserves
     candidates: tuple[Candidate, ...] = ()  # those that were timed, fastest first
@@ -42,6 +44,8 @@ class Convolution:
     rewrite: str = ""  # how the layer is reshaped before the engine runs it, if it is
     epilogue: str = ""  # the bias, residual and activation that are part of the call
     fused: bool = False  # whether they run in the convolution's own kernel
+    shard: str = ""  # what one device runs, under explicit mesh axes
+    stored: bool = False  # whether the engine and the times came from the tuning cache
 
     def __str__(self) -> str:
         lines = [f"{self.pass_:5}  {self.dtype} {self.shapes}"]
@@ -51,7 +55,9 @@ class Convolution:
             f"       route {self.route}: {self.engine}, "
             f"workspace {_format_bytes(self.workspace_bytes)}"
             f"{'' if self.candidates else ', not timed'}"
+            f"{', from the tuning cache' if self.stored else ''}"
         )
+        lines += [f"       on each device: {self.shard}"] * bool(self.shard)
         lines += [f"       rewrite: {self.rewrite}"] * bool(self.rewrite)
         where = "fused" if self.fused else "in another kernel"
         lines += [f"       epilogue: {self.epilogue} ({where})"] * bool(self.epilogue)
@@ -108,6 +114,19 @@ def _convolutions(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
             yield from _convolutions(inner)
 
 
+def _run_once(
+    pass_: Pass, problem: Problem, epilogue: Epilogue, dtype: Any, params: Any, device: Any
+) -> None:
+    with jax.set_mesh(None), jax.default_device(device):
+        tensors = {role: jnp.zeros(problem.shape(role), dtype) for role in pass_.operands}
+        result = problem.shape(pass_.result)
+        shapes = (result[-1:], result)[: len(epilogue.arrays)]
+        terms = [jnp.zeros(shape, params["dtype"]) for shape in shapes]
+        epilogue = Epilogue.of(terms, epilogue.activation)
+        y = bind_fused(pass_, problem, params["dtype"], params["options"], epilogue, **tensors)
+        y.block_until_ready()
+
+
 def _describe(equation: JaxprEqn, device: Any) -> Convolution:
     avals: list[Any] = [variable.aval for variable in equation.invars]
     (a, b, *terms), params = avals, equation.params
@@ -115,21 +134,25 @@ def _describe(equation: JaxprEqn, device: Any) -> Convolution:
         shapes = f"lhs{a.shape} rhs{b.shape}"
         return Convolution("lax", shapes, a.dtype.name, "xla", "the function calls lax directly")
 
-    problem, epilogue = params["problem"], NO_EPILOGUE
-    if terms:
-        epilogue = Epilogue(terms[0], terms[1] if terms[1:] else None, params["activation"])
+    problem = params["problem"]
+    epilogue = Epilogue.of(terms, params["activation"]) if terms else NO_EPILOGUE
+    mode = mode_by_types(a, b)
+    shown: dict[str, Any] = {"epilogue": str(epilogue)}
+    if mode is Mode.EXPLICIT:
+        split = explicit_split(pass_, problem, a, b)
+        problem, shown["shard"] = split.local, str(split.local)
+        epilogue = epilogue if split.has_whole_result else NO_EPILOGUE
     if is_cuda(device):
-        partitioned = any(splits_work(v.sharding.mesh, v.sharding.mesh.manual_axes) for v in avals)
-        route = choose_route(
-            pass_, problem, a.dtype, params["dtype"], params["options"], partitioned
-        )
+        route = choose_route(pass_, problem, a.dtype, params["dtype"], params["options"], mode)
     else:
         route = Route("xla", f"the device is {device.device_kind}, not an NVIDIA GPU")
     described = partial(
-        Convolution, str(pass_), str(problem), a.dtype.name, route.name, epilogue=str(epilogue)
+        Convolution, str(pass_), str(params["problem"]), a.dtype.name, route.name, **shown
     )
     if route.name != "native":
-        return described(route.reason)
+        return described(reason=route.reason)
+    if mode is Mode.AUTOMATIC:
+        return described(reason="on shards whose shapes XLA will choose when it compiles")
 
     form = native_form(problem, a.dtype, params["dtype"])
     rewrite = form.rewrite(pass_, params["options"])
@@ -138,9 +161,7 @@ def _describe(equation: JaxprEqn, device: Any) -> Convolution:
     attributes = _custom_call.attributes(pass_, rewrite, form.dtype, params["options"], epilogue)
     look_up = partial(native().plan_report, device.local_hardware_id, attributes)
     if (plan := look_up()) is None:
-        with jax.set_mesh(None), jax.default_device(device):
-            operands = (jnp.zeros(aval.shape, aval.dtype) for aval in avals)
-            equation.primitive.bind(*operands, **params).block_until_ready()
+        _run_once(pass_, problem, epilogue, a.dtype, params, device)
         plan = look_up()
     rename = partial(_custom_call.rename, old=rewrite.inner_pass(pass_), new=pass_)
     return described(
@@ -149,6 +170,7 @@ def _describe(equation: JaxprEqn, device: Any) -> Convolution:
         candidates=tuple(Candidate(rename(name), us, size) for name, us, size in plan["trials"]),
         refusals=tuple(map(rename, plan["refusals"])),
         launches=plan["launches"],
+        stored=plan["stored"],
         rewrite=str(rewrite),
         fused=bool(epilogue) and ("/kernel" in plan["engine"] or "+fused" in plan["engine"]),
     )

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 from . import _geometry
 from ._activations import Activation
 from ._arguments import Sizes, per_axis, resolve_precision, result_dtype
-from ._deferred import Deferred, check_and_finish, computed
+from ._deferred import Deferred, check_and_finish
 from ._layout import Layout
 from ._padding import PaddingLike, parse_padding
 
@@ -52,9 +52,7 @@ def _run(
         resolve_precision(precision),
         result_dtype(caller, x, w, preferred_element_type),
     )
-    y = arrays.activations_out(y)
-    if out_sharding is not None:
-        y = computed(jax.sharding.reshard(y.value(), out_sharding), arrays.channel_axis)
+    y = arrays.activations_out(y).reshard(out_sharding, arrays.channel_axis)
     return check_and_finish(
         caller, y, bias, residual, activation,
         channel_axis=arrays.channel_axis, operand_dtype=x.dtype,

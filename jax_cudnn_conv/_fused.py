@@ -24,6 +24,7 @@ from ._jax_private import align_varying_axes, apply_primitive
 from ._options import Options
 from ._primitives import PRIMITIVES, bind, transpose
 from ._problem import Pass, Problem
+from ._sharding.explicit import broadcast_like, fits, reshard_like, result_sharding
 
 FUSED = Primitive("cudnn_conv_fused")
 
@@ -39,9 +40,12 @@ def bind_fused(
     """`bind`, and then the epilogue."""
     operands = [tensors[role] for role in pass_.operands]
     avals = [jax.typeof(array) for array in (*operands, *epilogue.arrays)]
+    result = result_sharding(pass_, problem, *avals[:2])
     # Elsewhere the result's type would follow from JAX's rules for each step.
-    simple = jnp.issubdtype(dtype, jnp.floating) and not any(
-        aval.weak_type or aval.sharding.mesh.explicit_axes for aval in avals
+    simple = (
+        jnp.issubdtype(dtype, jnp.floating)
+        and not any(aval.weak_type for aval in avals)
+        and all(fits(term, result) for term in avals[2:])
     )
     if not (epilogue and options.fusion and simple):
         return epilogue.apply(bind(pass_, problem, dtype, options, **tensors))
@@ -91,11 +95,11 @@ def _fused_jvp(
     effects = (
         lambda da: convolve(da, b),
         lambda db: convolve(a, db),
-        lambda bias: jnp.broadcast_to(bias, y.shape),
+        lambda bias: broadcast_like(bias, jax.typeof(y)),
         lambda residual: residual,
     )
     terms = (f(t) for f, t in zip(effects, tangents, strict=False) if not isinstance(t, ad.Zero))
-    dz = reduce(operator.add, terms)
+    dz = reshard_like(reduce(operator.add, terms), jax.typeof(y))
     if activation.derives_from_result:
         return y, activation.tangent(y, dz)
     return jax.jvp(activation, (y,), (dz,))
@@ -107,10 +111,14 @@ def _fused_transpose(
 ) -> list[Any]:
     if activation:
         raise TypeError(f"a convolution followed by {activation} is not linear.")
+
+    def like(operand: int, gradient: jax.Array) -> jax.Array:
+        return reshard_like(gradient, operands[operand].aval.to_ct_aval())
+
     rules: tuple[Callable[[], Any], ...] = (
         *(partial(transpose, pass_, r, cotangent, *operands[:2], **params) for r in pass_.operands),
-        lambda: jax.lax.reduce_sum(cotangent, tuple(range(cotangent.ndim - 1))),
-        lambda: cotangent,
+        lambda: like(2, jax.lax.reduce_sum(cotangent, tuple(range(cotangent.ndim - 1)))),
+        lambda: like(3, cotangent),
     )
     return [
         rule() if ad.is_undefined_primal(operand) and not isinstance(cotangent, ad.Zero) else None
@@ -130,8 +138,8 @@ def _fused_batch(
     roles = (*pass_.operands, None, pass_.result)
     mapped = [(r, a, axis) for r, a, axis in zip(roles, operands, axes, strict=False)]
     if all((axis is not None) == (role in ("x", "y")) for role, _, axis in mapped):
-        (size,) = {array.shape[axis] for _, array, axis in mapped if axis is not None}
-        fold = Fold(problem, {"x", "y"}, size)
+        arrays = {role: (array, axis) for role, array, axis in mapped if role and axis is not None}
+        fold = Fold(problem, pass_.result, arrays)
         merged = [
             a if r is None or axis is None else fold.merge(r, a, axis) for r, a, axis in mapped
         ]
@@ -141,7 +149,7 @@ def _fused_batch(
     # Other mapped axes end up among the channels. XLA fuses the epilogue with their transposes.
     def unfused(a: jax.Array, b: jax.Array, *terms: Any) -> jax.Array:
         y = PRIMITIVES[pass_].bind(a, b, problem=problem, **params)
-        return Epilogue(*terms, activation=activation).apply(y)  # type: ignore[misc]
+        return Epilogue.of(terms, activation).apply(y)
 
     return jax.vmap(unfused, tuple(axes))(*operands), 0
 

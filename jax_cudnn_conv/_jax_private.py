@@ -1,8 +1,49 @@
 """Everything that we use of JAX's private API, so that a JAX upgrade breaks one file at most."""
 
+from typing import Any
+
+import jax
+import numpy as np
 from jax._src.core import auto_insert_reshard as align_varying_axes
 from jax._src.dispatch import apply_primitive
 from jax._src.interpreters.partial_eval import dce_jaxpr
 from jax._src.lax.lax import canonicalize_precision
+from jax._src.lib import xla_client
+from jax._src.sharding_impls import GSPMDSharding, ShardingContext
 
-__all__ = ["align_varying_axes", "apply_primitive", "canonicalize_precision", "dce_jaxpr"]
+__all__ = [
+    "align_varying_axes",
+    "apply_primitive",
+    "canonicalize_precision",
+    "dce_jaxpr",
+    "sharding_from_tiles",
+    "tiles_of",
+    "with_numbered_devices",
+]
+
+
+def with_numbered_devices(ctx: Any) -> Any:
+    """A lowering context in which `custom_partitioning` works, with all devices along one axis.
+
+    It insists on a list of devices, but only counts them. So any one of them can fill the list.
+    """
+    count = ctx.module_context.axis_context.num_devices
+    mesh = jax.sharding.AbstractMesh((count,), ("devices",))
+    context = ShardingContext(count, (jax.local_devices()[0],) * count, mesh)
+    return ctx.replace(module_context=ctx.module_context.replace(axis_context=context))
+
+
+def tiles_of(sharding: Any, ndim: int) -> np.ndarray:
+    """The devices' numbers by their shard along each axis, and perhaps one more for replicas."""
+    hlo = sharding._to_xla_hlo_sharding(ndim)
+    if not hlo.is_tiled():
+        return np.arange(sharding.num_devices).reshape(*[1] * ndim, -1)
+    return np.reshape(hlo.tile_assignment_devices(), hlo.tile_assignment_dimensions())
+
+
+def sharding_from_tiles(like: Any, tiles: np.ndarray) -> Any:
+    """The inverse of `tiles_of`, with the axis for replicas, on the devices of `like`."""
+    hlo = xla_client.HloSharding.subgroup_with_device_ordering(
+        np.ascontiguousarray(tiles, np.int64), [xla_client.OpSharding.Type.REPLICATED]
+    )
+    return GSPMDSharding(like._device_assignment, hlo)

@@ -15,7 +15,6 @@ from ._deferred import Deferred, computed, defer
 from ._geometry import make_problem
 from ._options import Options
 from ._problem import Pass, Problem, Shape, extent
-from ._sharding import reshard_like
 from ._xla import adjoint_kernel
 
 # Swapped axes may also be a forward pass in an odd layout. Read as a weight gradient, that would
@@ -40,9 +39,8 @@ class LaxConvolution:
         out = tuple(self._result.shape[axis] for axis in out_spec[2:])
         run = self._weight_gradient if self._is_weight_gradient(w, out) else self._convolve
         y = run(x, w, out).transpose(np.argsort(y_order).tolist())
-        if self._result.sharding.mesh.explicit_axes:
-            return computed(reshard_like(y.value(), self._result), out_spec[1])
-        return y
+        sharding = self._result.sharding
+        return y.reshard(sharding if sharding.mesh.explicit_axes else None, out_spec[1])
 
     @property
     def _result(self) -> Any:

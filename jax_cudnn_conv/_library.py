@@ -1,6 +1,7 @@
 """Loads the native module and registers its handler with XLA."""
 
 import importlib
+import os
 from typing import Any
 
 import jax
@@ -33,6 +34,26 @@ def native() -> Any:
             f"checkout hides the installed package: install it with `pip install -e .`."
         ) from _failure
     return _module
+
+
+def set_default_cache_dir(path: str | None) -> None:
+    """For calls that were not lowered in this process, as those of an exported program."""
+    if _module is not None:
+        _module.set_default_cache_dir(os.fsencode(path or ""))
+
+
+def export_checks() -> tuple[jax.export.DisabledSafetyCheck, ...]:
+    """What `jax.export.export` needs as its `disabled_checks` to accept our custom call.
+
+    The process that runs the program must import `jax_cudnn_conv`, in this release or a later one.
+
+    Example:
+      >>> x, w = jnp.ones((2, 8, 8, 16)), jnp.ones((3, 3, 16, 32))
+      >>> conv, checks = jax.jit(cudnn_conv2d), export_checks()
+      >>> jax.export.export(conv, platforms=["cuda"], disabled_checks=checks)(x, w).platforms
+      ('cuda',)
+    """
+    return (jax.export.DisabledSafetyCheck.custom_call(TARGET),)
 
 
 def is_cuda(device: Any) -> bool:

@@ -13,10 +13,13 @@ from jax.interpreters import mlir
 from . import _custom_call, _xla
 from ._activations import Fusable
 from ._epilogue import NO_EPILOGUE, Epilogue
+from ._jax_private import with_numbered_devices
 from ._options import Options
 from ._problem import Pass, Problem
 from ._route import choose_route, native_form
-from ._sharding import is_partitioned, with_automatic_axes
+from ._sharding import automatic, explicit
+from ._sharding.mode import Mode, mode_of_lowering
+from ._sharding.shard import Run
 
 
 def run_native(
@@ -57,22 +60,52 @@ def _run_in_xla(
     epilogue: Epilogue,
     *,
     dtype: np.dtype,
-    zeros: bool,
+    zeros: bool = False,
 ) -> jax.Array:
-    shape = problem.shape(pass_.result)
-    return epilogue.apply(
-        jnp.zeros(shape, dtype) if zeros else _xla.run(pass_, problem, a, b, dtype)
-    )
+    if zeros or problem.is_empty:
+        return epilogue.apply(jnp.zeros(problem.shape(pass_.result), dtype))
+    return epilogue.apply(_xla.run(pass_, problem, a, b, dtype))
 
 
-def _emit(
-    ctx: mlir.LoweringRuleContext, run: Callable[..., jax.Array], operands: Any, activation: Fusable
+def _run_on_cuda(
+    pass_: Pass,
+    problem: Problem,
+    a: jax.Array,
+    b: jax.Array,
+    epilogue: Epilogue,
+    *,
+    dtype: np.dtype,
+    options: Options,
+    mode: Mode = Mode.WHOLE,
+) -> jax.Array:
+    route = choose_route(pass_, problem, a.dtype, dtype, options, mode)
+    if route.name == "native":
+        return run_native(pass_, problem, a, b, epilogue, dtype=dtype, options=options)
+    if route.name == "xla" and options.fallback == "error":
+        raise RuntimeError(
+            f"jax_cudnn_conv: the {pass_} of {problem} would use XLA's convolution, because "
+            f'{route.reason}. Set the option fallback="allow" to accept that.'
+        )
+    return _run_in_xla(pass_, problem, a, b, epilogue, dtype=dtype, zeros=route.name == "zeros")
+
+
+def _emit(ctx: Any, function: Callable[..., jax.Array], operands: Any) -> Any:
+    return mlir.lower_fun(function, multiple_results=False)(ctx, *operands)
+
+
+def _lower(
+    ctx: Any, operands: Any, pass_: Pass, problem: Problem, activation: Fusable, run: Run
 ) -> Any:
-    def unpack(a: jax.Array, b: jax.Array, bias: Any = None, residual: Any = None) -> jax.Array:
-        return run(a, b, Epilogue(bias, residual, activation))
+    """On each shard if the types say what those are, and else on whole tensors."""
 
-    automatic = with_automatic_axes(unpack, ctx.avals_out[0])
-    return mlir.lower_fun(automatic, multiple_results=False)(ctx, *operands)
+    def whole(a: jax.Array, b: jax.Array, *terms: jax.Array) -> jax.Array:
+        return run(problem, a, b, Epilogue.of(terms, activation))
+
+    if mode_of_lowering(ctx) is Mode.EXPLICIT and not problem.is_empty:
+        return _emit(
+            ctx, partial(explicit.run_on_shards, pass_, problem, activation, run), operands
+        )
+    return _emit(ctx, explicit.with_automatic_axes(whole, ctx.avals_out[0]), operands)
 
 
 def lower_with_lax(
@@ -84,8 +117,8 @@ def lower_with_lax(
     options: Options,
     activation: Fusable = NO_EPILOGUE.activation,
 ) -> Any:
-    run = partial(_run_in_xla, pass_, problem, dtype=dtype, zeros=problem.is_empty)
-    return _emit(ctx, run, operands, activation)
+    run = partial(_run_in_xla, pass_, dtype=dtype)
+    return _lower(ctx, operands, pass_, problem, activation, run)
 
 
 def lower_for_cuda(
@@ -97,13 +130,10 @@ def lower_for_cuda(
     options: Options,
     activation: Fusable = NO_EPILOGUE.activation,
 ) -> Any:
-    route = choose_route(pass_, problem, ctx.avals_in[0].dtype, dtype, options, is_partitioned(ctx))
-    if route.name == "xla" and options.fallback == "error":
-        raise RuntimeError(
-            f"jax_cudnn_conv: the {pass_} of {problem} would use XLA's convolution, because "
-            f'{route.reason}. Set the option fallback="allow" to accept that.'
-        )
-    run: Any = partial(_run_in_xla, zeros=route.name == "zeros")
-    if route.name == "native":
-        run = partial(run_native, options=options)
-    return _emit(ctx, partial(run, pass_, problem, dtype=dtype), operands, activation)
+    mode, run = mode_of_lowering(ctx), partial(_run_on_cuda, pass_, dtype=dtype, options=options)
+    route = choose_route(pass_, problem, ctx.avals_in[0].dtype, dtype, options, mode)
+    if mode is not Mode.AUTOMATIC or route.name != "native":
+        return _lower(ctx, operands, pass_, problem, activation, partial(run, mode=mode))
+    sharded = partial(automatic.run_on_shards, pass_, problem, activation, run, dtype, options)
+    sharded_types = explicit.with_automatic_axes(sharded, ctx.avals_out[0])
+    return _emit(with_numbered_devices(ctx), sharded_types, operands)

@@ -3,13 +3,23 @@
 import contextlib
 import dataclasses
 import numbers
+import os
 import re
 from collections.abc import Iterator
 from typing import Any
 
 import jax
 
+from ._library import set_default_cache_dir
+
 _ENGINE = re.compile(r"auto|cudnn|kernel|(fprop|dgrad|wgrad)/\S+")
+
+
+def _default_cache_dir() -> str | None:
+    if (chosen := os.environ.get("JAX_CUDNN_CONV_CACHE_DIR")) is not None:
+        return os.path.abspath(os.path.expanduser(chosen)) if chosen else None
+    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return os.path.join(caches, "jax_cudnn_conv") if os.path.isabs(caches) else None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,6 +30,8 @@ class Options:
     fallback: str = "allow"
     rewrites: bool = True
     fusion: bool = True
+    deterministic: bool = False
+    cache_dir: str | None = dataclasses.field(default_factory=_default_cache_dir)
 
     def __post_init__(self) -> None:
         limit = self.workspace_limit
@@ -34,6 +46,11 @@ class Options:
             "fallback": (self.fallback in ("allow", "error"), '"allow" or "error"'),
             "rewrites": (isinstance(self.rewrites, bool), "True or False"),
             "fusion": (isinstance(self.fusion, bool), "True or False"),
+            "deterministic": (isinstance(self.deterministic, bool), "True or False"),
+            "cache_dir": (
+                self.cache_dir is None or (isinstance(self.cache_dir, str) and self.cache_dir),
+                "a path, or None for no cache",
+            ),
         }
         for name, (holds, expected) in rules.items():
             if not holds:
@@ -43,11 +60,19 @@ class Options:
         known = [field.name for field in dataclasses.fields(self)]
         if unknown := sorted(changes.keys() - known):
             raise TypeError(f"unknown option {unknown[0]!r}. The options are {', '.join(known)}.")
+        if isinstance(path := changes.get("cache_dir"), str | os.PathLike) and path:
+            changes = changes | {"cache_dir": os.path.abspath(os.path.expanduser(path))}
         return dataclasses.replace(self, **changes)
+
+    @property
+    def for_program(self) -> "Options":
+        """Without the cache's path, so that every machine lowers the same program."""
+        return dataclasses.replace(self, cache_dir=None)
 
 
 # Part of jit's cache key, so a function that is already traced is traced again under new options.
 _state = jax.make_user_context(Options())
+set_default_cache_dir(_state.get_global().cache_dir)
 
 
 def current_options() -> Options:
@@ -73,6 +98,10 @@ def options(**changes: Any) -> Iterator[None]:
         faster, but can carry a NaN or an infinity to neighbours within one example.
       fusion: Whether a bias, a residual and an activation may run in the convolution's kernel. If
         False, XLA applies them.
+      deterministic: Whether to give the same bits in every call and process on one GPU model.
+        Engines are then chosen by rule instead of by timing, and none uses atomics.
+      cache_dir: Where engine choices and compiled kernels are kept between processes, or None for
+        nowhere. By default it is $JAX_CUDNN_CONV_CACHE_DIR, or jax_cudnn_conv in the user's cache.
 
     Example:
       >>> with options(autotune=False, fallback="error"):
@@ -85,3 +114,4 @@ def options(**changes: Any) -> Iterator[None]:
 def set_options(**changes: Any) -> None:
     """Changes the options (see `options`) for the process. Open `with` blocks keep their own."""
     _state.set_global(_state.get_global().updated(changes))
+    set_default_cache_dir(_state.get_global().cache_dir)

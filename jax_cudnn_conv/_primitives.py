@@ -18,7 +18,7 @@ from ._batching import Fold
 from ._jax_private import align_varying_axes, apply_primitive
 from ._options import Options, current_options
 from ._problem import Pass, Problem, Role
-from ._sharding import reshard_like, result_sharding
+from ._sharding.explicit import reshard_like, result_sharding
 
 PRIMITIVES = {pass_: Primitive(f"cudnn_conv_{pass_}") for pass_ in Pass}
 
@@ -46,7 +46,7 @@ def _abstract_eval(
     if (a.shape, b.shape) != expected or a.dtype != b.dtype:
         raise TypeError(f"{pass_} takes operands of one dtype and shapes {expected}, got {a}, {b}.")
     shape = problem.shape(pass_.result)
-    sharding = result_sharding(pass_, a, b, shape)
+    sharding = result_sharding(pass_, problem, a, b)
     weak_type = a.weak_type and b.weak_type and dtype == a.dtype
     return a.update(shape=shape, dtype=dtype, weak_type=weak_type, sharding=sharding)
 
@@ -66,7 +66,7 @@ def transpose(
     tensors = {role: jax.lax.convert_element_type(t, dtype) for role, t in tensors.items()}
     tensors[pass_.result] = cotangent
     gradient = bind(Pass(unknown), problem, dtype, options, **tensors)
-    return reshard_like(jax.lax.convert_element_type(gradient, aval.dtype), aval)
+    return reshard_like(jax.lax.convert_element_type(gradient, aval.dtype), aval.to_ct_aval())
 
 
 def _batch(
@@ -80,8 +80,7 @@ def _batch(
 ) -> tuple[jax.Array, int]:
     tensors: dict[str, jax.Array] = dict(zip(pass_.operands, operands, strict=True))
     mapped = {r: axis for r, axis in zip(pass_.operands, axes, strict=True) if axis is not None}
-    (size,) = {tensors[role].shape[axis] for role, axis in mapped.items()}
-    fold = Fold(problem, {*mapped, pass_.result}, size)
+    fold = Fold(problem, pass_.result, {r: (tensors[r], axis) for r, axis in mapped.items()})
     for role, axis in mapped.items():
         tensors[role] = fold.merge(role, tensors[role], axis)
     return fold.split(pass_.result, bind(pass_, fold.problem, dtype, options, **tensors))

@@ -10,6 +10,7 @@ import numpy as np
 from . import _kernels, _rewrites
 from ._options import Options
 from ._problem import ROLES, Axis, Pass, Problem
+from ._sharding.mode import Mode
 
 _NATIVE_DTYPES = ("float16", "bfloat16", "float32", "float64")
 _LEAST_HOOKED_BYTES = 8 << 20  # Smaller layers stay with us, to run in a CUDA graph.
@@ -71,7 +72,7 @@ def _is_best_left_to_xla(pass_: Pass, form: NativeForm, options: Options) -> boo
     return (
         problem.hooked
         and pass_ is Pass.FPROP
-        and options == Options()
+        and options.for_program == Options().for_program
         and problem.elements("y") * dtype.itemsize >= _LEAST_HOOKED_BYTES
         and problem.rank <= 2
         and problem.groups == 1
@@ -88,9 +89,8 @@ def choose_route(
     operand_dtype: np.dtype,
     result_dtype: np.dtype,
     options: Options,
-    partitioned: bool,
+    mode: Mode = Mode.WHOLE,
 ) -> Route:
-    """`partitioned` says that XLA will split the program over several devices."""
     if problem.is_empty:
         return Route("zeros", "a tensor is empty")
     for dtype in (operand_dtype, result_dtype):
@@ -100,12 +100,13 @@ def choose_route(
         return Route("xla", f"cuDNN takes 1 to 3 spatial axes, not {problem.rank}")
     if any(jax.export.is_symbolic_dim(size) for role in ROLES for size in problem.shape(role)):
         return Route("xla", "a size is symbolic")
-    if partitioned:
-        return Route("xla", "the program is split over several devices outside shard_map")
+    if mode.obstacle:
+        return Route("xla", mode.obstacle)
     form = native_form(problem, operand_dtype, result_dtype)
     if form.problem.is_empty:
         return Route("zeros", "the windows cover nothing but padding")
-    if _is_best_left_to_xla(pass_, form, options):
+    # Under automatic axes, that is decided for the shards.
+    if mode is not Mode.AUTOMATIC and _is_best_left_to_xla(pass_, form, options):
         return Route(
             "xla", "XLA has the same kernel, and can fuse a bias that a drop-in cannot see"
         )

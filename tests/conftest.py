@@ -2,7 +2,9 @@ import os
 
 # Test workers share one GPU, and the sharding tests need several devices on any machine.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "12")
+os.environ.setdefault("JAX_CUDNN_CONV_POISON", "1")
+os.environ["JAX_CUDNN_CONV_CACHE_DIR"] = ""  # Tests must neither read nor fill the user's cache.
 
 import jax
 import numpy as np
@@ -10,6 +12,7 @@ import pytest
 
 import jax_cudnn_conv as jcc
 
+from .cuda_on_cpu import cuda_lowering_on_the_cpu
 from .support import on_gpu
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -31,6 +34,13 @@ def pytest_runtest_setup(item):
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
+
+
+@pytest.fixture
+def calls():
+    """Runs the CUDA lowering on CPU devices, and lists the attributes of each handler call."""
+    with cuda_lowering_on_the_cpu() as seen:
+        yield seen
 
 
 @pytest.fixture

@@ -137,7 +137,7 @@ def test_rules_keep_the_options_of_their_forward_pass(data):
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("check_vma", [True, False])
 def test_shard_map(data, axis_type, check_vma):
-    mesh = jax.make_mesh((4,), ("data",), (axis_type,), devices=jax.devices("cpu"))
+    mesh = jax.make_mesh((4,), ("data",), (axis_type,), devices=jax.devices("cpu")[:4])
     specs = (P("data"), P())
 
     @partial(jax.shard_map, in_specs=specs, out_specs=P("data"), check_vma=check_vma)
@@ -157,7 +157,7 @@ def test_a_batch_on_an_explicit_axis_stays_there(data):
 
     with on_cpu():
         reference = gradient(block)(*data)
-    with jax.set_mesh(jax.make_mesh((4,), ("data",), devices=jax.devices("cpu"))):
+    with jax.set_mesh(jax.make_mesh((4,), ("data",), devices=jax.devices("cpu")[:4])):
         placed = jax.device_put(data, (P("data"), P()))
         assert jax.typeof(jax.jit(accelerate(block))(*placed)).sharding.spec[0] == "data"
         assert_close(jax.jit(gradient(accelerate(block)))(*placed), reference)

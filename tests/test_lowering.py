@@ -148,9 +148,7 @@ def test_what_surrounds_the_call_keeps_the_result(monkeypatch, seed):
     for pass_, primitive in PRIMITIVES.items():
 
         def impl(a, b, *, problem, pass_=pass_, **params):
-            route = _lowering.choose_route(
-                pass_, problem, a.dtype, a.dtype, params["options"], False
-            )
+            route = _lowering.choose_route(pass_, problem, a.dtype, a.dtype, params["options"])
             if route.name == "zeros":
                 return jnp.zeros(problem.shape(pass_.result))
             return jnp.asarray(_lowering.run_native(pass_, problem, a, b, **params))

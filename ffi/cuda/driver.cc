@@ -61,6 +61,14 @@ int DeviceAttribute(CUdevice_attribute attribute) {
   return value;
 }
 
+std::string DeviceName() {
+  CUdevice device;
+  JCC_CUDA(CtxGetDevice, &device);
+  char name[256];
+  JCC_CUDA(DeviceGetName, name, sizeof name, device);
+  return name;
+}
+
 ScopedContext::ScopedContext(CUstream stream) {
   CUcontext context;
   JCC_CUDA(StreamGetCtx, stream, &context);

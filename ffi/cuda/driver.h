@@ -6,6 +6,7 @@
 
 #include <functional>
 #include <memory>
+#include <string>
 #include <type_traits>
 
 #include "shared_library.h"
@@ -20,6 +21,8 @@ struct Driver {
   JCC_SYMBOL(CtxPushCurrent, cuCtxPushCurrent_v2);
   JCC_SYMBOL(CtxPopCurrent, cuCtxPopCurrent_v2);
   JCC_SYMBOL(DeviceGetAttribute, cuDeviceGetAttribute);
+  JCC_SYMBOL(DeviceGetName, cuDeviceGetName);
+  JCC_SYMBOL(DriverGetVersion, cuDriverGetVersion);
   JCC_SYMBOL(EventCreate, cuEventCreate);
   JCC_SYMBOL(EventDestroy, cuEventDestroy_v2);
   JCC_SYMBOL(EventElapsedTime, cuEventElapsedTime);  // Not _v2, which drivers before 12.8 lack.
@@ -31,6 +34,9 @@ struct Driver {
   JCC_SYMBOL(GraphInstantiate, cuGraphInstantiateWithFlags);
   JCC_SYMBOL(GraphLaunch, cuGraphLaunch);
   JCC_SYMBOL(LaunchKernel, cuLaunchKernel);
+  JCC_SYMBOL(MemAllocAsync, cuMemAllocAsync);
+  JCC_SYMBOL(MemFreeAsync, cuMemFreeAsync);
+  JCC_SYMBOL(MemGetInfo, cuMemGetInfo_v2);
   JCC_SYMBOL(MemcpyDtoDAsync, cuMemcpyDtoDAsync_v2);
   JCC_SYMBOL(MemcpyDtoHAsync, cuMemcpyDtoHAsync_v2);
   JCC_SYMBOL(MemsetAsync, cuMemsetD8Async);
@@ -73,8 +79,9 @@ GraphExec Capture(CUstream stream, const std::function<void()>& enqueue);
 
 bool IsCapturing(CUstream stream);
 
-// An attribute of the current context's device.
+// Of the current context's device.
 int DeviceAttribute(CUdevice_attribute attribute);
+std::string DeviceName();
 
 // Makes a stream's context current for a scope.
 class ScopedContext {

@@ -12,11 +12,13 @@ namespace jcc::cuda {
 class Module {
  public:
   // `image` is machine code, or PTX for the driver to compile.
-  explicit Module(const std::string& image) {
+  explicit Module(std::string image) : image_(std::move(image)) {
     CUmodule module;
-    JCC_CUDA(ModuleLoadData, &module, image.c_str());
+    JCC_CUDA(ModuleLoadData, &module, image_.c_str());
     module_.reset(module);
   }
+
+  const std::string& image() const { return image_; }
 
   // Valid for as long as the module. `shared_bytes` is its dynamic shared memory.
   CUfunction Function(const std::string& name, int shared_bytes = 0) const {
@@ -30,6 +32,7 @@ class Module {
   }
 
  private:
+  const std::string image_;
   Owner<CUmodule, &Driver::ModuleUnload> module_;
 };
 

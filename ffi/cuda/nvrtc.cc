@@ -6,6 +6,7 @@
 #include <filesystem>
 #include <memory>
 
+#include "counters.h"
 #include "error.h"
 #include "shared_library.h"
 
@@ -64,6 +65,7 @@ std::string Read(nvrtcProgram program, auto get_size, auto get) {
 
 std::string Compile(const std::string& main, const std::vector<SourceFile>& files,
                     int compute_capability) {
+  ++counters::compilations;
   std::vector<const char*> names, texts;
   for (const SourceFile& file : files) {
     names.push_back(file.name.c_str());

@@ -21,11 +21,12 @@ constexpr size_t kBorrowedPlans = 10;
 class PlanEngine : public Engine {
  public:
   PlanEngine(std::shared_ptr<Graph> graph, const Graph::Plan& plan, std::string name,
-             int64_t workspace_limit)
+             int64_t workspace_limit, const Code& stored)
       : graph_(std::move(graph)),
         plan_(plan),
         name_(std::move(name)),
-        workspace_bytes_(graph_->Build(plan_, workspace_limit)) {}
+        workspace_bytes_(stored.contains(name_) ? graph_->Restore(plan_, stored.at(name_))
+                                                : graph_->Build(plan_, workspace_limit)) {}
   // The winner keeps the graph alive, and should not keep every loser's plan with it.
   ~PlanEngine() override { graph_->Drop(plan_); }
 
@@ -33,6 +34,9 @@ class PlanEngine : public Engine {
   int64_t workspace_bytes() const override { return workspace_bytes_; }
   void Launch(CUstream stream, const Buffers& buffers) const override {
     graph_->Launch(plan_, stream, buffers);
+  }
+  void Save(Code& code) const override {
+    if (plan_.compiles) code[name_] = graph_->Serialize(plan_);
   }
 
  private:
@@ -86,13 +90,19 @@ std::vector<Graph::Plan> BorrowPlans(Graph& graph, const Problem& p, Device& dev
 
 }  // namespace
 
-Candidates FindEngines(const Request& request, Device& device, bool has_rivals) {
+Candidates FindEngines(const Request& request, const Code& stored, Device& device,
+                       bool has_rivals) {
   const Problem& problem = request.problem;
   const Policy& policy = request.policy;
   const bool by_name = policy.names_one_engine();
   const auto graph = std::make_shared<Graph>(problem, device);
   std::vector<Graph::Plan> plans = graph->proposed();
-  if (!plans.empty() && (policy.autotune || by_name)) {
+  auto name_of = [&](const Graph::Plan& plan) {
+    return Concat(Name(problem.pass), "/", plan.name, problem.epilogue.bias ? "+fused" : "");
+  };
+  const bool wants_more =
+      by_name ? !std::ranges::count(plans, policy.engine, name_of) : policy.autotune;
+  if (!plans.empty() && wants_more) {
     const auto borrowed = BorrowPlans(*graph, problem, device);
     plans.insert(plans.begin() + 1, borrowed.begin(), borrowed.end());
   }
@@ -107,11 +117,14 @@ Candidates FindEngines(const Request& request, Device& device, bool has_rivals) 
     }
     // The generic fused engine takes hundreds of times as long as the unfused form.
     if (problem.epilogue.bias && !plan.tensor_cores) continue;
-    const std::string name =
-        Concat(Name(problem.pass), "/", plan.name, problem.epilogue.bias ? "+fused" : "");
+    const std::string name = name_of(plan);
     if (!policy.Admits("cudnn", name)) continue;
     if (!plan.keeps_numerics) {
       found.refusals.push_back(Concat(name, ": too imprecise"));
+      continue;
+    }
+    if (policy.deterministic && !plan.deterministic) {
+      found.refusals.push_back(Concat(name, ": not deterministic"));
       continue;
     }
     if (!by_name && IsBanned(name, problem, Api().GetVersion())) {
@@ -120,7 +133,7 @@ Candidates FindEngines(const Request& request, Device& device, bool has_rivals) 
     }
     try {
       found.engines.push_back(
-          std::make_unique<PlanEngine>(graph, plan, name, policy.workspace_bytes));
+          std::make_unique<PlanEngine>(graph, plan, name, policy.workspace_bytes, stored));
       with_tensor_cores += plan.tensor_cores;
       may_compile -= plan.compiles && may_compile > 0;
     } catch (const Failure& failure) {

@@ -10,6 +10,7 @@ namespace jcc::cudnn {
 // The engines that keep the request's numerics and fit its workspace, in the order of cuDNN's
 // heuristics. If `has_rivals`, the heuristics' first choice is not worth a wait for its
 // compilation.
-Candidates FindEngines(const Request& request, Device& device, bool has_rivals = false);
+Candidates FindEngines(const Request& request, const Code& stored, Device& device,
+                       bool has_rivals = false);
 
 }  // namespace jcc::cudnn

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "counters.h"
 #include "error.h"
 
 namespace cudnn_frontend {
@@ -167,6 +168,7 @@ Graph::Plan Graph::Describe(int64_t index) const {
   return {.index = index,
           .name = name,
           .tensor_cores = has(Note::TENSOR_CORE),
+          .deterministic = !has(Note::NONDETERMINISTIC),
           .compiles = std::ranges::count(behavior, fe::BehaviorNote_t::RUNTIME_COMPILATION) > 0,
           .keeps_numerics = !imprecise};
 }
@@ -182,6 +184,26 @@ Graph::Plan Graph::Borrow(const Graph& other, const Plan& plan) {
 int64_t Graph::Build(const Plan& plan, int64_t workspace_limit) {
   frontend_->deselect_workspace_greater_than(workspace_limit);
   Check(frontend_->build_plan_at_index(plan.index));
+  counters::compilations += plan.compiles;
+  return WorkspaceBytes(plan);
+}
+
+int64_t Graph::Restore(const Plan& plan, const std::string& serialized) {
+  const auto lease = device_.planning_handle.Borrow(device_.tuning_stream.get());
+  Check(fe::detail::create_cudnn_execution_plan(frontend_->plans.execution_plans[plan.index],
+                                                serialized, lease.handle));
+  return WorkspaceBytes(plan);
+}
+
+std::string Graph::Serialize(const Plan& plan) const {
+  try {
+    return frontend_->plans.execution_plans[plan.index]->getJsonRepresentation();
+  } catch (const fe::cudnnException& error) {
+    throw Failure(Concat("cuDNN: ", error.what()));
+  }
+}
+
+int64_t Graph::WorkspaceBytes(const Plan& plan) const {
   int64_t bytes;
   Check(frontend_->get_workspace_size_plan_at_index(plan.index, bytes));
   return bytes;

@@ -17,6 +17,7 @@ class Graph {
     int64_t index;
     std::string name;  // Such as "eng62_k2=4_k13=0".
     bool tensor_cores;
+    bool deterministic;
     bool compiles;        // Whether building it takes a compilation.
     bool keeps_numerics;  // Whether it computes what lax promises for this dtype and precision.
   };
@@ -29,14 +30,18 @@ class Graph {
   // The same engine and settings as another graph's plan. Throws if they do not apply here.
   Plan Borrow(const Graph& other, const Plan& plan);
 
-  // Returns the bytes of workspace that the plan needs, or throws.
+  // These two return the bytes of workspace that the plan needs, or throw.
   int64_t Build(const Plan& plan, int64_t workspace_limit);
+  int64_t Restore(const Plan& plan, const std::string& serialized);
+  // A built plan, with the code that cuDNN has compiled for it.
+  std::string Serialize(const Plan& plan) const;
   void Launch(const Plan& plan, CUstream stream, const Buffers& buffers) const;
   void Drop(const Plan& plan);
 
  private:
   class Frontend;
   Plan Describe(int64_t index) const;
+  int64_t WorkspaceBytes(const Plan& plan) const;
 
   const Problem problem_;
   Device& device_;

@@ -15,6 +15,7 @@ struct Library {
 
   JCC_SYMBOL(Create, cudnnCreate);
   JCC_SYMBOL(Destroy, cudnnDestroy);
+  JCC_SYMBOL(GetCudartVersion, cudnnGetCudartVersion);
   JCC_SYMBOL(GetErrorString, cudnnGetErrorString);
   JCC_SYMBOL(GetVersion, cudnnGetVersion);
   JCC_SYMBOL(SetStream, cudnnSetStream);

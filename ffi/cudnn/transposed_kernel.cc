@@ -70,6 +70,8 @@ class TransposingEngine : public Engine {
     if (problem_.result() == kW) Transpose(stream, copy, stored, outputs, rest);
   }
 
+  void Save(Code& code) const override { inner_->Save(code); }
+
  private:
   void Transpose(CUstream stream, void* from, void* to, uint32_t rows, uint32_t columns) const {
     constexpr int kThreads = 256;
@@ -86,14 +88,14 @@ class TransposingEngine : public Engine {
 
 }  // namespace
 
-Candidates FindEnginesForOutputsLast(const Request& request, Device& device) {
+Candidates FindEnginesForOutputsLast(const Request& request, const Code& stored, Device& device) {
   Request inner = request;
   inner.problem.outputs_last = false;
   inner.policy.workspace_bytes -= CopyBytes(request.problem);
   if (inner.policy.workspace_bytes < 0 || request.problem.bytes(kW) > UINT32_MAX) {
     throw Failure("cuDNN: there is no room for a transposed copy of the kernel");
   }
-  Candidates found = FindEngines(inner, device, /*has_rivals=*/true);
+  Candidates found = FindEngines(inner, stored, device, /*has_rivals=*/true);
   if (!device.transpose) device.transpose = std::make_shared<cuda::Module>(kTranspose);
   for (auto& engine : found.engines) {
     engine =

@@ -8,6 +8,6 @@
 namespace jcc::cudnn {
 
 // Like FindEngines. Each engine also copies the kernel to or from its workspace, transposed.
-Candidates FindEnginesForOutputsLast(const Request& request, Device& device);
+Candidates FindEnginesForOutputsLast(const Request& request, const Code& stored, Device& device);
 
 }  // namespace jcc::cudnn

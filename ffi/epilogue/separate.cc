@@ -13,6 +13,7 @@ namespace jcc::epilogue {
 namespace {
 
 constexpr int kThreads = 256, kRows = 4, kMaxVectorBytes = 16;
+constexpr char kCodeName[] = "epilogue";
 
 int64_t Channels(const Problem& p) { return p.shape(p.result()).back(); }
 int64_t Vector(const Problem& p) {
@@ -26,8 +27,9 @@ std::string Specialisation(const Problem& p) {
 }
 
 struct Kernel {
-  CUfunction function;
+  const cuda::Module& module;
   int64_t rows, vector;  // What a thread takes.
+  CUfunction function = module.Function("epilogue_separate");
 };
 
 class SeparateEngine : public Engine {
@@ -40,7 +42,7 @@ class SeparateEngine : public Engine {
 
   void Launch(CUstream stream, const Buffers& buffers) const override {
     const Tensor result = problem_.result();
-    const auto [function, rows, vector] = kernel_;
+    const auto& [module, rows, vector, function] = kernel_;
     const int64_t alignment = vector * ByteWidth(problem_.dtype);
     if (!buffers.AreAligned(alignment)) {
       throw Failure(Concat("a buffer is not aligned to ", alignment, " bytes"));
@@ -53,24 +55,32 @@ class SeparateEngine : public Engine {
                  buffers.tensors[kBias], buffers.tensors[kResidual], positions, channels);
   }
 
+  void Save(Code& code) const override {
+    inner_->Save(code);
+    code[kCodeName] = kernel_.module.image();
+  }
+
  private:
   const Problem problem_;
   const std::unique_ptr<Engine> inner_;
   const Kernel kernel_;
 };
 
-CUfunction FindOrLoad(Device& device, const std::string& key, auto make_image) {
+const cuda::Module& FindOrLoad(Device& device, const std::string& key, auto make_image) {
   auto& module = device.epilogues[key];
   if (!module) module = std::make_unique<cuda::Module>(make_image());
-  return module->Function("epilogue_separate");
+  return *module;
 }
 
-Kernel FindKernel(const Problem& p, Device& device) {
+Kernel FindKernel(const Problem& p, const Code& stored, Device& device) {
   try {
-    auto compile = [&] { return cuda::Compile(kMainFile, Sources(p), device.compute_capability); };
+    auto compile = [&] {
+      if (stored.contains(kCodeName)) return stored.at(kCodeName);
+      return cuda::Compile(kMainFile, Sources(p), device.compute_capability);
+    };
     return {FindOrLoad(device, Specialisation(p), compile), kRows, Vector(p)};
   } catch (const Failure& failure) {
-    jit::WarnOnce("epilogue kernel", failure);
+    jit::ReportFailure("epilogue kernel", failure);
     const std::string ptx = StandByPtx(p);
     return {FindOrLoad(device, ptx, [&] { return ptx; }), 1, 1};
   }
@@ -80,9 +90,10 @@ Kernel FindKernel(const Problem& p, Device& device) {
 
 std::vector<cuda::SourceFile> Sources(const Problem& p) { return jit::Files(Specialisation(p)); }
 
-Candidates WithSeparateEpilogue(const Problem& problem, Candidates plain, Device& device) {
+Candidates WithSeparateEpilogue(const Problem& problem, Candidates plain, const Code& stored,
+                                Device& device) {
   if (plain.engines.empty()) return plain;
-  const Kernel kernel = FindKernel(problem, device);
+  const Kernel kernel = FindKernel(problem, stored, device);
   for (auto& engine : plain.engines) {
     engine = std::make_unique<SeparateEngine>(problem, std::move(engine), kernel);
   }

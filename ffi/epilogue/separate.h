@@ -14,6 +14,7 @@ inline constexpr char kMainFile[] = "epilogue/kernels/separate.cu";
 std::vector<cuda::SourceFile> Sources(const Problem& problem);
 
 // The engines keep their names.
-Candidates WithSeparateEpilogue(const Problem& problem, Candidates plain, Device& device);
+Candidates WithSeparateEpilogue(const Problem& problem, Candidates plain, const Code& stored,
+                                Device& device);
 
 }  // namespace jcc::epilogue

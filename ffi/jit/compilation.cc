@@ -64,7 +64,11 @@ Queue& TheQueue() {
   return *queue;
 }
 
-Binaries Start(const Request& request, const Device& device) {
+std::future<std::string> Ready(const std::string& image) {
+  return std::async(std::launch::deferred, [image] { return image; });
+}
+
+Binaries Start(const Request& request, const Code& stored, const Device& device) {
   const std::vector<Recipe> proposed = ProposeRecipes(request.problem, device.multiprocessors);
   Binaries binaries;
   for (const Recipe& recipe : proposed) {
@@ -76,7 +80,9 @@ Binaries Start(const Request& request, const Device& device) {
     auto compile = [p = request.problem, recipe, capability = device.compute_capability] {
       return cuda::Compile(MainFile(p, recipe), Sources(p, recipe), capability);
     };
-    binaries.push_back({recipe, TheQueue().Add(compile)});
+    const auto found = stored.find(recipe.name);
+    binaries.push_back(
+        {recipe, found == stored.end() ? TheQueue().Add(compile) : Ready(found->second)});
   }
   return binaries;
 }
@@ -91,17 +97,19 @@ Binaries FindOrStart(const Request& request, const Device& device) {
   const auto found = std::ranges::find(recent, key, &Entry::first);
   if (found != recent.end()) return found->second;
   if (recent.size() == kRequestsKept) recent.pop_front();
-  return recent.emplace_back(key, Start(request, device)).second;
+  return recent.emplace_back(key, Start(request, {}, device)).second;
 }
 
 }  // namespace
 
 Binaries StartCompiling(const Request& request, std::span<const Request> upcoming,
-                        const Device& device) {
+                        const Code& stored, const Device& device) {
   auto has_kernels = [](const Request& r) {
     return Covers(r.problem) && r.policy.AdmitsFamily("kernel");
   };
-  const Binaries own = has_kernels(request) ? FindOrStart(request, device) : Binaries{};
+  Binaries own;
+  if (has_kernels(request))
+    own = stored.empty() ? FindOrStart(request, device) : Start(request, stored, device);
   int ahead = 0;
   for (const Request& next : upcoming) {
     if (has_kernels(next) && ahead++ < kRequestsAhead) FindOrStart(next, device);

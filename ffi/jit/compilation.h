@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "device.h"
+#include "engine.h"
 #include "jit/recipe.h"
 #include "request.h"
 
@@ -21,7 +22,7 @@ using Binaries = std::vector<Binary>;
 // Those that the request admits, in the order of ProposeRecipes. The kernels of a few `upcoming`
 // requests queue up behind them, to compile while this one is tuned.
 Binaries StartCompiling(const Request& request, std::span<const Request> upcoming,
-                        const Device& device);
+                        const Code& stored, const Device& device);
 
 // Must be called before the process exits, which would pull the compiler from under its threads.
 // From then on, only callers compile.

@@ -33,6 +33,8 @@ class Kernel {
   std::string name() const { return recipe_.name; }
   int64_t workspace_bytes() const { return splits_ * SplitBytes(); }
 
+  void Save(Code& code) const { code[recipe_.name] = module_.image(); }
+
   bool IsAligned(const Buffers& buffers) const { return buffers.AreAligned(recipe_.alignment); }
 
   void Launch(CUstream stream, const Buffers& buffers) const {
@@ -76,17 +78,25 @@ class KernelEngine : public Engine {
     (kernel_->IsAligned(buffers) ? kernel_ : stand_by_)->Launch(stream, buffers);
   }
 
+  void Save(Code& code) const override {
+    kernel_->Save(code);
+    stand_by_->Save(code);
+  }
+
  private:
   const std::shared_ptr<const Kernel> kernel_, stand_by_;
 };
 
+std::atomic_flag has_failed;
+
 }  // namespace
 
-void WarnOnce(const std::string& kernel, const Failure& failure) {
-  static std::atomic_flag warned;
-  if (warned.test_and_set()) return;
-  Warn(Concat("cannot build our ", kernel, ", so slower engines may run: ", failure.what()));
+void ReportFailure(const std::string& kernel, const Failure& failure) {
+  WarnOnce(has_failed,
+           Concat("cannot build our ", kernel, ", so slower engines may run: ", failure.what()));
 }
+
+bool HasFailed() { return has_failed.test(); }
 
 Candidates LoadEngines(const Request& request, const Binaries& binaries, const Device& device) {
   Candidates found;
@@ -103,7 +113,7 @@ Candidates LoadEngines(const Request& request, const Binaries& binaries, const D
       }
     } catch (const Failure& failure) {
       found.refusals.push_back(Concat(name, ": ", failure.what()));
-      WarnOnce(Concat(recipe.family, " kernel ", name), failure);
+      ReportFailure(Concat(recipe.family, " kernel ", name), failure);
       if (!stand_by) break;
     }
   }

@@ -18,6 +18,7 @@ from .._lax_equation import LaxConvolution
 from .._options import Options
 from .._primitives import PRIMITIVES
 from .._problem import Pass
+from .._sharding.explicit import cuts_of
 from .formulas import find_activation
 from .graph import Graph
 
@@ -98,6 +99,15 @@ def _start(graph: Graph, index: int, options: Options) -> Chain | None:
     return Chain(convolve, tuple(equation.invars), (index,), equation.outvars[0], axis)
 
 
+def _keeps_sharding(old: Any, new: Any) -> bool:
+    """Whether a plain reshape gives the explicit sharding that the equation may have asked for."""
+    before, after = (
+        [axis for axis in zip(aval.shape, cuts_of(aval), strict=True) if axis != (1, ())]
+        for aval in (old, new)
+    )
+    return before == after or not any(cuts for _, cuts in before + after)
+
+
 def _with_view(chain: Chain, equation: JaxprEqn) -> Chain | None:
     """Only one that keeps the channels on an axis of their own."""
     name, params = equation.primitive.name, equation.params
@@ -114,6 +124,8 @@ def _with_view(chain: Chain, equation: JaxprEqn) -> Chain | None:
     else:
         return None
     if not axes or math.prod(old) != math.prod(new):
+        return None
+    if name != "transpose" and not _keeps_sharding(chain.result.aval, equation.outvars[0].aval):
         return None
     later = () if chain.residual is None else (*chain.residual_views, view)
     views = (*chain.views, view)
@@ -178,7 +190,7 @@ def find_chains(graph: Graph, options: Options) -> list[Chain]:
     for index in reversed(range(len(graph.equations))):
         if chain := _start(graph, index, options):
             aval: Any = chain.result.aval
-            if jnp.issubdtype(aval.dtype, jnp.floating) and not aval.sharding.mesh.explicit_axes:
+            if jnp.issubdtype(aval.dtype, jnp.floating):
                 chain = _grow(graph, chain, taken)
             chains.append(chain)
             taken.update(chain.indices)

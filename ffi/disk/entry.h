@@ -1,0 +1,30 @@
+// One file of the tuning cache. docs/deployment.md describes the format.
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "engine.h"
+#include "plan.h"
+
+namespace jcc::disk {
+
+struct Entry {
+  std::string key;
+  std::string engine;
+  std::vector<Trial> trials;
+  std::vector<std::string> refusals;
+  Code code;
+};
+
+std::filesystem::path PathOf(const std::filesystem::path& directory, const std::string& key);
+
+// Empty if there is no such file. Throws Failure if it is damaged, or holds something else.
+std::optional<Entry> Read(const std::filesystem::path& directory, const std::string& key);
+
+// Readers and other writers see a whole file or none. Throws Failure.
+void Write(const std::filesystem::path& directory, const Entry& entry);
+
+}  // namespace jcc::disk

@@ -1,0 +1,40 @@
+#include "scratch.h"
+
+namespace jcc {
+namespace {
+
+// XLA takes ten seconds to refuse, and logs its whole pool.
+constexpr std::chrono::minutes kPauseAfterRefusal{10};
+
+// In stream order, because cuMemFree would wait for the whole device and for its peers.
+std::shared_ptr<void> FromDriver(size_t bytes, CUstream stream) {
+  size_t free, total;
+  JCC_CUDA(MemGetInfo, &free, &total);
+  CUdeviceptr address;
+  // The other half is for whoever else allocates meanwhile.
+  if (bytes > free / 2 || cuda::Api().MemAllocAsync(&address, bytes, stream) != CUDA_SUCCESS) {
+    return nullptr;
+  }
+  auto give_back = [address, stream](void*) {
+    cuda::Api().MemFreeAsync(address, stream);
+    cuda::Api().StreamSynchronize(stream);  // Only now does the driver's pool shrink.
+  };
+  return {reinterpret_cast<void*>(address), give_back};
+}
+
+}  // namespace
+
+// XLA's pool comes second: it never shrinks, and is at its fullest when a program starts.
+std::shared_ptr<void> BorrowScratch(size_t bytes, Device& device, const Allocate& from_xla) {
+  const CUstream stream = device.tuning_stream.get();
+  if (auto memory = FromDriver(bytes, stream)) return memory;
+  const auto now = std::chrono::steady_clock::now();
+  if (device.last_refusal && now < *device.last_refusal + kPauseAfterRefusal) return nullptr;
+  if (void* memory = from_xla(bytes)) {
+    return {memory, [stream](void*) { cuda::Api().StreamSynchronize(stream); }};
+  }
+  device.last_refusal = now;
+  return nullptr;
+}
+
+}  // namespace jcc

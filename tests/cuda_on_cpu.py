@@ -1,0 +1,63 @@
+"""Gives CPU devices the CUDA lowering, with lax in place of the handler alone."""
+
+import contextlib
+from functools import partial
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax._src.interpreters import mlir
+
+from jax_cudnn_conv import _xla
+from jax_cudnn_conv._activations import Fusable
+from jax_cudnn_conv._epilogue import Epilogue
+from jax_cudnn_conv._fused import FUSED
+from jax_cudnn_conv._geometry import make_problem
+from jax_cudnn_conv._primitives import PRIMITIVES
+from jax_cudnn_conv._problem import Pass
+
+
+def _member(call, a, b, *terms):
+    pass_, x, (outputs, *kernel) = Pass[call["pass"].upper()], call["x"], call["w"]
+    problem = make_problem(
+        x[0], (*kernel, outputs), x[-1] // kernel[-1], lax.Precision.HIGHEST,
+        size=x[1:-1], out=call["y"][1:-1], stride=call["strides"], dilation=call["dilation"],
+        low=call["pad_low"],
+    )  # fmt: skip
+    wide, outputs_axis = jnp.promote_types(a.dtype, "float32"), -call["outputs_last"]
+    operands = [
+        (jnp.moveaxis(array, outputs_axis, -1) if role == "w" else array).astype(wide)
+        for role, array in zip(pass_.operands, (a, b), strict=True)
+    ]
+    epilogue = Epilogue.of(
+        [term.astype(wide) for term in terms], Fusable(call["activation"], call["slope"])
+    )
+    result = epilogue.apply(_xla.run(pass_, problem, *operands, wide)).astype(a.dtype)
+    return jnp.moveaxis(result, -1, outputs_axis) if pass_ is Pass.WGRAD else result
+
+
+@contextlib.contextmanager
+def cuda_lowering_on_the_cpu():
+    """Yields a list that collects the attributes of the handler's calls as they are traced."""
+    calls = []
+
+    def handler(*operands, **attributes):
+        call = {name: np.asarray(value).tolist() for name, value in attributes.items()}
+        calls.append(call)
+        member = partial(_member, call)
+        return (jax.vmap(member) if call["members"] > 1 else member)(*operands), None
+
+    rules = mlir._platform_specific_lowerings
+    ours = {primitive: rules["cuda"][primitive] for primitive in (FUSED, *PRIMITIVES.values())}
+    with (
+        mock.patch.dict(rules["cpu"], ours),
+        mock.patch.object(jax.ffi, "ffi_call", return_value=handler),
+        jax.default_device(jax.local_devices(backend="cpu")[0]),
+    ):
+        jax.clear_caches()
+        try:
+            yield calls
+        finally:
+            jax.clear_caches()
