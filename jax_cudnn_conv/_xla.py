@@ -1,11 +1,15 @@
 """The three passes in terms of XLA's own convolution."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ._problem import Pass, Problem, extent
+from ._problem import Pass, Problem, Shape, extent
+
+_Padding = list[tuple[int, int]]
 
 
 def channels_last(rank: int) -> lax.ConvDimensionNumbers:
@@ -24,27 +28,40 @@ def adjoint_kernel(w: jax.Array, groups: int) -> jax.Array:
     return jnp.swapaxes(w, -1, -3).reshape(*window, outputs // groups, groups * inputs)
 
 
+def _crop(lhs: jax.Array, padding: _Padding) -> tuple[jax.Array, _Padding]:
+    """Before JAX 0.12, XLA's CPU convolution reads past the end of an axis that is cropped at its
+    start and padded at its end. So that axis is resized first."""
+    edges, rest = [(0, 0, 0)] * lhs.ndim, []
+    for axis, (low, high) in enumerate(padding, 1):
+        if not any(map(jax.export.is_symbolic_dim, (low, high))) and low < 0 < high:
+            edges[axis], low, high = (low, high, 0), 0, 0
+        rest.append((low, high))
+    return lax.pad(lhs, np.zeros((), lhs.dtype), edges) if any(map(any, edges)) else lhs, rest
+
+
 def run(pass_: Pass, problem: Problem, a: jax.Array, b: jax.Array, dtype: np.dtype) -> jax.Array:
     strides, dilation = problem.along("stride"), problem.along("dilation")
-    layout = channels_last(problem.rank)
-    common = {"precision": problem.precision, "preferred_element_type": dtype}
+    layout, ones = channels_last(problem.rank), (1,) * problem.rank
+    common: dict[str, Any] = {"precision": problem.precision, "preferred_element_type": dtype}
+
+    def conv(
+        lhs: jax.Array, rhs: jax.Array, steps: Shape, padding: _Padding, spread: Shape, *rest: Any
+    ) -> jax.Array:
+        if spread == ones:
+            lhs, padding = _crop(lhs, padding)
+        return lax.conv_general_dilated(lhs, rhs, steps, padding, spread, *rest, **common)
+
     if pass_ is Pass.FPROP:
         padding = [(axis.low, axis.high) for axis in problem.axes]
-        return lax.conv_general_dilated(
-            a, b, strides, padding, None, dilation, layout, problem.groups, **common
-        )
+        return conv(a, b, strides, padding, ones, dilation, layout, problem.groups)
     if pass_ is Pass.DGRAD:
         # The adjoint kernel slides over y, spread out by the stride.
         reach = [extent(axis.window, axis.dilation) - 1 for axis in problem.axes]
         padding = [(r - x.low, r - x.least_high) for r, x in zip(reach, problem.axes, strict=True)]
-        kernel, ones = adjoint_kernel(a, problem.groups), (1,) * problem.rank
-        return lax.conv_general_dilated(
-            b, kernel, ones, padding, strides, dilation, layout, problem.groups, **common
-        )
+        kernel = adjoint_kernel(a, problem.groups)
+        return conv(b, kernel, ones, padding, strides, dilation, layout, problem.groups)
     # y slides over x as the kernel, summing over the batch, so stride and dilation trade places.
     x, w, y = ((second, first, *spatial) for first, second, *spatial in layout)
     padding = [(axis.low, axis.least_high) for axis in problem.axes]
     swapped = lax.ConvDimensionNumbers(x, y, w)
-    return lax.conv_general_dilated(
-        a, b, dilation, padding, None, strides, swapped, 1, problem.groups, **common
-    )
+    return conv(a, b, dilation, padding, ones, strides, swapped, 1, problem.groups)

@@ -1,6 +1,7 @@
 """Gives CPU devices the CUDA lowering, with lax in place of the handler alone."""
 
 import contextlib
+import dataclasses
 from functools import partial
 from unittest import mock
 
@@ -19,6 +20,16 @@ from jax_cudnn_conv._primitives import PRIMITIVES
 from jax_cudnn_conv._problem import Pass
 
 
+def _convolve(pass_, problem, a, b):
+    if problem.groups == 1 or pass_ is not Pass.WGRAD:
+        return _xla.run(pass_, problem, a, b, a.dtype)
+    # A group at a time, since XLA's CPU weight gradient carries a NaN between groups.
+    one_group = partial(_xla.run, pass_, dataclasses.replace(problem, groups=1), dtype=a.dtype)
+    groups = [jnp.moveaxis(v.reshape(*v.shape[:-1], problem.groups, -1), -2, 0) for v in (a, b)]
+    dw = lax.map(lambda pair: one_group(*pair), groups)
+    return jnp.moveaxis(dw, 0, -2).reshape(problem.shape("w"))
+
+
 def _member(call, a, b, *terms):
     pass_, x, (outputs, *kernel) = Pass[call["pass"].upper()], call["x"], call["w"]
     problem = make_problem(
@@ -34,7 +45,7 @@ def _member(call, a, b, *terms):
     epilogue = Epilogue.of(
         [term.astype(wide) for term in terms], Fusable(call["activation"], call["slope"])
     )
-    result = epilogue.apply(_xla.run(pass_, problem, *operands, wide)).astype(a.dtype)
+    result = epilogue.apply(_convolve(pass_, problem, *operands)).astype(a.dtype)
     return jnp.moveaxis(result, -1, outputs_axis) if pass_ is Pass.WGRAD else result
 
 

@@ -1,6 +1,9 @@
 """Random data, tolerances, and proof of which route ran."""
 
 import contextlib
+import math
+import re
+from collections import Counter
 from functools import partial
 
 import jax
@@ -130,6 +133,17 @@ def random_case(rng, rank=None):
 
 def lower_for_cuda(fn, *args):
     return jax.jit(fn).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+
+
+def collectives(compiled):
+    """How many arrays of each shape each kind of collective yields."""
+    kinds = "all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute"
+    found = re.findall(rf"= (.*?) ({kinds})(?:-start)?\(", compiled.as_text())
+    return Counter(
+        (kind, math.prod(map(int, re.findall(r"\d+", shape))))
+        for result, kind in found
+        for shape in re.findall(r"\[([\d,]*)\]", result)
+    )
 
 
 def random_narrow_case(rng):

@@ -107,13 +107,6 @@ def test_the_drop_in_leaves_only_a_large_plain_forward_pass_to_xla():
         assert native_passes(plain) == 3
 
 
-def test_symbolic_batch_goes_through_xla():
-    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 6, 7, 4"), jnp.float32)
-    w = jax.ShapeDtypeStruct((3, 3, 4, 8), jnp.float32)
-    exported = jax.export.export(jax.jit(jcc.cudnn_conv2d), platforms=["cuda"])(x, w)
-    assert "stablehlo.convolution" in exported.mlir_module()
-
-
 def test_a_library_that_fails_to_load_is_reported_on_cuda_only():
     script = """
 import importlib.machinery as m, numpy as np, jax

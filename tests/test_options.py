@@ -52,6 +52,8 @@ def test_an_engine_name_binds_its_own_pass():
         ({"engine": "fastest"}, ValueError, r"a name that explain\(\) printed"),
         ({"workspace_limit": -1}, ValueError, "a byte count"),
         ({"rewrites": "no"}, ValueError, "rewrites must be True or False"),
+        ({"deterministic": 1}, ValueError, "deterministic must be True or False"),
+        ({"cache_dir": ""}, ValueError, "a path, or None for no cache"),
         ({"fallback": "warn"}, ValueError, '"allow" or "error"'),
     ],
 )

@@ -1,27 +1,24 @@
 """Every rewrite against the reference. On a GPU the handler runs the inner problem. Elsewhere lax
 does, through the same lowering rule."""
 
-import dataclasses
+import contextlib
 import os
 import re
-from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax._src.interpreters import mlir
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_cudnn_conv as jcc
-from jax_cudnn_conv import _custom_call, _lowering, _rewrites, _xla
-from jax_cudnn_conv._fused import FUSED
-from jax_cudnn_conv._primitives import PRIMITIVES
+from jax_cudnn_conv import _lowering, _rewrites
 from jax_cudnn_conv._rewrites import cost
 from jax_cudnn_conv._rewrites.choice import _is_modest, candidates
-from jax_cudnn_conv._rewrites.stack import Stack, can_stack, one_member
 
+from .cuda_on_cpu import cuda_lowering_on_the_cpu
+from .drawn_rewrites import drawn_rewrites
 from .reference import Conv
 from .support import (
     assert_close,
@@ -47,56 +44,19 @@ KINDS = {
 }
 
 
-def inner_with_lax(outer, rewrite, options, epilogue, a, b):
-    assert all(min(axis.low, axis.high) >= 0 for axis in rewrite.inner.axes)
-    pass_, groups = rewrite.inner_pass(outer), rewrite.inner.groups
-    one_group = dataclasses.replace(rewrite.inner, groups=1)
-
-    def inner(a, b):
-        """A group at a time, since XLA's CPU weight gradient carries a NaN between groups."""
-        pairs = zip(jnp.split(a, groups, -1), jnp.split(b, groups, -1), strict=True)
-        return jnp.concatenate([_xla.run(pass_, one_group, *p, a.dtype) for p in pairs], -1)
-
-    return epilogue.apply((jax.vmap(inner) if rewrite.stack > 1 else inner)(a, b))
-
-
 @pytest.fixture
-def force(monkeypatch):
+def force():
     """`force(suits)` draws each pass's rewrite from those that suit, whether or not it would pay.
     It returns the list to which they are added."""
+    with contextlib.ExitStack() as contexts:
 
-    def force(suits, seed=0, stack=False, gpu=True):
-        chosen = []
+        def force(suits, seed=0, stack=False, gpu=True):
+            if not (gpu and on_gpu()):
+                contexts.enter_context(cuda_lowering_on_the_cpu())
+            jax.clear_caches()
+            return contexts.enter_context(drawn_rewrites(suits, seed, stack))
 
-        def draw(pass_, problem, dtype):
-            options = [r for r in candidates(pass_, problem, dtype) if suits(r)]
-            options = [r for r in options if r.inner.elements("w") < 3e5]
-            if not options:
-                return _rewrites.Rewrite(problem)
-            return options[np.random.default_rng(seed).integers(len(options))]
-
-        def choose(pass_, problem, dtype):
-            if stack and problem.members > 1:
-                rewrite = Stack(problem, draw(pass_, one_member(problem), dtype))
-                assert can_stack(rewrite.inner, dtype)
-            else:
-                rewrite = draw(pass_, problem, dtype)
-            chosen.append(str(rewrite))
-            return rewrite
-
-        monkeypatch.setattr(_rewrites, "choose_rewrite", choose)
-        if not (gpu and on_gpu()):
-            monkeypatch.setattr(_custom_call, "run", inner_with_lax)
-            rules = {
-                p: partial(_lowering.lower_for_cuda, pass_=key) for key, p in PRIMITIVES.items()
-            }
-            for primitive, rule in (rules | {FUSED: _lowering.lower_for_cuda}).items():
-                entry = dataclasses.replace(mlir._lowerings[primitive], rule=rule)
-                monkeypatch.setitem(mlir._lowerings, primitive, entry)
-        jax.clear_caches()
-        return chosen
-
-    yield force
+        yield force
     jax.clear_caches()
 
 
@@ -162,7 +122,7 @@ def test_under_shard_map_the_weight_gradient_is_summed_once(force, rng, kind, wh
         data = [np.stack([a, -a], -1) for a in data]
         expected = [np.stack([e, e], -1) for e in expected]
     mesh = jax.make_mesh(
-        (4, 1), ("data", "idle"), (AxisType.Explicit,) * 2, devices=jax.devices("cpu")
+        (4, 1), ("data", "idle"), (AxisType.Explicit,) * 2, devices=jax.devices("cpu")[:4]
     )
     specs = (P("data"), P(), P("data"))
     mapped = jax.shard_map(

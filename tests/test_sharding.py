@@ -1,8 +1,6 @@
 """Meshes of CPU devices, under the CUDA lowering."""
 
 import math
-import re
-from collections import Counter
 from functools import partial
 
 import jax
@@ -15,7 +13,15 @@ from jax.sharding import PartitionSpec as P
 import jax_cudnn_conv as jcc
 
 from .reference import Conv
-from .support import assert_close, drop_in, lower_for_cuda, normal, tensors, three_passes
+from .support import (
+    assert_close,
+    collectives,
+    drop_in,
+    lower_for_cuda,
+    normal,
+    tensors,
+    three_passes,
+)
 
 pytestmark = pytest.mark.usefixtures("exact")
 
@@ -42,17 +48,6 @@ def place(mesh, arrays, specs):
 def layer(case, **kwargs):
     geometry = {"strides": case.strides, "padding": case.padding, "groups": case.groups}
     return partial(jcc.cudnn_conv2d, **geometry, **kwargs)
-
-
-def collectives(compiled):
-    """How many arrays of each shape each kind of collective yields."""
-    kinds = "all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute"
-    found = re.findall(rf"= (.*?) ({kinds})(?:-start)?\(", compiled.as_text())
-    return Counter(
-        (kind, math.prod(map(int, re.findall(r"\d+", shape))))
-        for result, kind in found
-        for shape in re.findall(r"\[([\d,]*)\]", result)
-    )
 
 
 def run_sharded(fn, mesh, data, specs, out_specs):

@@ -1,0 +1,35 @@
+"""Chooses rewrites by lot, since the cost model leaves small layers alone."""
+
+import contextlib
+from unittest import mock
+
+import numpy as np
+
+from jax_cudnn_conv import _rewrites
+from jax_cudnn_conv._rewrites.choice import candidates
+from jax_cudnn_conv._rewrites.stack import Stack, can_stack, one_member
+
+
+@contextlib.contextmanager
+def drawn_rewrites(suits, seed=0, stack=False):
+    """Draws each pass's rewrite from those that suit, and yields the list that names them."""
+    chosen = []
+
+    def draw(pass_, problem, dtype):
+        options = [r for r in candidates(pass_, problem, dtype) if suits(r)]
+        options = [r for r in options if r.inner.elements("w") < 3e5]
+        if not options:
+            return _rewrites.Rewrite(problem)
+        return options[np.random.default_rng(seed).integers(len(options))]
+
+    def choose(pass_, problem, dtype):
+        if stack and problem.members > 1:
+            rewrite = Stack(problem, draw(pass_, one_member(problem), dtype))
+            assert can_stack(rewrite.inner, dtype)
+        else:
+            rewrite = draw(pass_, problem, dtype)
+        chosen.append(str(rewrite))
+        return rewrite
+
+    with mock.patch.object(_rewrites, "choose_rewrite", choose):
+        yield chosen
