@@ -4,6 +4,7 @@
 
 #include <atomic>
 #include <cstdio>
+#include <cstdlib>
 #include <sstream>
 #include <stdexcept>
 #include <string>
@@ -30,6 +31,18 @@ std::string Concat(const Parts&... parts) {
 // Goes to stderr because XLA's threads must not wait for the GIL.
 inline void Warn(const std::string& message) {
   std::fprintf(stderr, "jax_cudnn_conv: warning: %s\n", message.c_str());
+}
+
+inline bool IsSwitchedOn(const char* variable) {
+  const char* value = std::getenv(variable);
+  return value && std::string_view(value) == "1";
+}
+
+// For a bug report: the last line names the engine that hung or crashed.
+template <typename... Parts>
+void Log(const Parts&... parts) {
+  static const bool wanted = IsSwitchedOn("JAX_CUDNN_CONV_LOG");
+  if (wanted) std::fprintf(stderr, "jax_cudnn_conv: %s\n", Concat(parts...).c_str());
 }
 
 inline void WarnOnce(std::atomic_flag& warned, const std::string& message) {

@@ -1,6 +1,5 @@
 #include "handler.h"
 
-#include <cstdlib>
 #include <map>
 #include <mutex>
 #include <optional>
@@ -122,10 +121,7 @@ void CheckBuffers(const Request& request, const ffi::RemainingArgs& arguments,
 
 // Fills with NaNs what an engine must not read, so that a test sees it if one does.
 void PoisonIfAsked(CUstream stream, const ffi::AnyBuffer& buffer) {
-  static const bool asked = [] {
-    const char* value = std::getenv("JAX_CUDNN_CONV_POISON");
-    return value && std::string_view(value) == "1";
-  }();
+  static const bool asked = IsSwitchedOn("JAX_CUDNN_CONV_POISON");
   if (!asked || buffer.size_bytes() == 0) return;
   JCC_CUDA(MemsetAsync, reinterpret_cast<CUdeviceptr>(buffer.untyped_data()), 0xff,
            buffer.size_bytes(), stream);

@@ -48,6 +48,7 @@ std::vector<Contestant> FirstLook(const Request& request, Candidates& candidates
   double best = INFINITY;
   int despair = 0;
   for (auto& engine : candidates.engines) {
+    Log("  trying ", engine->name());
     std::optional<TestBench::Recording> recording;
     try {
       recording = bench.Record(*engine, 1);
@@ -70,6 +71,7 @@ std::vector<Contestant> FirstLook(const Request& request, Candidates& candidates
       bench.Replay(*recording);
       time = std::min(time, bench.Time(*recording));
     }
+    Log("    ", time, " us");
     best = std::min(best, time);
     contestants.push_back({std::move(engine), time});
     despair = Despair(time, best) ? despair + Despair(time, best) : 0;
@@ -131,7 +133,9 @@ std::optional<TestBench> MakeBench(const Request& request, const Candidates& can
 
 std::unique_ptr<Plan> Tune(const Request& request, std::span<const Request> upcoming,
                            Device& device, const Allocate& allocate) {
+  Log("tuning the ", Describe(request.problem));
   Candidates candidates = FindCandidates(request, upcoming, {}, device);
+  for (const std::string& refusal : candidates.refusals) Log("  left out ", refusal);
   if (candidates.engines.empty()) ThrowNoEngine(request.policy, candidates.refusals);
 
   auto plan = std::make_unique<Plan>();

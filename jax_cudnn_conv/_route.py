@@ -33,9 +33,13 @@ class NativeForm:
     cut: tuple[tuple[int, int], ...]  # What comes off each end of x's spatial axes.
 
     def rewrite(self, pass_: Pass, options: Options) -> _rewrites.Rewrite:
-        if not options.rewrites or options.engine == "kernel":
-            return _rewrites.Rewrite(self.problem)
-        return _rewrites.choose_rewrite(pass_, self.problem, self.dtype)
+        rewrite = _rewrites.Rewrite(self.problem)
+        if options.rewrites and options.engine != "kernel":
+            rewrite = _rewrites.choose_rewrite(pass_, self.problem, self.dtype)
+        # Our own kernels keep hundreds of partial sums anyway.
+        if pass_ is Pass.WGRAD and not _kernels.least_workspace(pass_, rewrite.inner, self.dtype):
+            return _rewrites.in_parts(rewrite, self.dtype)
+        return rewrite
 
     def takes_epilogue(self, pass_: Pass, rewrite: _rewrites.Rewrite, dtype: np.dtype) -> bool:
         """Whether the handler can hope to save a pass over a result of that dtype.

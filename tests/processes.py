@@ -30,7 +30,7 @@ def in_a_new_process(function, *arguments, **environment):
         [sys.executable, "-c", script, json.dumps(arguments, default=str)],
         cwd=Path(__file__).parent.parent,
         env=os.environ | {name: str(value) for name, value in environment.items()},
-        capture_output=True, text=True, timeout=900,
+        capture_output=True, text=True, timeout=300,
     )  # fmt: skip
     assert process.returncode == 0, f"exit status {process.returncode}\n{process.stderr[-6000:]}"
     (line,) = (line for line in process.stdout.splitlines() if line.startswith(_MARK))

@@ -102,6 +102,8 @@ def test_two_paddings_do_not_share_a_cached_program(tmp_path):
 
 
 def compile_for_imagined_gpus():
+    jax.config.update("jax_cuda_visible_devices", "0")
+    jax.config.update("jax_mock_gpu_topology", "1x4x1")
     for kind in ("Auto", "Explicit"):
         shapes = [
             jax.ShapeDtypeStruct(shape, "float16", sharding=sharding)
@@ -116,5 +118,6 @@ def compile_for_imagined_gpus():
 
 @pytest.mark.gpu
 def test_the_gpu_compiler_keeps_the_batch_split():
-    environment = {"JAX_MOCK_GPU_TOPOLOGY": "1x4x1", "JAX_CUDA_VISIBLE_DEVICES": 0}
-    assert in_a_new_process(compile_for_imagined_gpus, **environment).result == 4
+    # XLA would wait for the imagined processes' share of its own tuning.
+    flags = "--xla_gpu_shard_autotuning=false"
+    assert in_a_new_process(compile_for_imagined_gpus, XLA_FLAGS=flags).result == 4

@@ -2,6 +2,7 @@
 does, through the same lowering rule."""
 
 import contextlib
+import dataclasses
 import os
 import re
 
@@ -14,7 +15,7 @@ from jax.sharding import PartitionSpec as P
 
 import jax_cudnn_conv as jcc
 from jax_cudnn_conv import _lowering, _rewrites
-from jax_cudnn_conv._rewrites import cost
+from jax_cudnn_conv._rewrites import cost, parts
 from jax_cudnn_conv._rewrites.choice import _is_modest, candidates
 
 from .cuda_on_cpu import cuda_lowering_on_the_cpu
@@ -135,6 +136,30 @@ def test_under_shard_map_the_weight_gradient_is_summed_once(force, rng, kind, wh
     assert lowered.as_text().count("stablehlo.all_reduce") == 1
     assert len(chosen) == 3
     assert sum(map(bool, chosen)) >= 2
+
+
+@pytest.mark.parametrize("seed", range(2 * CASES))
+def test_a_long_weight_gradient_is_summed_in_parts(force, monkeypatch, seed):
+    rng, members = np.random.default_rng([seed, 24]), 1 + seed % 2
+    while True:
+        case = random_case(rng)
+        case = dataclasses.replace(case, x=(int(rng.choice([1, 2, 6, 23])), *case.x[1:]))
+        wide = case.w[-2] % 4 == 0 == case.w[-1] // case.groups % 4
+        if (
+            wide
+            and not problem_of(case, np.dtype("float32")).is_empty
+            and np.prod(case.y[:-1]) > 40
+        ):
+            break
+    force(KINDS["fold"] if seed % 4 > 1 else lambda _: False, seed, stack=True)
+    monkeypatch.setattr(parts, "MAX_TERMS", int(np.prod(case.y[:-1])) // 12)
+    data = ensemble(rng, case, members, "float32")
+
+    def wgrad(*data):
+        return jax.vmap(three_passes(drop_in(case, precision="highest")))(*data)[2]
+
+    assert_close(run(wgrad, *data), reference_for_each(case, data)[2])
+    assert seed % 4 > 1 or f"members = {members} " not in lower_for_cuda(wgrad, *data)
 
 
 def ensemble(rng, case, members, dtype):

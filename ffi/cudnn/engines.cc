@@ -46,14 +46,20 @@ class PlanEngine : public Engine {
   const int64_t workspace_bytes_;
 };
 
+double Flops(const Problem& p) { return 2.0 * Elements(p.y) * (Elements(p.w) / p.w.front()); }
+
+// Engine 0 runs anything, but as slowly as 30 GFLOP/s.
+bool TakesSeconds(const Graph::Plan& plan, const Problem& p) {
+  return plan.name == "eng0" && Flops(p) > 3e10;
+}
+
 // How many plans are worth compiling, at up to a second each. cuDNN ships kernels of older
 // architectures only for dilated layers, and none for any activation but relu.
 int WorthCompiling(const Problem& p) {
   constexpr double kLargeFlops = 1e10;
   constexpr int64_t kLargeBytes = 4 << 20;
   if (p.epilogue.activation > Activation::kRelu) return p.bytes(p.result()) >= kLargeBytes ? 2 : 0;
-  const double flops = 2.0 * Elements(p.y) * (Elements(p.w) / p.w.front());
-  return std::ranges::max(p.dilation) > 1 && flops > kLargeFlops;
+  return std::ranges::max(p.dilation) > 1 && Flops(p) > kLargeFlops;
 }
 
 // An ordinary layer, for which the heuristics propose the newest engines.
@@ -115,6 +121,7 @@ Candidates FindEngines(const Request& request, const Code& stored, Device& devic
       if (plan.compiles ? !may_compile : found.engines.size() >= kMaxEngines) continue;
       if (!plan.tensor_cores && with_tensor_cores >= kEnoughTensorCoreEngines) continue;
     }
+    if (!found.engines.empty() && TakesSeconds(plan, problem)) continue;
     // The generic fused engine takes hundreds of times as long as the unfused form.
     if (problem.epilogue.bias && !plan.tensor_cores) continue;
     const std::string name = name_of(plan);

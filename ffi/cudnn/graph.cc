@@ -144,6 +144,11 @@ class Graph::Frontend : public fe::graph::Graph {
 
 Graph::Graph(const Problem& problem, Device& device)
     : problem_(problem), device_(device), frontend_(std::make_unique<Frontend>(problem, device)) {
+  const auto& notes = frontend_->plans.numeric_notes;
+  const size_t marked = std::ranges::count_if(notes, [](const auto& plan) {
+    return std::ranges::count(plan, fe::NumericalNote_t::REDUCED_PRECISION_REDUCTION) > 0;
+  });
+  is_long_sum_ = problem.pass == Pass::kWgrad && 2 * marked > notes.size();
   for (int64_t i = 0; i < frontend_->get_execution_plan_count(); ++i) {
     Plan plan = Describe(i);
     if (!std::ranges::count(proposed_, plan.name, &Plan::name))
@@ -164,7 +169,7 @@ Graph::Plan Graph::Describe(int64_t index) const {
   // Transforms lose accuracy, and spread a NaN over their whole tile.
   const bool imprecise = (problem_.exact && has(Note::TENSOR_CORE)) || has(Note::FFT) ||
                          has(Note::WINOGRAD) || has(Note::DOWN_CONVERT_INPUTS) ||
-                         has(Note::REDUCED_PRECISION_REDUCTION);
+                         (has(Note::REDUCED_PRECISION_REDUCTION) && !is_long_sum_);
   return {.index = index,
           .name = name,
           .tensor_cores = has(Note::TENSOR_CORE),

@@ -47,6 +47,9 @@ class Graph {
   Device& device_;
   const std::unique_ptr<Frontend> frontend_;
   std::vector<Plan> proposed_;
+  // Whether cuDNN marks most engines as imprecise, for the sum's length alone. The one that it
+  // leaves would take minutes.
+  bool is_long_sum_;
 };
 
 }  // namespace jcc::cudnn

@@ -1,6 +1,7 @@
 """Rewrites: the same arithmetic in a shape that fills the tensor cores, chosen by rule."""
 
 from .choice import choose_rewrite
+from .parts import in_parts
 from .rewrite import VECTOR_BYTES, Rewrite
 
-__all__ = ["VECTOR_BYTES", "Rewrite", "choose_rewrite"]
+__all__ = ["VECTOR_BYTES", "Rewrite", "choose_rewrite", "in_parts"]

@@ -71,7 +71,7 @@ def check(name, elements):
     def is_right(index, engine):
         with jcc.options(engine=engine, autotune=False):
             error = float(_error(jax.jit(partial(one_pass, index))(x, w, dy), *expected[index]))
-        print(f"{name:16}{engine:60}{error:9.1e}", "WRONG" * (error > TOLERANCE[dtype]), flush=True)
+        print(f"{name:16}{engine:64}{error:9.1e}", "WRONG" * (error > TOLERANCE[dtype]), flush=True)
         return error <= TOLERANCE[dtype]
 
     verdicts = []
