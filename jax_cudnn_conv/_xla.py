@@ -28,15 +28,18 @@ def adjoint_kernel(w: jax.Array, groups: int) -> jax.Array:
     return jnp.swapaxes(w, -1, -3).reshape(*window, outputs // groups, groups * inputs)
 
 
-def _crop(lhs: jax.Array, padding: _Padding) -> tuple[jax.Array, _Padding]:
-    """Before JAX 0.12, XLA's CPU convolution reads past the end of an axis that is cropped at its
-    start and padded at its end. So that axis is resized first."""
-    edges, rest = [(0, 0, 0)] * lhs.ndim, []
-    for axis, (low, high) in enumerate(padding, 1):
-        if not any(map(jax.export.is_symbolic_dim, (low, high))) and low < 0 < high:
-            edges[axis], low, high = (low, high, 0), 0, 0
-        rest.append((low, high))
-    return lax.pad(lhs, np.zeros((), lhs.dtype), edges) if any(map(any, edges)) else lhs, rest
+def _resize_first(
+    lhs: jax.Array, padding: _Padding, spread: Shape
+) -> tuple[jax.Array, _Padding, Shape]:
+    """Applies the padding of axes that are cropped at one end and padded at the other, on which
+    XLA's CPU convolution reads out of bounds. Returns what is left to do."""
+    edges, padding, steps = [(0, 0, 0)] * lhs.ndim, list(padding), list(spread)
+    for i, (low, high) in enumerate(padding):
+        if not jax.export.is_symbolic_dim(low * high) and low * high < 0:
+            edges[i + 1], padding[i], steps[i] = (low, high, spread[i] - 1), (0, 0), 1
+    if any(map(any, edges)):
+        lhs = lax.pad(lhs, np.zeros((), lhs.dtype), edges)
+    return lhs, padding, tuple(steps)
 
 
 def run(pass_: Pass, problem: Problem, a: jax.Array, b: jax.Array, dtype: np.dtype) -> jax.Array:
@@ -47,8 +50,7 @@ def run(pass_: Pass, problem: Problem, a: jax.Array, b: jax.Array, dtype: np.dty
     def conv(
         lhs: jax.Array, rhs: jax.Array, steps: Shape, padding: _Padding, spread: Shape, *rest: Any
     ) -> jax.Array:
-        if spread == ones:
-            lhs, padding = _crop(lhs, padding)
+        lhs, padding, spread = _resize_first(lhs, padding, spread)
         return lax.conv_general_dilated(lhs, rhs, steps, padding, spread, *rest, **common)
 
     if pass_ is Pass.FPROP:

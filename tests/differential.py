@@ -205,8 +205,19 @@ def draw_arguments(rng, trial):
     return arguments
 
 
+def _padded_first(case, x, w, strides, padding, spread, dilation, numbers, groups):
+    """Keeps negative padding, on which XLA's CPU convolution can crash, out of every pass."""
+    edges = [(0, 0, 0)] * x.ndim
+    for i, axis in enumerate(numbers.lhs_spec[2:]):
+        size, out, low = x.shape[axis], case.y[i + 1], padding[i][0]
+        reach = (out - 1) * strides[i] + (case.w[i] - 1) * dilation[i] + 1 if out else 0
+        edges[axis] = (low, reach - low - max((size - 1) * spread[i] + 1, 0), spread[i] - 1)
+    x = lax.pad(x, np.zeros((), x.dtype), edges)
+    return lax.conv_general_dilated(x, w, strides, "VALID", None, dilation, numbers, groups)
+
+
 def _with_lax(trial, dtype="float64"):
-    fn = jax.jit(trial.transformed(partial(trial.layer, lax.conv_general_dilated)))
+    fn = jax.jit(trial.transformed(partial(trial.layer, partial(_padded_first, trial.case))))
 
     def run(arguments):
         with on_cpu(), jax.enable_x64(True):

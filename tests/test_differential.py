@@ -49,6 +49,9 @@ KEPT = {
         Conv((2, 94, 16), (7, 16, 48), padding=((8, 4),))
     ),
     "and in the forward pass": Trial(Conv((2, 100, 48), (7, 48, 16), padding=((-2, 2),))),
+    "and crashes if more is cropped than there is": Trial(
+        Conv((3, 3, 11, 1), (1, 4, 1, 24), (5, 1), ((3, -2), (0, -2)), (2, 1))
+    ),
 }
 
 
