@@ -138,7 +138,7 @@ def lower_for_cuda(fn, *args):
 def collectives(compiled):
     """How many arrays of each shape each kind of collective yields."""
     kinds = "all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute"
-    found = re.findall(rf"= (.*?) ({kinds})(?:-start)?\(", compiled.as_text())
+    found = re.findall(rf"= (.*?) ({kinds})(?:-done)?\(", compiled.as_text())
     return Counter(
         (kind, math.prod(map(int, re.findall(r"\d+", shape))))
         for result, kind in found

@@ -52,7 +52,11 @@ KEPT = {
     "and crashes if more is cropped than there is": Trial(
         Conv((3, 3, 11, 1), (1, 4, 1, 24), (5, 1), ((3, -2), (0, -2)), (2, 1))
     ),
-}
+    "one of cuDNN's fused engines loses an infinity": Trial(
+        Conv((40, 24, 16), (2, 16, 16), None, ((2, 3),), (3,)), "float16", entry="function",
+        terms=2, autotune=True,
+    ),
+}  # fmt: skip
 
 
 @pytest.mark.parametrize("name", KEPT)

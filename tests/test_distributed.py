@@ -112,7 +112,7 @@ def compile_for_imagined_gpus():
         compiled = jax.jit(three_passes(drop_in(CASE))).lower(*shapes).compile()
         calls = re.findall('custom_call_target="jax_cudnn_conv".*', compiled.as_text())
         assert ["x = dense<[2, 6, 9, 12]>" in call for call in calls] == [True] * 3, calls
-        assert set(collectives(compiled)) == {("all-reduce", math.prod(CASE.w))}, compiled.as_text()
+        assert collectives(compiled) == {("all-reduce", math.prod(CASE.w)): 1}
     return jax.device_count()
 
 

@@ -335,6 +335,13 @@ def test_out_sharding(rng, entry):
     assert_close([np.asarray(a) for a in (y, dx, dw)], CASE.passes(*data))
 
 
+def test_an_unreduced_operand_is_refused():
+    sharding = NamedSharding(make_mesh(EXPLICIT, data=4), P(unreduced={"data"}))
+    x, w = jax.ShapeDtypeStruct(CASE.x, "float32", sharding=sharding), np.ones(CASE.w, "float32")
+    with jax.set_mesh(sharding.mesh), pytest.raises(NotImplementedError, match="unreduced"):
+        jax.jit(layer(CASE)).trace(x, w)
+
+
 @both_kinds
 def test_an_abstract_mesh_lowers_for_cuda(kind):
     mesh = AbstractMesh((64,), ("data",), (kind,))

@@ -19,12 +19,16 @@ struct Ban {
 
 inline bool HasUnevenPadding(const Problem& p) { return p.pad_low != p.pad_high; }
 inline bool Is16Bit(const Problem& p) { return ByteWidth(p.dtype) == 2; }
+inline bool OnlyAdds(const Problem& p) {
+  return p.epilogue.bias && p.epilogue.activation == Activation::kNone;
+}
 
 inline constexpr Ban kBans[] = {
     {"wgrad/eng1", 91900, 91999, HasUnevenPadding},
     {"wgrad/eng20", 91900, 91999, HasUnevenPadding},
     // It splits its sums with no workspace for them, and its error grows with the number of splits.
     {"wgrad/eng47", 91900, 91999, Is16Bit},
+    {"fprop/eng32", 91900, 91999, OnlyAdds},  // It turns minus infinity into zero.
 };
 
 // A ban covers every setting of the engine's knobs, which follow an underscore in `name`.

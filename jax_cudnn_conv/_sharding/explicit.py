@@ -41,6 +41,11 @@ def explicit_split(pass_: Pass, problem: Problem, a: Any, b: Any) -> Split:
 
 def result_sharding(pass_: Pass, problem: Problem, a: Any, b: Any) -> NamedSharding:
     """The result is split as the work is."""
+    if axes := a.sharding.spec.unreduced | b.sharding.spec.unreduced:
+        raise NotImplementedError(
+            f"jax_cudnn_conv: an operand of the {pass_} of {problem} is unreduced over {set(axes)}."
+            f" Complete its sum first, with jax.sharding.reshard."
+        )
     mesh = mesh_of(a, b)
     cuts = explicit_split(pass_, problem, a, b).along(pass_.result) if mesh.explicit_axes else []
     return NamedSharding(mesh, _spec(cuts))
