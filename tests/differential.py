@@ -15,6 +15,7 @@ from .reference import Conv
 from .support import (
     ACTIVATIONS,
     TOLERANCE,
+    channels_last,
     on_cpu,
     random_case,
     random_depthwise_case,
@@ -94,11 +95,6 @@ class Trial:
         if self.loop_outside:
             return looped(self.loop, partial(derive, self.derivative, layer), (axes, axes, 0, 0))
         return partial(derive, self.derivative, looped(self.loop, layer, axes))
-
-
-def channels_last(rank):
-    spatial = "DHW"[3 - rank :]
-    return f"N{spatial}C", f"{spatial}IO", f"N{spatial}C"
 
 
 def looped(loop, fn, axes):

@@ -80,9 +80,13 @@ def three_passes(conv):
     return passes
 
 
+def channels_last(rank):
+    spatial = "DHW"[3 - rank :]
+    return f"N{spatial}C", f"{spatial}IO", f"N{spatial}C"
+
+
 def drop_in(case, **kwargs):
-    spatial = "DHW"[3 - case.rank :]
-    layout = (f"N{spatial}C", f"{spatial}IO", f"N{spatial}C")
+    layout = channels_last(case.rank)
     return lambda x, w: jcc.conv_general_dilated(
         x, w, case.strides, case.padding, case.spread, case.dilation, layout, case.groups, **kwargs
     )

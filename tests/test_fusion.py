@@ -20,6 +20,7 @@ from .reference import Conv
 from .support import (
     ACTIVATIONS,
     assert_close,
+    channels_last,
     lower_for_cuda,
     normal,
     on_cpu,
@@ -56,8 +57,7 @@ def ours(case, activation):
 
 
 def with_lax(case, activation):
-    spatial = "DHW"[3 - case.rank :]
-    layout = (f"N{spatial}C", f"{spatial}IO", f"N{spatial}C")
+    layout = channels_last(case.rank)
     geometry = (case.strides, case.padding, case.spread, case.dilation, layout, case.groups)
 
     def layer(x, w, bias, residual):

@@ -16,27 +16,20 @@ from jax import lax
 
 from .._problem import Pass, Problem, Role, round_up
 from .blocking import Blocking, Cut, blockings
-from .rewrite import Rewrite
+from .rewrite import Rewrite, resize
 
 # In strides, where the target is x. Only along the last axis can a block be had without a copy.
 _LAST_BLOCKS, _OTHER_BLOCKS = (1, 2, 4, 8, 16, 32), (1, 2, 4)
-
-
-def _resize(array: jax.Array, axis: int, start: int, length: int) -> jax.Array:
-    """`length` elements from `start` on, with zeros beyond either end."""
-    edges = [(0, 0, 0)] * array.ndim
-    edges[axis] = (-start, start + length - array.shape[axis], 0)
-    return lax.pad(array, np.zeros((), array.dtype), edges) if any(edges[axis]) else array
 
 
 def _cut(array: jax.Array, axis: int, cut: Cut) -> jax.Array:
     """Replaces an axis by two: the blocks, and their elements."""
     start = cut.picks[0]
     if not isinstance(cut.picks, range):
-        array = _resize(array, axis, start, (cut.count - 1) * cut.pitch + cut.picks[-1] - start + 1)
+        array = resize(array, axis, start, (cut.count - 1) * cut.pitch + cut.picks[-1] - start + 1)
         starts = cut.pitch * lax.broadcasted_iota(np.int32, (cut.count, 1), 0)
         return jnp.take(array, starts + np.array([cut.picks], np.int32) - start, axis, mode="clip")
-    array = _resize(array, axis, start, cut.count * cut.pitch)
+    array = resize(array, axis, start, cut.count * cut.pitch)
     array = array.reshape(*array.shape[:axis], cut.count, cut.pitch, *array.shape[axis + 1 :])
     return lax.slice_in_dim(array, 0, cut.picks[-1] - start + 1, cut.picks.step, axis + 1)
 
@@ -107,7 +100,7 @@ class Blocks(Rewrite):
         # Batch, blocks, groups, elements, channels.
         order = (0, *range(1, 2 * rank + 2, 2), *range(2, 2 * rank + 3, 2))
         array = array.transpose(order).reshape(*self.inner.shape(side)[:-1], groups, -1)
-        return _resize(array, -1, 0, self._padded(side)).reshape(self.inner.shape(side))
+        return resize(array, -1, 0, self._padded(side)).reshape(self.inner.shape(side))
 
     def leave(self, role: Role, array: jax.Array) -> jax.Array:
         # JAX would transpose the kernel's gather into a scatter, which adds in no fixed order.
@@ -130,14 +123,14 @@ class Blocks(Rewrite):
         w = w.reshape(-1, self.outer.in_channels, groups, self.outer.out_channels)
         w = _take(w.swapaxes(1, 3) if self.swaps else w, self._taps())
         w = w.transpose(0, 1, 3, 4, 2, 5).reshape(-1, self._filled["x"], groups, self._filled["y"])
-        w = _resize(_resize(w, 1, 0, self._padded("x")), 3, 0, self._padded("y"))
+        w = resize(resize(w, 1, 0, self._padded("x")), 3, 0, self._padded("y"))
         return w.reshape(self.inner.shape("w"))
 
     def _collect_kernel(self, w: jax.Array) -> jax.Array:
         taps, groups = self._taps(), self.outer.groups
         inputs, outputs = self._channels["x"], self._channels["y"]
         w = w.reshape(-1, self._padded("x"), groups, self._padded("y"))
-        w = _resize(_resize(w, 1, 0, self._filled["x"]), 3, 0, self._filled["y"])
+        w = resize(resize(w, 1, 0, self._filled["x"]), 3, 0, self._filled["y"])
         w = w.reshape(*taps.shape[:2], inputs, groups, -1, outputs).transpose(0, 1, 4, 2, 3, 5)
         # Every tap stands in the same number of places.
         places = np.argsort(taps, None, stable=True)[np.count_nonzero(taps < 0) :]

@@ -10,10 +10,9 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from .._problem import Role
-from .rewrite import Rewrite
+from .rewrite import Rewrite, resize
 from .stack import can_stack
 
 MAX_TERMS = 1 << 24
@@ -46,11 +45,11 @@ class Parts(Rewrite):
         array = array.reshape(self._whole.stack, *self._whole.inner.shape(role))
         axis, shape = self._axis + 1, self.inner.shape(role)
         if self._axis == 0:
-            array = _window(array, axis, 0, self._count * self._length)
+            array = resize(array, axis, 0, self._count * self._length)
             return array.reshape(self.stack, *shape)
         cut, size = self._whole.inner.axes[self._axis - 1], shape[self._axis]
         step, low = (self._length * cut.stride, cut.low) if role == "x" else (self._length, 0)
-        parts = [_window(array, axis, i * step - low, size) for i in range(self._count)]
+        parts = [resize(array, axis, i * step - low, size) for i in range(self._count)]
         return jnp.stack(parts, 1).reshape(self.stack, *shape)
 
     def leave(self, role: Role, array: jax.Array) -> jax.Array:
@@ -58,14 +57,6 @@ class Parts(Rewrite):
         parts = array.reshape(self._whole.stack, self._count, *array.shape[1:])
         total = parts.sum(1, jnp.promote_types(array.dtype, "float32")).astype(array.dtype)
         return self._whole.leave(role, total if self._whole.stack > 1 else total[0])
-
-
-def _window(array: jax.Array, axis: int, start: int, size: int) -> jax.Array:
-    """With zeros where it lies outside the array."""
-    start = min(max(start, -size), array.shape[axis])
-    edges = [(0, 0, 0)] * array.ndim
-    edges[axis] = (-start, start + size - array.shape[axis], 0)
-    return lax.pad(array, np.zeros((), array.dtype), edges)
 
 
 def in_parts(whole: Rewrite, dtype: np.dtype) -> Rewrite:

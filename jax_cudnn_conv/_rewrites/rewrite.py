@@ -11,6 +11,8 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 
 from .._epilogue import Epilogue
 from .._problem import Pass, Problem, Role
@@ -18,6 +20,13 @@ from .._problem import Pass, Problem, Role
 VECTOR_BYTES = 16  # Fast engines want channels in whole vectors.
 
 _SWAPPED: dict[Role, Role] = {"x": "y", "w": "w", "y": "x"}
+
+
+def resize(array: jax.Array, axis: int, start: int, length: int) -> jax.Array:
+    """`length` elements from `start` on, with zeros beyond either end."""
+    edges = [(0, 0, 0)] * array.ndim
+    edges[axis] = (-start, start + length - array.shape[axis], 0)
+    return lax.pad(array, np.zeros((), array.dtype), edges) if any(edges[axis]) else array
 
 
 class Rewrite:
