@@ -66,9 +66,10 @@ nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOMINSIZE
   ffi/jit/compilation.cc
   ffi/jit/engines.cc
   ffi/jit/recipe.cc
-  ffi/module.cc
   ffi/narrow/recipes.cc
   ffi/plan_cache.cc
+  ffi/python/module.cc
+  ffi/python/test_hooks.cc
   ffi/request.cc
   ffi/scratch.cc
   ffi/shared_library.cc

@@ -40,9 +40,8 @@ class Deferred:
 
     def reshape(self, shape: Sequence[int]) -> "Deferred":
         def finish(epilogue: Epilogue) -> jax.Array:
-            return self.finish(epilogue.map_residual(lambda r: r.reshape(self.shape))).reshape(
-                shape
-            )
+            undone = epilogue.map_residual(lambda residual: residual.reshape(self.shape))
+            return self.finish(undone).reshape(shape)
 
         return Deferred(finish, tuple(shape), self.dtype)
 

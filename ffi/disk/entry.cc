@@ -73,14 +73,18 @@ fs::path PathOf(const fs::path& directory, const std::string& key) {
   return directory / (Digest(key) + ".plan");
 }
 
+Entry ReadFile(const fs::path& path) {
+  if (!fs::is_regular_file(path)) throw Failure("it is not a file");
+  std::ifstream file(path, std::ios::binary);
+  if (!file) throw Failure(std::strerror(errno));
+  return Decode(Concat(file.rdbuf()));
+}
+
 std::optional<Entry> Read(const fs::path& directory, const std::string& key) {
   const fs::path path = PathOf(directory, key);
   if (std::error_code ignored; !fs::exists(path, ignored)) return std::nullopt;
   try {
-    if (!fs::is_regular_file(path)) throw Failure("it is not a file");
-    std::ifstream file(path, std::ios::binary);
-    if (!file) throw Failure(std::strerror(errno));
-    Entry entry = Decode(Concat(file.rdbuf()));
+    Entry entry = ReadFile(path);
     if (entry.key != key) throw Failure("it is for another layer or machine");
     return entry;
   } catch (const std::exception& error) {

@@ -21,6 +21,9 @@ struct Entry {
 
 std::filesystem::path PathOf(const std::filesystem::path& directory, const std::string& key);
 
+// Throws if it cannot be read, is damaged or is in another format.
+Entry ReadFile(const std::filesystem::path& path);
+
 // Empty if there is no such file. Throws Failure if it is damaged, or holds something else.
 std::optional<Entry> Read(const std::filesystem::path& directory, const std::string& key);
 

@@ -1,0 +1,10 @@
+// Functions of the Python module that only the tests call, most of which need no GPU.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+namespace jcc {
+
+void DefineTestHooks(nanobind::module_& m);
+
+}  // namespace jcc
