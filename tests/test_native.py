@@ -1,8 +1,10 @@
 """The native module's own checks, which need no GPU."""
 
+import re
 import subprocess
 import sys
 from functools import partial
+from importlib import resources
 
 import jax.numpy as jnp
 import numpy as np
@@ -19,6 +21,12 @@ VALID = attributes_of(Conv((2, 9, 4), (3, 2, 6), (2,), ((0, 1),), groups=2), "fp
 
 STACK = {"version": 2, "members": 4, "lanes": 2, "workspace_bytes": 512}
 FUSED = epilogue_of("relu", True)
+
+
+def test_the_stub_declares_every_function():
+    stub = (resources.files("jax_cudnn_conv") / "_native.pyi").read_text()
+    defined = {name for name in dir(_native) if not name.startswith("_")}
+    assert set(re.findall(r"^def (\w+)", stub, re.M)) == defined
 
 
 @pytest.mark.parametrize("change", [{"version": 1}, STACK, FUSED])

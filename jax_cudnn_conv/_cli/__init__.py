@@ -1,0 +1,133 @@
+"""The command line: its arguments, and which command they start."""
+
+import argparse
+import dataclasses
+import re
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from .._activations import NAMES
+from .._options import current_options, options
+from .._problem import Shape
+from .._version import __version__
+from . import cache, reports
+from .layer import DTYPES, Layer
+
+_PROGRAM = "python -m jax_cudnn_conv"
+_EXAMPLES = f"""examples:
+  {_PROGRAM} layer 128,56,56,96 7,7,1,96 --groups 96
+  {_PROGRAM} layer 32,3,224,224 64,3,7,7 --layout NCHW --strides 2 --padding 3
+  {_PROGRAM} layer 16,64,64,256 2,2,128,256 --transposed --strides 2
+  {_PROGRAM} layer 8,4096,512 4,1,512 --groups 512 --padding CAUSAL --activation silu
+"""
+
+
+def _shape(text: str) -> Shape:
+    if not re.fullmatch(r"[1-9]\d*([,x][1-9]\d*)*", text := text.strip("()[]").replace(" ", "")):
+        raise argparse.ArgumentTypeError(f"expected sizes above 0, like 8,32,32,64, not {text!r}")
+    return tuple(map(int, re.split("[,x]", text)))
+
+
+def _sizes(text: str) -> int | Shape:
+    if not re.fullmatch(r"\d+(,\d+)*", text):
+        raise argparse.ArgumentTypeError(f"expected 2, say, or 2,1 for each axis, not {text!r}")
+    first, *others = map(int, text.split(","))
+    return (first, *others) if others else first
+
+
+def _padding(text: str) -> Any:
+    if re.fullmatch(r"[A-Za-z_]+", text):
+        return text
+    if not re.fullmatch(r"-?\d+(:-?\d+)?(,-?\d+(:-?\d+)?)*", text):
+        raise argparse.ArgumentTypeError(
+            f"expected a name, a number, or low:high for each axis as in 0:1,0:1, not {text!r}"
+        )
+    axes = [(int(ends[0]), int(ends[-1])) for ends in (a.split(":") for a in text.split(","))]
+    return axes if re.search("[:,]", text) else int(text)
+
+
+def _add_layer_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("x", type=_shape, help="the input's shape, with one batch axis")
+    add("w", type=_shape, help="the kernel's shape: HWIO, or OIHW with --layout NCHW")
+
+    add = parser.add_argument_group("the layer, as in cudnn_conv2d").add_argument
+    add("--dtype", choices=DTYPES, default="bfloat16", help="(default: bfloat16)")
+    add("--layout", type=str.upper, choices=("NHWC", "NCHW"), default="NHWC", help="at any rank")
+    add("--strides", type=_sizes, default=1, metavar="N[,N]")
+    add("--padding", type=_padding, default="SAME", help="SAME (the default), VALID, 3 or 0:1,0:1")
+    add("--dilation", type=_sizes, default=1, metavar="N[,N]")
+    add("--groups", type=int, default=1, metavar="N")
+    add("--transposed", action="store_true", help="as in cudnn_conv_transpose2d: O is x's channels")
+    add("--output-padding", type=_sizes, metavar="N[,N]", help="of a transposed layer")
+    add("--precision", choices=("default", "highest"), help="highest forbids TF32")
+    add("--bias", action="store_true", help="add a bias in the forward pass")
+    add("--residual", action="store_true", help="likewise, a residual")
+    add("--activation", choices=NAMES, metavar="NAME", help=f"one of {', '.join(NAMES)}")
+
+    # Options that are not given stay out of the namespace.
+    add = parser.add_argument_group("the library", argument_default=argparse.SUPPRESS).add_argument
+    add("--engine", help="auto, cudnn, kernel, or a name that this command printed")
+    add("--workspace-limit", type=int, metavar="BYTES", help="the most scratch memory for a pass")
+    add("--deterministic", action="store_true", help="choose by rule, and avoid atomics")
+    add("--no-autotune", dest="autotune", action="store_false", help="take the first good engine")
+    add("--no-rewrites", dest="rewrites", action="store_false", help="keep the layer's shape")
+    add("--no-fusion", dest="fusion", action="store_false", help="leave the bias and so on to XLA")
+    add("--no-cache", dest="cache_dir", action="store_const", const=None, help="tune afresh")
+
+
+def _run_layer(parser: argparse.ArgumentParser, arguments: dict[str, Any]) -> int:
+    def fields(cls: Any) -> dict[str, Any]:
+        return {f.name: arguments[f.name] for f in dataclasses.fields(cls) if f.name in arguments}
+
+    layer, changes = Layer(**fields(Layer)), fields(current_options())
+    with jax.enable_x64(layer.dtype == "float64"):
+        try:
+            current_options().updated(changes)
+            layer.check()
+        except (TypeError, ValueError) as error:
+            parser.exit(2, f"{parser.prog}: error: {error}\n")
+        with options(**changes):
+            return reports.one_layer(layer)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog=_PROGRAM,
+        description="Without a command, prints the versions in use, then checks and times a few "
+        "real layers beside jax.lax. The exit status is 1 if a result differs from lax's.",
+    )
+    parser.add_argument("--version", action="version", version=f"jax_cudnn_conv {__version__}")
+    commands = parser.add_subparsers(dest="command", title="commands")
+    layer_parser = commands.add_parser(
+        "layer",
+        help="check and time your own layer, and list the engines that were tried",
+        description="Runs a layer's three passes beside jax.lax, on random data.\n"
+        "The output has all that a bug report needs.",
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    _add_layer_arguments(layer_parser)
+    cache_parser = commands.add_parser(
+        "cache",
+        help="show or clear the tuning cache",
+        description="Shows or clears the tuning cache. Other files beside it are left alone.",
+    )
+    cache_parser.add_argument("action", nargs="?", choices=("show", "clear"), default="show")
+    cache_parser.add_argument(
+        "--dir", default=current_options().cache_dir, help="(default: %(default)s)"
+    )
+
+    arguments = parser.parse_args(argv)
+    try:
+        if arguments.command == "cache":
+            return cache.run(arguments.action, arguments.dir)
+        if arguments.command == "layer":
+            return _run_layer(layer_parser, vars(arguments))
+        return reports.sample_layers()
+    except (OSError, RuntimeError) as error:  # XLA's and the handler's are RuntimeErrors.
+        print(f"{_PROGRAM}: error: {error}", file=sys.stderr)
+        return 1

@@ -1,0 +1,74 @@
+"""Checks and times each pass of a layer beside lax."""
+
+import math
+import statistics
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from .._explain import Explanation, explain
+from .._options import options
+from .layer import PASSES, Function, Layer, Tensors
+from .progress import progress
+
+# Of the result's norm. Both sides round, and float32 may use TF32.
+_MAX_DIFFERENCE = {"bfloat16": 1e-2, "float16": 2e-3, "float32": 2e-3, "float64": 1e-10}
+_ROUNDS, _ROUND_SECONDS = 3, 0.03
+
+
+class Comparison(NamedTuple):
+    our_microseconds: float
+    lax_microseconds: float
+    difference: float
+    agrees: bool
+    explanation: Explanation = Explanation()
+
+
+def _measure(function: Function, tensors: Tensors) -> tuple[jax.Array, float]:
+    """The result, and the microseconds for one of many calls in a row."""
+    compiled = jax.jit(function)
+
+    def seconds(calls: int) -> float:
+        start = time.perf_counter()
+        for _ in range(calls):
+            last = compiled(tensors)
+        last.block_until_ready()
+        return (time.perf_counter() - start) / calls
+
+    result = compiled(tensors).block_until_ready()
+    calls = math.ceil(_ROUND_SECONDS / seconds(1))
+    return result, 1e6 * statistics.median(seconds(calls) for _ in range(_ROUNDS))
+
+
+@jax.jit
+def _difference(ours: jax.Array, theirs: jax.Array) -> jax.Array:
+    wide = jnp.promote_types(ours.dtype, jnp.float32)
+    ours, theirs = ours.astype(wide), theirs.astype(wide)
+    return jnp.linalg.norm(ours - theirs) / (jnp.linalg.norm(theirs) + jnp.finfo(wide).tiny)
+
+
+def compare(layer: Layer, label: str = "") -> Iterator[Comparison]:
+    """In the order of `PASSES`."""
+    with progress(f"{label}drawing random data"):
+        tensors = layer.random_tensors()
+    passes = zip(PASSES, layer.our_passes(), layer.lax_passes(), strict=True)
+    for number, (name, ours, theirs) in enumerate(passes, 1):
+        step = f"{label}{name} ({number} of {len(PASSES)})"
+        with progress(f"{step}: tuning ours"), options(fallback="error"):
+            result, our_time = _measure(ours, tensors)
+            explanation = explain(ours, tensors)
+        with progress(f"{step}: XLA is tuning its own, which can take a minute"):
+            expected, their_time = _measure(theirs, tensors)
+        difference = float(_difference(result, expected))
+        agrees = difference < _MAX_DIFFERENCE[layer.dtype]
+        yield Comparison(our_time, their_time, difference, agrees, explanation)
+
+
+def total(passes: list[Comparison]) -> Comparison:
+    ours, theirs, differences, agreements, _ = zip(*passes, strict=True)
+    return Comparison(
+        sum(ours), sum(theirs), float(jnp.max(jnp.array(differences))), all(agreements)
+    )
