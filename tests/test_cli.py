@@ -66,6 +66,18 @@ def test_a_layer_agrees_with_lax_in_all_three_passes(command, arguments):
     assert bool(re.search(r" us .* \w+/\w+", out)) == on_gpu()
 
 
+def test_refusals_with_one_reason_share_a_line(capsys):
+    reports._print_refusals([
+        "wgrad/eng9_k2=5: no room. Requires 64",
+        "wgrad/eng20: too imprecise",
+        "wgrad/eng10_k2=1: no room. Requires 128",
+    ])  # fmt: skip
+    assert [line.strip() for line in capsys.readouterr().out.splitlines()] == [
+        "left out wgrad/eng10, wgrad/eng9: no room.",
+        "left out wgrad/eng20: too imprecise",
+    ]
+
+
 def test_options_reach_the_library(command):
     status, out, _ = command(f"{SMALL} --no-autotune --workspace-limit 65536 --no-cache")
     assert status == 0

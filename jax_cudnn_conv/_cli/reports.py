@@ -1,9 +1,12 @@
 """What the command line prints about the machine, about sample layers and about the user's own."""
 
+import collections
 import dataclasses
 import importlib.metadata
 import os
 import platform
+import re
+from collections.abc import Sequence
 
 import jax
 
@@ -59,6 +62,16 @@ def _print_row(name: str, row: Comparison) -> None:
     )
 
 
+def _print_refusals(refusals: Sequence[str]) -> None:
+    """There can be dozens, which differ only in an engine's settings and the bytes it wanted."""
+    engines = collections.defaultdict(set)
+    for refusal in refusals:
+        engine, _, reason = refusal.splitlines()[0].partition(": ")
+        engines[re.sub(r" Requires \d+$", "", reason)].add(engine.partition("_")[0])
+    for reason, names in engines.items():
+        print(f"       left out {', '.join(sorted(names))}: {reason}")
+
+
 def _shrunk(layer: Layer) -> Layer:
     x = (1, *(size // 4 for size in layer.x[1:-1]), layer.x[-1])
     return dataclasses.replace(layer, x=x, dtype="float32")
@@ -96,6 +109,5 @@ def one_layer(layer: Layer) -> int:
     )
     for convolution in (c for row in rows for c in row.explanation):
         print(f"\n{convolution}")
-        for refusal in convolution.refusals:
-            print(f"       left out {refusal.splitlines()[0]}")
+        _print_refusals(convolution.refusals)
     return 0 if total(rows).agrees else 1

@@ -1,7 +1,7 @@
 """Checks every pass, on each engine that the tuner tries, with over 2^31 elements in a tensor.
 
 The tensors are scaled copies of a small one, so its reference serves for all of them. The float32
-layer needs a GPU with more than 80 GB, and the others 40 GiB.
+layer takes 53 GiB of GPU memory and the tuner's scratch on top, and the others 40 GiB.
 """
 
 import argparse
