@@ -1,25 +1,22 @@
 """Times and checks single layers: this library, XLA and PyTorch, all three passes."""
 
 import argparse
-import json
 import os
 import statistics
 import sys
 import time
 from pathlib import Path
-from typing import Any
 
 import torch
 
 import jax_cudnn_conv
 
-from . import reference
+from . import reference, results
 from .contenders import CONTENDERS, with_even_padding
 from .report import parse_layers, print_header, print_row
+from .results import Row, over_floor, speedup
 from .timing import gpu_time
 from .workload import Layer
-
-Row = dict[str, Any]
 
 
 def _measure(layer: Layer, contenders: list[str]) -> Row:
@@ -29,27 +26,23 @@ def _measure(layer: Layer, contenders: list[str]) -> Row:
     torch.cuda.synchronize()
     passes = {name: CONTENDERS[name](v, tensors[v]) for name, v in variants.items()}
 
-    results: Row = {}
+    row: Row = {}
     for name, variant in variants.items():
         start = time.perf_counter()
         outputs = [pass_.convert(pass_.call()) for pass_ in passes[name]]
         first_call = time.perf_counter() - start
         errors = list(map(reference.error, outputs, expected[variant]))
         right = max(errors) <= reference.TOLERANCE[layer.dtype]
-        results[name] = {"errors": errors, "right": right, "first_call_s": first_call}
-        results[name] |= {"us": [], "kernels": []}
+        row[name] = {"errors": errors, "right": right, "first_call_s": first_call}
+        row[name] |= {"us": [], "kernels": []}
     # Everyone has tuned by now, which leaves the clock throttled for a moment.
     time.sleep(0.3)
     for index in range(3):
         for name in contenders:
             microseconds, kernels = gpu_time(passes[name][index].call)
-            results[name]["us"].append(microseconds)
-            results[name]["kernels"].append(kernels)
-    return results
-
-
-def _speedup(row: Row, peer: str) -> float:
-    return sum(row[peer]["us"]) / sum(row["ours"]["us"])
+            row[name]["us"].append(microseconds)
+            row[name]["kernels"].append(kernels)
+    return row
 
 
 def _print_layer(row: Row, peers: list[str]) -> None:
@@ -61,7 +54,7 @@ def _print_layer(row: Row, peers: list[str]) -> None:
         row["name"],
         f"{row['floor']:.0f}",
         *(times(row[name]) for name in ("ours", *peers)),
-        *(f"{_speedup(row, peer):.2f}" for peer in peers),
+        *(f"{speedup(row, peer):.2f}" for peer in peers),
     )
 
 
@@ -70,8 +63,8 @@ def _print_summary(rows: list[Row], peers: list[str]) -> None:
     print_header("Geometric mean", "Ours / floor", *(f"{peer} / ours" for peer in peers))
     for family in (*dict.fromkeys(row["family"] for row in rows), "all"):
         members = [row for row in rows if family in (row["family"], "all")]
-        ratios = [[sum(row["ours"]["us"]) / (3 * row["floor"]) for row in members]]
-        ratios += [[_speedup(row, peer) for row in members] for peer in peers]
+        ratios = [[over_floor(row, "ours") for row in members]]
+        ratios += [[speedup(row, peer) for row in members] for peer in peers]
         print_row(family, *(f"{statistics.geometric_mean(r):.2f}" for r in ratios))
 
 
@@ -93,17 +86,17 @@ def main() -> int:
         parser.error("this benchmark needs an NVIDIA GPU and a CUDA build of PyTorch")
     jax_cudnn_conv.set_options(fallback="error")
 
-    peers = args.peers
-    print(f"{torch.cuda.get_device_name()}; us for forward / input gradient / weight gradient\n")
+    peers, device = args.peers, torch.cuda.get_device_name()
+    print(f"{device}; us for forward / input gradient / weight gradient\n")
     print_header("Layer", "Floor", "Ours", *peers, *(f"{peer} / ours" for peer in peers))
     rows = []
     for layer in layers:
         floor = layer.floor(args.bandwidth, args.teraflops)
-        row: Row = {"name": layer.name, "family": layer.family, "floor": floor}
+        row: Row = {"name": layer.name, "family": layer.family, "floor": floor, "device": device}
         rows.append(row | _measure(layer, ["ours", *peers]))
         _print_layer(rows[-1], peers)
         if args.json:
-            args.json.write_text(json.dumps(rows))
+            results.save(rows, args.json)
     _print_summary(rows, peers)
     return 0 if all(row["ours"]["right"] for row in rows) else 1
 
