@@ -18,11 +18,16 @@ if driver=$(nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/n
 fi
 
 # Building takes a minute, so it is skipped while nothing that goes into it has changed.
-stamp=$VIRTUAL_ENV/.jax_cudnn_conv-$extras
 state=$({ pwd; find ffi CMakeLists.txt pyproject.toml -type f | sort | xargs cat; } | cksum)
-if [ "$(cat "$stamp" 2>/dev/null)" != "$state" ]; then
+stamps=$VIRTUAL_ENV/.jax_cudnn_conv
+is_installed() {
+  for extra in ${extras//,/ }; do
+    [ "$(cat "$stamps-$extra" 2>/dev/null)" = "$state" ] || return 1
+  done
+}
+if ! is_installed; then
   echo "Installing jax_cudnn_conv[$extras] into $venv. The first time takes a few minutes."
-  rm -f "$VIRTUAL_ENV"/.jax_cudnn_conv-*
+  rm -f "$stamps"-*
   python -m pip install --quiet --editable ".[$extras]"
-  echo "$state" > "$stamp"
+  for extra in ${extras//,/ }; do echo "$state" > "$stamps-$extra"; done
 fi
