@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from .._activations import NAMES
-from .._options import current_options, options
+from .._options import Options, current_options, options
 from .._problem import Shape
 from .._version import __version__
 from . import cache, reports
@@ -55,12 +55,12 @@ def _add_layer_arguments(parser: argparse.ArgumentParser) -> None:
     add("w", type=_shape, help="the kernel's shape: HWIO, or OIHW with --layout NCHW")
 
     add = parser.add_argument_group("the layer, as in cudnn_conv2d").add_argument
-    add("--dtype", choices=DTYPES, default="bfloat16", help="(default: bfloat16)")
-    add("--layout", type=str.upper, choices=("NHWC", "NCHW"), default="NHWC", help="at any rank")
-    add("--strides", type=_sizes, default=1, metavar="N[,N]")
-    add("--padding", type=_padding, default="SAME", help="SAME (the default), VALID, 3 or 0:1,0:1")
-    add("--dilation", type=_sizes, default=1, metavar="N[,N]")
-    add("--groups", type=int, default=1, metavar="N")
+    add("--dtype", choices=DTYPES, help=f"(default: {Layer.dtype})")
+    add("--layout", type=str.upper, choices=("NHWC", "NCHW"), help="at any rank")
+    add("--strides", type=_sizes, metavar="N[,N]")
+    add("--padding", type=_padding, help="SAME (the default), VALID, 3 or 0:1,0:1")
+    add("--dilation", type=_sizes, metavar="N[,N]")
+    add("--groups", type=int, metavar="N")
     add("--transposed", action="store_true", help="as in cudnn_conv_transpose2d: O is x's channels")
     add("--output-padding", type=_sizes, metavar="N[,N]", help="of a transposed layer")
     add("--precision", choices=("default", "highest"), help="highest forbids TF32")
@@ -68,8 +68,7 @@ def _add_layer_arguments(parser: argparse.ArgumentParser) -> None:
     add("--residual", action="store_true", help="likewise, a residual")
     add("--activation", choices=NAMES, metavar="NAME", help=f"one of {', '.join(NAMES)}")
 
-    # Options that are not given stay out of the namespace.
-    add = parser.add_argument_group("the library", argument_default=argparse.SUPPRESS).add_argument
+    add = parser.add_argument_group("the library").add_argument
     add("--engine", help="auto, cudnn, kernel, or a name that this command printed")
     add("--workspace-limit", type=int, metavar="BYTES", help="the most scratch memory for a pass")
     add("--deterministic", action="store_true", help="choose by rule, and avoid atomics")
@@ -83,7 +82,7 @@ def _run_layer(parser: argparse.ArgumentParser, arguments: dict[str, Any]) -> in
     def fields(cls: Any) -> dict[str, Any]:
         return {f.name: arguments[f.name] for f in dataclasses.fields(cls) if f.name in arguments}
 
-    layer, changes = Layer(**fields(Layer)), fields(current_options())
+    layer, changes = Layer(**fields(Layer)), fields(Options)
     with jax.enable_x64(layer.dtype == "float64"):
         try:
             current_options().updated(changes)
@@ -108,6 +107,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         description="Runs a layer's three passes beside jax.lax, on random data.\n"
         "The output has all that a bug report needs.",
         epilog=_EXAMPLES,
+        argument_default=argparse.SUPPRESS,  # `Layer` and `Options` have the defaults.
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     _add_layer_arguments(layer_parser)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from .._explain import Explanation, explain
 from .._options import options
@@ -69,6 +70,4 @@ def compare(layer: Layer, label: str = "") -> Iterator[Comparison]:
 
 def total(passes: list[Comparison]) -> Comparison:
     ours, theirs, differences, agreements, _ = zip(*passes, strict=True)
-    return Comparison(
-        sum(ours), sum(theirs), float(jnp.max(jnp.array(differences))), all(agreements)
-    )
+    return Comparison(sum(ours), sum(theirs), float(np.max(differences)), all(agreements))

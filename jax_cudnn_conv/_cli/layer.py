@@ -13,6 +13,7 @@ from jax import lax
 from .. import _functions
 from .._activations import resolve_activation
 from .._arguments import Sizes, per_axis
+from .._epilogue import Epilogue
 from .._padding import PaddingLike, parse_padding, resolve_padding
 from .._problem import Shape, extent
 
@@ -108,10 +109,7 @@ class Layer:
             (y,) = jax.linear_transpose(forward, jax.ShapeDtypeStruct(self._y, x.dtype))(x)
         else:
             y = self._convolve_in_lax(x, w)
-        if "bias" in terms:
-            y += lax.broadcast_in_dim(terms["bias"], y.shape, (self._channel_axis % y.ndim,))
-        if "residual" in terms:
-            y += terms["residual"]
+        y = Epilogue(terms.get("bias"), terms.get("residual")).apply(y, self._channel_axis)
         return resolve_activation("layer", self.activation if fused else None)(y)
 
     def _convolve_in_lax(self, x: jax.Array, w: jax.Array) -> jax.Array:

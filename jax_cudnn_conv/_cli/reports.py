@@ -102,7 +102,8 @@ def one_layer(layer: Layer) -> int:
     for name, row in zip(PASSES, compare(layer), strict=True):
         _print_row(name, row)
         rows.append(row)
-    _print_row("all three", total(rows))
+    together = total(rows)
+    _print_row("all three", together)
     print(
         "\nThese are wall times, so a small layer shows JAX's cost for a call. The difference is\n"
         "a share of the result's norm. The times below are the tuner's, for the engine alone."
@@ -110,4 +111,4 @@ def one_layer(layer: Layer) -> int:
     for convolution in (c for row in rows for c in row.explanation):
         print(f"\n{convolution}")
         _print_refusals(convolution.refusals)
-    return 0 if total(rows).agrees else 1
+    return 0 if together.agrees else 1
