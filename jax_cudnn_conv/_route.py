@@ -12,7 +12,7 @@ from ._options import Options
 from ._problem import ROLES, Axis, Pass, Problem
 from ._sharding.mode import Mode
 
-_NATIVE_DTYPES = ("float16", "bfloat16", "float32", "float64")
+NATIVE_DTYPES = ("float16", "bfloat16", "float32", "float64")
 _LEAST_HOOKED_BYTES = 8 << 20  # Smaller layers stay with us, to run in a CUDA graph.
 
 
@@ -98,7 +98,7 @@ def choose_route(
     if problem.is_empty:
         return Route("zeros", "a tensor is empty")
     for dtype in (operand_dtype, result_dtype):
-        if dtype.name not in _NATIVE_DTYPES:
+        if dtype.name not in NATIVE_DTYPES:
             return Route("xla", f"cuDNN has no {dtype.name} convolution")
     if not 1 <= problem.rank <= 3:
         return Route("xla", f"cuDNN takes 1 to 3 spatial axes, not {problem.rank}")

@@ -11,16 +11,9 @@ from jax import lax
 
 import jax_cudnn_conv as jcc
 
+from .random_cases import random_case, random_depthwise_case, random_narrow_case
 from .reference import Conv
-from .support import (
-    ACTIVATIONS,
-    TOLERANCE,
-    channels_last,
-    on_cpu,
-    random_case,
-    random_depthwise_case,
-    random_narrow_case,
-)
+from .support import ACTIVATIONS, TOLERANCE, channels_last, on_cpu
 
 MEMBERS = 3
 KINKS = (0, 6)

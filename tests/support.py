@@ -12,8 +12,6 @@ import numpy as np
 
 import jax_cudnn_conv as jcc
 
-from .reference import Conv
-
 # Allowed error of any one element, as a share of its own size plus the tensor's typical size. For
 # 16-bit types that is two units in the last place.
 TOLERANCE = {"float64": 1e-12, "float32": 2e-5, "tf32": 4e-3, "float16": 2e-3, "bfloat16": 1.6e-2}
@@ -108,33 +106,6 @@ def check_passes(rng, case, dtype="float32", conv=None, engines=""):
     assert_close(results, case.passes(*data), dtype)
 
 
-def pick_per_axis(rng, rank, *values):
-    return tuple(int(value) for value in rng.choice(values, rank))
-
-
-def random_case(rng, rank=None):
-    """Any geometry that lax takes, small enough to check quickly."""
-    rank = rank or int(rng.integers(1, 4))
-    pick = partial(pick_per_axis, rng, rank)
-
-    while True:
-        groups = int(rng.choice([1, 1, 1, 2, 3, 8]))
-        inputs, outputs = (int(n) for n in rng.choice([1, 2, 3, 4, 8, 16, 24], 2))
-        sizes = tuple(int(n) for n in rng.choice(np.arange(1, 14), rank, replace=False))
-        ends = (-2, -1, 0, 0, 0, 1, 1, 1, 2, 3, 6)
-        case = Conv(
-            x=(int(rng.integers(1, 4)), *sizes, groups * inputs),
-            w=(*pick(1, 2, 3, 3, 4, 5), inputs, groups * outputs),
-            strides=pick(1, 1, 2, 2, 3, 5),
-            padding=tuple(zip(pick(*ends), pick(*ends), strict=True)),
-            dilation=pick(1, 1, 1, 2, 3),
-            spread=pick(1, 2, 2, 3) if rng.random() < 0.25 else None,
-            groups=groups,
-        )
-        if all(case.y):
-            return case
-
-
 def lower_for_cuda(fn, *args):
     return jax.jit(fn).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
 
@@ -148,53 +119,3 @@ def collectives(compiled):
         for result, kind in found
         for shape in re.findall(r"\[([\d,]*)\]", result)
     )
-
-
-def random_narrow_case(rng):
-    """Groups of 16 or 32 channels, without input dilation or negative padding."""
-    rank = int(rng.integers(1, 3))
-    longest, windows = {1: (700, (7, 11, 25)), 2: (40, (3, 3, 5))}[rank]
-    pick = partial(pick_per_axis, rng, rank)
-
-    while True:
-        groups, batch = int(rng.choice([1, 2, 3, 4, 5, 12])), int(rng.choice([1, 2, 3, 40, 301]))
-        inputs, outputs = (int(n) for n in rng.choice([16, 16, 32], 2))
-        sizes = tuple(int(n) for n in np.geomspace(1, longest)[rng.integers(50, size=rank)])
-        window = pick(1, 2, 3, 4, *windows)
-        case = Conv(
-            x=(batch, *sizes, groups * inputs),
-            w=(*window, inputs, groups * outputs),
-            strides=pick(1, 1, 1, 1, 1, 2, 3),
-            padding=tuple(tuple(int(n) for n in rng.integers(0, k + 2, 2)) for k in window),
-            dilation=pick(1, 1, 1, 2, 3),
-            groups=groups,
-        )
-        fits = np.prod(window) * max(inputs, outputs) <= 400
-        if fits and all(case.y) and 2e4 < np.prod(case.y) * np.prod(window) < 1e6:
-            return case
-
-
-def random_depthwise_case(rng, for_handler=False):
-    """`for_handler` leaves out what the lowering removes: input dilation and negative padding."""
-    rank = int(rng.integers(1, 4))
-    longest, windows = {1: (300, (31, 67, 130)), 2: (40, (7, 13, 31)), 3: (12, (3, 4, 5))}[rank]
-    pick = partial(pick_per_axis, rng, rank)
-
-    while True:
-        groups = int(rng.choice([1, 2, 3, 4, 7, 8, 20, 32, 67, 144]))
-        multiplier = int(rng.choice([1, 1, 1, 1, 2, 3, 8]))
-        inputs, outputs = (multiplier, 1) if groups > 1 and rng.random() < 0.3 else (1, multiplier)
-        sizes = tuple(int(n) for n in rng.choice(np.arange(1, longest), rank, replace=False))
-        window = pick(1, 2, 3, 3, 4, 5, *windows)
-        least = 0 if for_handler else -1
-        case = Conv(
-            x=(int(rng.integers(1, 4)), *sizes, groups * inputs),
-            w=(*window, inputs, groups * outputs),
-            strides=pick(1, 1, 1, 2, 2, 3, 4, 6),
-            padding=tuple(tuple(int(n) for n in rng.integers(least, k + 2, 2)) for k in window),
-            dilation=pick(1, 1, 1, 1, 2, 3, 4),
-            spread=pick(1, 2, 2, 4) if not for_handler and rng.random() < 0.2 else None,
-            groups=groups,
-        )
-        if all(case.y) and max(np.prod(case.x), np.prod(case.y)) * np.prod(window) < 5e6:
-            return case

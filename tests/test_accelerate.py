@@ -16,7 +16,8 @@ from jax.sharding import PartitionSpec as P
 import jax_cudnn_conv as jcc
 from jax_cudnn_conv import accelerate
 
-from .support import ACTIVATIONS, assert_close, lower_for_cuda, normal, on_cpu, random_case, run
+from .random_cases import random_case
+from .support import ACTIVATIONS, assert_close, lower_for_cuda, normal, on_cpu, run
 
 pytestmark = pytest.mark.usefixtures("exact")
 
@@ -192,15 +193,7 @@ def test_laxs_gradients_are_recognised(seed):
     if max(case.spread) == 1:
         report = jcc.explain(accelerate(passes), x, w)
         assert sorted(entry.pass_ for entry in report) == ["dgrad", "fprop", "wgrad"]
-        assert (
-            len(
-                {
-                    entry.shapes.split(" stride")[0].split(" dil")[0].split(" low")[0]
-                    for entry in report
-                }
-            )
-            == 1
-        )
+        assert len({re.split(" stride| dil| low", entry.shapes)[0] for entry in report}) == 1
 
 
 def test_the_gradients_of_a_transposed_layer_multiply_no_zeros(data):

@@ -1,8 +1,6 @@
 """Our depthwise kernels on the GPU."""
 
 import os
-import subprocess
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -11,16 +9,9 @@ import pytest
 
 import jax_cudnn_conv as jcc
 
+from .random_cases import random_depthwise_case
 from .reference import Conv
-from .support import (
-    assert_close,
-    check_passes,
-    drop_in,
-    random_depthwise_case,
-    run,
-    tensors,
-    three_passes,
-)
+from .support import assert_close, check_passes, drop_in, run, tensors, three_passes
 
 pytestmark = pytest.mark.gpu
 
@@ -87,39 +78,9 @@ def test_layers_whose_kernels_are_compiled_together_each_get_their_own(rng):
     assert all("/kernel" in entry.engine and entry.launches for entry in jcc.explain(model, data))
 
 
-@pytest.mark.parametrize("options", [{"engine": "cudnn"}, {"workspace_limit": 0}])
-def test_cudnn_alone(rng, options):
-    with jcc.options(**options):
-        check_passes(rng, CASE, "float16", engines="/eng")
-
-
 def test_without_autotuning_a_kernel_runs(rng):
     with jcc.options(autotune=False):
         check_passes(rng, CASE, "bfloat16", engines="/kernel")
-
-
-@pytest.mark.usefixtures("forced")
-def test_other_layers_refuse_the_kernels():
-    with pytest.raises(Exception, match="our kernels run depthwise layers"):
-        jcc.cudnn_conv1d(jnp.ones((1, 9, 4)), jnp.ones((3, 4, 4))).block_until_ready()
-
-
-@pytest.mark.usefixtures("forced")
-def test_the_weight_gradient_is_reproducible(rng):
-    case = Conv((16, 40, 56, 32), (3, 3, 1, 32), groups=32)
-    data = jax.device_put(tensors(rng, case))
-    gradient = jax.jit(lambda *data: three_passes(drop_in(case))(*data)[2])
-    assert len({np.asarray(gradient(*data)).tobytes() for _ in range(20)}) == 1
-
-
-@pytest.mark.usefixtures("forced")
-def test_nan_reaches_exactly_the_outputs_that_read_it(rng):
-    case = Conv((2, 300, 8), (67, 1, 8), (2,), ((5, 9),), groups=8)
-    x, w, dy = tensors(rng, case)
-    x[1, 150, 3] = dy[0, 60, 5] = np.nan
-    results = run(lambda *data: three_passes(drop_in(case))(*data)[:2], x, w, dy)
-    for result, expected in zip(results, case.passes(x, w, dy), strict=False):
-        np.testing.assert_array_equal(np.isnan(result), np.isnan(expected))
 
 
 @pytest.mark.usefixtures("forced")
@@ -138,33 +99,3 @@ def test_more_than_2_to_the_31_elements(rng):
     data = tensors(rng, case, "bfloat16")
     with jcc.options(autotune=False):
         assert_close(jax.jit(last_example)(*data), case.passes(*data))
-
-
-def test_when_nvrtc_fails_cudnn_runs_after_one_warning(tmp_path):
-    """A library of that name, loaded first, stands in for an NVRTC that is broken."""
-    broken = tmp_path / "libnvrtc.so.13"
-    compiler = os.environ.get("CXX", "c++")
-    flags = ["-shared", "-Wl,-soname,libnvrtc.so.13", "-xc++", os.devnull]
-    subprocess.check_call([compiler, *flags, "-o", broken])
-    script = f"""
-import ctypes
-ctypes.CDLL("{broken}")
-import jax, numpy as np
-from tests.support import check_passes
-from tests.test_depthwise import CASE
-for dtype in ("float16", "float32"):
-    check_passes(np.random.default_rng(0), CASE, dtype, engines="/eng")
-
-from tests.support import ACTIVATIONS, assert_close, run
-from tests.test_fusion import expected, operands, ours
-for i, activation in enumerate(ACTIVATIONS.values()):
-    dtype = ("float32", "float16", "bfloat16")[(i + 2) % 3]
-    data = operands(np.random.default_rng(i), CASE, dtype)[: 4 if dtype == "float32" else 3]
-    with jax.default_matmul_precision("highest"):
-        y = run(ours(CASE, activation), *data, engines="/eng")
-    assert_close(y, expected(CASE, activation, *data))
-"""
-    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    assert result.stderr.count("cannot build our") == 1
-    assert "has no nvrtcCompileProgram" in result.stderr

@@ -16,19 +16,9 @@ from jax.sharding import PartitionSpec as P
 
 import jax_cudnn_conv as jcc
 
+from .random_cases import random_case, random_depthwise_case, random_narrow_case
 from .reference import Conv
-from .support import (
-    ACTIVATIONS,
-    assert_close,
-    channels_last,
-    lower_for_cuda,
-    normal,
-    on_cpu,
-    random_case,
-    random_depthwise_case,
-    random_narrow_case,
-    run,
-)
+from .support import ACTIVATIONS, assert_close, channels_last, lower_for_cuda, normal, on_cpu, run
 
 SAME = ((1, 1), (1, 1))
 DENSE = Conv((4, 14, 18, 64), (3, 3, 64, 64), None, SAME)

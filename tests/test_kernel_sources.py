@@ -13,8 +13,9 @@ from jax_cudnn_conv._activations import NAMES
 
 from .emulator import emulate
 from .handler_model import RESULT, attributes_of, compute, epilogue_of, operand_roles, stored_shape
+from .random_cases import random_depthwise_case, random_narrow_case
 from .reference import Conv
-from .support import assert_close, normal, random_depthwise_case, random_narrow_case
+from .support import assert_close, normal
 
 SPREAD = [
     ("bfloat16", Conv((64, 56, 48, 96), (7, 7, 1, 96), None, ((3, 3), (3, 3)), groups=96)),

@@ -15,16 +15,9 @@ from jax_cudnn_conv import _library, _lowering, _native
 from jax_cudnn_conv._primitives import PRIMITIVES
 
 from . import handler_model
+from .random_cases import random_case
 from .reference import Conv
-from .support import (
-    assert_close,
-    drop_in,
-    lower_for_cuda,
-    on_cpu,
-    random_case,
-    tensors,
-    three_passes,
-)
+from .support import assert_close, drop_in, lower_for_cuda, on_cpu, tensors, three_passes
 
 CASE = Conv((2, 12, 10, 16), (3, 3, 16, 24), (2, 2), ((0, 1), (0, 1)))
 

@@ -8,17 +8,9 @@ from jax import lax
 
 import jax_cudnn_conv as jcc
 
+from .random_cases import random_case
 from .reference import Conv
-from .support import (
-    assert_close,
-    check_passes,
-    drop_in,
-    on_cpu,
-    random_case,
-    run,
-    tensors,
-    three_passes,
-)
+from .support import assert_close, check_passes, drop_in, on_cpu, run, tensors, three_passes
 
 DTYPES = ["float16", "bfloat16", "tf32", "float32", "float64"]
 CASES = {

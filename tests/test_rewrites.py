@@ -20,6 +20,7 @@ from jax_cudnn_conv._rewrites.choice import _is_modest, candidates
 
 from .cuda_on_cpu import cuda_lowering_on_the_cpu
 from .drawn_rewrites import drawn_rewrites
+from .random_cases import random_case
 from .reference import Conv
 from .support import (
     assert_close,
@@ -27,7 +28,6 @@ from .support import (
     drop_in,
     lower_for_cuda,
     on_gpu,
-    random_case,
     run,
     tensors,
     three_passes,

@@ -12,9 +12,10 @@ import jax
 from .._activations import NAMES
 from .._options import Options, current_options, options
 from .._problem import Shape
+from .._route import NATIVE_DTYPES
 from .._version import __version__
 from . import cache, reports
-from .layer import DTYPES, Layer
+from .layer import Layer
 
 _PROGRAM = "python -m jax_cudnn_conv"
 _EXAMPLES = f"""examples:
@@ -55,7 +56,7 @@ def _add_layer_arguments(parser: argparse.ArgumentParser) -> None:
     add("w", type=_shape, help="the kernel's shape: HWIO, or OIHW with --layout NCHW")
 
     add = parser.add_argument_group("the layer, as in cudnn_conv2d").add_argument
-    add("--dtype", choices=DTYPES, help=f"(default: {Layer.dtype})")
+    add("--dtype", choices=NATIVE_DTYPES, help=f"(default: {Layer.dtype})")
     add("--layout", type=str.upper, choices=("NHWC", "NCHW"), help="at any rank")
     add("--strides", type=_sizes, metavar="N[,N]")
     add("--padding", type=_padding, help="SAME (the default), VALID, 3 or 0:1,0:1")

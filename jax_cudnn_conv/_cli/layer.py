@@ -17,7 +17,6 @@ from .._epilogue import Epilogue
 from .._padding import PaddingLike, parse_padding, resolve_padding
 from .._problem import Shape, extent
 
-DTYPES = ("bfloat16", "float16", "float32", "float64")
 PASSES = ("forward", "input gradient", "weight gradient")
 
 Tensors = dict[str, jax.Array]
