@@ -162,6 +162,44 @@ def test_a_long_weight_gradient_is_summed_in_parts(force, monkeypatch, seed):
     assert seed % 4 > 1 or f"members = {members} " not in lower_for_cuda(wgrad, *data)
 
 
+@pytest.mark.parametrize(
+    ("batch", "length", "dtype", "precision", "count"),
+    [
+        (1024, 1024, "float32", None, 1),
+        (4096, 1024, "float32", None, 4),
+        (4096, 1280, "float32", None, 8),
+        (2, 1 << 22, "float32", None, 2),
+        (4099, 1024, "float32", None, 1),  # A prime, and not long enough to be worth a copy.
+        (1, 1 << 25, "float32", None, 2),
+        (4096, 1024, "float32", "highest", 1),
+        (4096, 1024, "bfloat16", None, 1),
+        (1 << 16, 1024, "bfloat16", None, 4),
+    ],
+)
+def test_tf32_sums_are_cut_sooner_where_that_needs_no_copy(batch, length, dtype, precision, count):
+    case, dtype = Conv((batch, length, 64), (3, 64, 48), None, ((1, 1),)), jnp.dtype(dtype)
+    with jax.default_matmul_precision(precision):
+        whole = _rewrites.Rewrite(problem_of(case, dtype))
+    assert parts.in_parts(whole, dtype).stack == count
+
+
+@pytest.mark.gpu
+def test_a_long_tf32_sum_is_precise_on_the_slowest_engine_too(rng):
+    """The slowest is the one that splits its sum least."""
+    example, batch = Conv((1, 1024, 32), (3, 32, 32), None, ((1, 1),)), 1 << 13
+    x, w, dy = tensors(rng, example, "float32")
+    expected = batch * example.passes(x, w, dy)[2]
+    x, dy = (jnp.broadcast_to(a, (batch, *a.shape[1:])) for a in (x, dy))
+
+    def wgrad(*data):
+        return three_passes(drop_in(dataclasses.replace(example, x=x.shape)))(*data)[2]
+
+    with jcc.options(rewrites=False):
+        slowest = jcc.explain(wgrad, x, w, dy)[0].candidates[-1].engine
+        with jcc.options(engine=slowest):
+            assert_close(run(wgrad, x, w, dy, engines=slowest), expected, "tf32")
+
+
 def ensemble(rng, case, members, dtype):
     each = [tensors(rng, case, dtype) for _ in range(members)]
     return [np.stack(arrays) for arrays in zip(*each, strict=True)]

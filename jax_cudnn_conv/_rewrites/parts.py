@@ -1,7 +1,8 @@
 """Cuts a very long weight gradient into a stack of shorter ones, and adds them up.
 
 A float32 sum stops growing after about 2^24 terms of one sign, and cuDNN marks all of its fast
-engines as imprecise on such lengths.
+engines as imprecise on such lengths. Tensor cores lose precision sooner, in proportion to the
+length, which matters for an engine that does not split its sum.
 """
 
 import dataclasses
@@ -16,6 +17,7 @@ from .rewrite import Rewrite, resize
 from .stack import can_stack
 
 MAX_TERMS = 1 << 24
+TF32_TERMS = 1 << 20  # An engine that does not split this many is off by up to 3e-3.
 
 
 class Parts(Rewrite):
@@ -63,13 +65,17 @@ def in_parts(whole: Rewrite, dtype: np.dtype) -> Rewrite:
     """For a weight gradient. Returns `whole` if that is short enough, or its parts cannot stack."""
     inner = whole.inner
     sizes = inner.shape("y")[:-1]
-    least = math.ceil(math.prod(sizes) / MAX_TERMS)
-    if least == 1:
+    terms = math.prod(sizes)
+    limit = TF32_TERMS if dtype == np.float32 and inner.uses_tensor_cores(dtype) else MAX_TERMS
+    if terms <= limit:
         return whole
-    # Equal parts of the batch need no copy.
-    counts = [count for count in range(least, 4 * least) if inner.batch % count == 0]
-    options = [Parts(whole, 0, count, inner.batch // count) for count in counts]
-    axis = max(range(len(sizes)), key=sizes.__getitem__)
-    length = math.ceil(sizes[axis] / least)
-    options.append(Parts(whole, axis, math.ceil(sizes[axis] / length), length))
+    # Equal parts of the batch need no copy. The fewest that meet the limit come first, then those
+    # that come closest to it.
+    enough, least = math.ceil(terms / limit), math.ceil(terms / MAX_TERMS)
+    counts = [*range(enough, 4 * enough), *range(enough - 1, max(least, 2) - 1, -1)]
+    options = [Parts(whole, 0, n, inner.batch // n) for n in counts if inner.batch % n == 0]
+    if least > 1:  # Only such a sum is worth a copy, since the usual engines split theirs.
+        axis = max(range(len(sizes)), key=sizes.__getitem__)
+        length = math.ceil(sizes[axis] / least)
+        options.append(Parts(whole, axis, math.ceil(sizes[axis] / length), length))
     return next((o for o in options if can_stack(o.inner, dtype)), whole)
