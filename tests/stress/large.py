@@ -1,12 +1,13 @@
 """Checks every pass, on each engine that the tuner tries, with over 2^31 elements in a tensor.
 
 The tensors are scaled copies of a small one, so its reference serves for all of them. The float32
-layer takes 53 GiB of GPU memory and the tuner's scratch on top, and the others 40 GiB.
+layer takes up to 70 GiB of GPU memory, half of it for the tuner.
 """
 
 import argparse
 import dataclasses
 import math
+import os
 import sys
 from functools import partial
 
@@ -49,6 +50,16 @@ def _error(result, scales, small):
     return jnp.max(jnp.where(jnp.isnan(error), jnp.inf, error))
 
 
+def _engines(one_pass, shapes):
+    """Of those that differ only in their settings, the fastest."""
+    (entry,) = jcc.explain(one_pass, *shapes)
+    if not entry.candidates:
+        sys.exit("the GPU has too little free memory to tune this layer")
+    best, *others = entry.candidates
+    tried = [c.engine for c in others if c.microseconds < SLOWEST_MICROSECONDS][::-1]
+    return {engine.split("_")[0]: engine for engine in (*tried, best.engine)}.values()
+
+
 def check(name, elements):
     small, dtype, tall = LAYERS[name]
     rng = np.random.default_rng(0)
@@ -59,36 +70,38 @@ def check(name, elements):
     # Powers of two keep the copies exact. Those past 2^31 are larger, to dominate dw.
     scales = rng.choice([-2, -1, -0.5, 0.5, 1, 2], copies).astype("float32")
     scales[copies * 4 // 5 :] *= 4
-    x, dy = (_scaled(scales, a) for a in (x, dy))
-    if tall:
-        x, dy = (a.reshape(1, -1, *a.shape[2:]) for a in (x, dy))
-    passes = three_passes(jcc.accelerate(drop_in(dataclasses.replace(small, x=x.shape))))
     expected = [(scales, y), (scales, dx), (np.sum(scales**2, keepdims=True), dw[None])]
+
+    def enlarged():
+        big_x, big_dy = (_scaled(scales, a) for a in (x, dy))
+        if tall:
+            big_x, big_dy = (a.reshape(1, -1, *a.shape[2:]) for a in (big_x, big_dy))
+        return big_x, w, big_dy
+
+    shapes = jax.eval_shape(enlarged)
+    passes = three_passes(jcc.accelerate(drop_in(dataclasses.replace(small, x=shapes[0].shape))))
 
     def one_pass(index, *data):
         return passes(*data)[index]
 
+    # Before the data exists, since explain and the tuner each hold a copy of the tensors.
+    engines = [_engines(partial(one_pass, index), shapes) for index in range(3)]
+    data = enlarged()
+
     def is_right(index, engine):
         with jcc.options(engine=engine, autotune=False):
-            error = float(_error(jax.jit(partial(one_pass, index))(x, w, dy), *expected[index]))
+            error = float(_error(jax.jit(partial(one_pass, index))(*data), *expected[index]))
         print(f"{name:16}{engine:64}{error:9.1e}", "WRONG" * (error > TOLERANCE[dtype]), flush=True)
         return error <= TOLERANCE[dtype]
 
-    verdicts = []
-    for index in range(3):
-        (entry,) = jcc.explain(partial(one_pass, index), x, w, dy)
-        best, *others = entry.candidates
-        tried = [c.engine for c in others if c.microseconds < SLOWEST_MICROSECONDS][::-1]
-        # Of the engines that differ only in their settings, the fastest.
-        engines = {engine.split("_")[0]: engine for engine in (*tried, best.engine)}
-        verdicts += [is_right(index, engine) for engine in engines.values()]
-    return verdicts
+    return [is_right(index, engine) for index in range(3) for engine in engines[index]]
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.stress.large", description=__doc__)
     parser.add_argument("layers", nargs="*", help=f"of {', '.join(LAYERS)} (default: all)")
     layers = parser.parse_args().layers or LAYERS
+    os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", "0.95")  # So that 80 GB are enough.
     require_gpu()
     jcc.set_options(fallback="error", cache_dir=None)
     verdicts = [verdict for name in layers for verdict in check(name, 1.25 * 2**31)]
