@@ -13,11 +13,11 @@ import jax_cudnn_conv as jcc
 from .processes import in_a_new_process
 from .reference import Conv
 from .support import ACTIVATIONS, assert_close, check_passes, drop_in, run, tensors, three_passes
+from .test_depthwise import CASE as DEPTHWISE
 from .test_fusion import expected, operands, ours
 
 pytestmark = pytest.mark.gpu
 
-DEPTHWISE = Conv((4, 19, 26, 40), (5, 3, 1, 40), (2, 1), ((1, 2), (1, 1)), groups=40)
 NARROW = Conv((9, 19, 26, 64), (3, 3, 16, 64), None, ((1, 1), (1, 1)), groups=4)
 
 
