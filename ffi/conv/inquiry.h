@@ -13,8 +13,8 @@ struct Inquiry {
   Policy policy;
   const Code& stored;  // It need not be compiled again.
   Device& device;
-  bool has_rivals =
-      false;  // Whether other engines exist, so that slow ones are not worth building.
+  // Whether other engines exist, so that slow ones are not worth building.
+  bool has_rivals = false;
 };
 
 }  // namespace jcc

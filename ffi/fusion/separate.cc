@@ -63,8 +63,7 @@ Kernel FindKernel(const Target& target, const Code& stored, Device& device) {
     return {device.FindOrLoad(source.specialisation, compile), kRows, Vector(target)};
   } catch (const Failure& failure) {
     ReportFailure("epilogue kernel", failure);
-    const std::string ptx = StandByPtx(target.epilogue, target.dtype);
-    return {device.FindOrLoad(ptx, [&] { return ptx; }), 1, 1, true};
+    return {device.FindOrLoad(StandByPtx(target.epilogue, target.dtype)), 1, 1, true};
   }
 }
 

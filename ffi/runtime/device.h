@@ -38,6 +38,9 @@ struct Device {
     if (!module) module = std::make_unique<cuda::Module>(make_image());
     return *module;
   }
+  const cuda::Module& FindOrLoad(const std::string& ptx) {
+    return FindOrLoad(ptx, [&] { return ptx; });
+  }
 };
 
 }  // namespace jcc

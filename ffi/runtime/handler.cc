@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "runtime/backlog.h"
 #include "runtime/plan_cache.h"
+#include "runtime/poison.h"
 #include "runtime/staging.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -144,17 +145,6 @@ void CheckBuffers(const CallSite& site, const CallBuffers& buffers) {
   }
 }
 
-// Fills with NaNs what an engine must not read, so that a test sees it if one does.
-void Poison(const CallSite& site, const Buffers& buffers, size_t workspace_bytes, CUstream stream) {
-  auto fill = [&](void* buffer, size_t bytes) {
-    if (bytes > 0) JCC_CUDA(MemsetAsync, cuda::Address(buffer), 0xff, bytes, stream);
-  };
-  for (const TensorSpec& tensor : site.tensors()) {
-    if (tensor.is_result) fill(buffers.tensors[tensor.slot], tensor.bytes());
-  }
-  fill(buffers.workspace, workspace_bytes);
-}
-
 ffi::ErrorOr<std::unique_ptr<CallSite>> MakeSite(Reader read, ffi::Dictionary attributes) {
   std::unique_ptr<CallSite> site;
   const ffi::Error status = Guarded(nullptr, [&] {
@@ -195,7 +185,7 @@ ffi::Error LaunchSitesPlan(CallSite* site, int32_t ordinal, CUstream stream,
       buffers.tensors[tensors[i].slot] = given[i].untyped_data();
     }
     here->staging.Launch(buffers, stream, [&](const Buffers& usable) {
-      if (poisons) Poison(*site, usable, workspace.size_bytes(), stream);
+      if (poisons) Poison(tensors, usable, workspace.size_bytes(), stream);
       here->plan->engine->Launch(stream, usable);
     });
     ++here->plan->launches;

@@ -8,6 +8,7 @@
 #include "base/arithmetic.h"
 #include "base/counters.h"
 #include "base/error.h"
+#include "runtime/poison.h"
 
 namespace jcc {
 namespace {
@@ -86,15 +87,7 @@ TestBench::Recording TestBench::Record(const Engine& engine, int launches) const
   return {cuda::Capture(stream_, enqueue), launches};
 }
 
-void TestBench::Poison() const {
-  for (const TensorSpec& t : tensors_) {
-    if (t.is_result)
-      JCC_CUDA(MemsetAsync, Address(buffers_.tensors[t.slot]), 0xff, t.bytes(), stream_);
-  }
-  if (buffers_.workspace) {
-    JCC_CUDA(MemsetAsync, Address(buffers_.workspace), 0xff, workspace_bytes_, stream_);
-  }
-}
+void TestBench::Poison() const { jcc::Poison(tensors_, buffers_, workspace_bytes_, stream_); }
 
 std::optional<std::string> TestBench::FindMistake() const {
   const std::vector<double> actual = Fetch(check_.spots);

@@ -27,8 +27,7 @@ class TestBench {
   };
   Recording Record(const Engine& engine, int launches) const;
 
-  // Fills the results and the workspace with NaNs, so that an engine cannot pass the check on what
-  // another has left there.
+  // So that an engine cannot pass the check on what another has left behind.
   void Poison() const;
   // What is wrong with the last replay's result at the spots that the host has worked out, if any.
   std::optional<std::string> FindMistake() const;

@@ -73,6 +73,7 @@ int WorthCompiling(const Problem& p, bool timed) {
   // The heuristics rank these badly, and all the others are on float32 copies.
   if (p.widens()) return (is_large && !IsDepthwise(p)) * (timed ? 5 : 1);
   if (!timed) return 0;
+  if (IsDepthwise(p) && !p.epilogue.bias) return 1;  // Its only good one there.
   const bool is_mixed = p.dtype_of(kBias) != p.dtype || p.dtype_of(kResidual) != p.dtype;
   if (p.epilogue.activation > Activation::kRelu || is_mixed) return is_large * 2;
   return std::ranges::max(p.dilation) > 1 && Flops(p) > kLargeFlops;
@@ -137,11 +138,7 @@ Candidates FindEngines(const Inquiry& inquiry) {
       if (is_late) break;
       if (TakesSeconds(plan, problem)) continue;
       if (by_name || (!policy.autotune && found.engines.size() >= kUntimedEngines)) break;
-      // cuDNN's first choice for a depthwise layer has to be compiled, and is its only good one.
-      const bool is_favourite =
-          found.engines.empty() && policy.autotune && !problem.epilogue.bias && !problem.widens();
-      if (plan.compiles ? !may_compile && !is_favourite : found.engines.size() >= kMaxEngines)
-        continue;
+      if (plan.compiles ? !may_compile : found.engines.size() >= kMaxEngines) continue;
       // Depthwise layers have little use for tensor cores.
       if (!plan.tensor_cores && with_tensor_cores >= kEnoughTensorCoreEngines &&
           !IsDepthwise(problem))

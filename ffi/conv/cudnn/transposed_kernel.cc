@@ -48,7 +48,9 @@ std::string TransposePtx(DType from, DType to) {
                 Move(from, to), "\n}");
 }
 
-int64_t CopyBytes(const Problem& p) { return RoundUp(Elements(p.w) * ByteWidth(p.dtype), 256); }
+int64_t CopyBytes(const Problem& p) {
+  return RoundUp(Elements(p.w) * ByteWidth(p.dtype), kWorkspaceAlignment);
+}
 
 class TransposingEngine : public WrappedEngine {
  public:
@@ -93,8 +95,7 @@ Candidates FindEnginesForOutputsLast(const Inquiry& inquiry) {
     throw Failure("cuDNN: there is no room for a transposed copy of the kernel");
   }
   Candidates found = FindEngines(inner);
-  const std::string ptx = TransposePtx(p.dtype, p.dtype_of(kW));
-  const cuda::Module& module = inquiry.device.FindOrLoad(ptx, [&] { return ptx; });
+  const cuda::Module& module = inquiry.device.FindOrLoad(TransposePtx(p.dtype, p.dtype_of(kW)));
   return Wrap<TransposingEngine>(std::move(found), p, module.Function("transpose_kernel"));
 }
 

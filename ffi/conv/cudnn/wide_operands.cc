@@ -85,8 +85,7 @@ Candidates OnWideOperands(const Inquiry& inquiry,
     if (!name.ends_with(kSuffix)) return {};
     name.resize(name.size() - kSuffix.size());
   }
-  const std::string ptx = WidenPtx(p.dtype);
-  const cuda::Module& module = inquiry.device.FindOrLoad(ptx, [&] { return ptx; });
+  const cuda::Module& module = inquiry.device.FindOrLoad(WidenPtx(p.dtype));
   return Wrap<WideningEngine>(find(inner), p, module.Function("widen_operand"));
 }
 

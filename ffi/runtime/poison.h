@@ -1,0 +1,22 @@
+// Fills with NaNs what an engine must write before it reads: the results and the workspace.
+#pragma once
+
+#include <span>
+
+#include "cuda/driver.h"
+#include "runtime/operation.h"
+
+namespace jcc {
+
+inline void Poison(std::span<const TensorSpec> tensors, const Buffers& buffers,
+                   size_t workspace_bytes, CUstream stream) {
+  auto fill = [&](void* buffer, size_t bytes) {
+    if (bytes > 0) JCC_CUDA(MemsetAsync, cuda::Address(buffer), 0xff, bytes, stream);
+  };
+  for (const TensorSpec& tensor : tensors) {
+    if (tensor.is_result) fill(buffers.tensors[tensor.slot], tensor.bytes());
+  }
+  fill(buffers.workspace, workspace_bytes);
+}
+
+}  // namespace jcc
