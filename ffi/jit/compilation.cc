@@ -30,36 +30,54 @@ class Queue {
     std::unique_lock lock(mutex_);
     stopped_ = true;
     jobs_.clear();
-    idle_.wait(lock, [&] { return threads_ == 0; });
+    changed_.wait(lock, [&] { return threads_ == 0; });
+  }
+
+  // Lets the running jobs end, and starts no more until Resume.
+  void Pause() {
+    std::unique_lock lock(mutex_);
+    ++pauses_;
+    changed_.wait(lock, [&] { return running_ == 0; });
+  }
+
+  void Resume() {
+    const std::lock_guard lock(mutex_);
+    --pauses_;
+    changed_.notify_all();
   }
 
  private:
   void Serve() {
     std::unique_lock lock(mutex_);
-    while (!jobs_.empty()) {
+    while (true) {
+      changed_.wait(lock, [&] { return pauses_ == 0; });
+      if (jobs_.empty()) break;
       auto job = std::move(jobs_.front());
       jobs_.pop_front();
+      ++running_;
       lock.unlock();
       job();
       lock.lock();
+      --running_;
+      changed_.notify_all();
     }
     --threads_;
-    idle_.notify_all();
+    changed_.notify_all();
   }
 
   std::mutex mutex_;
-  std::condition_variable idle_;
+  std::condition_variable changed_;
   std::deque<std::packaged_task<std::string()>> jobs_;
-  int threads_ = 0;
+  int threads_ = 0, running_ = 0, pauses_ = 0;
   bool stopped_ = false;
 };
 
-// A forked child has none of the threads, and perhaps a locked mutex. It starts afresh.
+// NVRTC takes its locks again at exit, so no thread may be inside it at a fork. The child has none
+// of our threads, and starts afresh.
 Queue& TheQueue() {
-  static Queue* queue = [] {
-    pthread_atfork(nullptr, nullptr, [] { queue = new Queue; });
-    return new Queue;
-  }();
+  static Queue* queue = new Queue;
+  [[maybe_unused]] static const int registered =
+      pthread_atfork([] { queue->Pause(); }, [] { queue->Resume(); }, [] { queue = new Queue; });
   return *queue;
 }
 
