@@ -15,7 +15,7 @@ import jax_cudnn_conv as jcc
 
 from .helpers.cuda_on_cpu import cuda_lowering_on_the_cpu
 from .helpers.drawn_rewrites import drawn_rewrites
-from .helpers.support import on_gpu
+from .helpers.support import load_nvrtc, on_gpu
 from .helpers.sweeps import LONG
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -68,6 +68,11 @@ def forced():
     """Leaves only our own kernels."""
     with jcc.options(engine="kernel"):
         yield
+
+
+@pytest.fixture(scope="session")
+def nvrtc():
+    load_nvrtc()
 
 
 @pytest.fixture

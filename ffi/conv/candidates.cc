@@ -72,15 +72,19 @@ Candidates FindCudnnEngines(Inquiry inquiry) {
 
 Candidates FindCandidates(Inquiry inquiry, const Binaries& binaries) {
   // Ours compile while cuDNN builds its plans, some of which it compiles too.
-  const bool ours_lead =
-      !binaries.empty() && std::ranges::any_of(FindOffers(inquiry.problem), &Offer::leads);
-  inquiry.has_rivals = ours_lead;
+  for (const Offer& offer : FindOffers(inquiry.problem)) {
+    const bool runs = offer.architecture.Suits(inquiry.device.compute_capability);
+    if (binaries.empty() || !offer.leads || !runs) continue;
+    inquiry.has_rivals = true;
+    inquiry.has_favourite |= offer.is_favourite;
+  }
+  const bool ours_lead = inquiry.has_rivals;
   Candidates theirs = FindCudnnEngines(inquiry);
   Candidates ours = LoadKernels(inquiry.policy, binaries, inquiry.device);
   if (binaries.empty() && inquiry.policy.engine == "kernel") {
     ours.refusals.push_back({"", DescribeFamilies()});
   }
-  inquiry.has_rivals = false;
+  inquiry.has_rivals = inquiry.has_favourite = false;
   if (ours_lead && ours.engines.empty()) theirs = FindCudnnEngines(inquiry);
   return ours_lead ? Merge(std::move(ours), std::move(theirs))
                    : Merge(std::move(theirs), std::move(ours));

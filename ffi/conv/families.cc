@@ -5,13 +5,15 @@
 #include "base/error.h"
 #include "conv/dense/recipes.h"
 #include "conv/depthwise/recipes.h"
+#include "conv/hopper/recipes.h"
 #include "conv/narrow/recipes.h"
 
 namespace jcc {
 namespace {
 
 // The most promising first.
-constexpr const Family* kFamilies[] = {&depthwise::kFamily, &narrow::kFamily, &dense::kFamily};
+constexpr const Family* kFamilies[] = {&depthwise::kFamily, &narrow::kFamily, &hopper::kFamily,
+                                       &dense::kFamily};
 
 }  // namespace
 

@@ -15,6 +15,7 @@ struct Inquiry {
   Device& device;
   // Whether other engines exist, so that slow ones are not worth building.
   bool has_rivals = false;
+  bool has_favourite = false;  // Among them. See `Offer`.
 };
 
 }  // namespace jcc

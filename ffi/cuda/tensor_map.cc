@@ -13,17 +13,21 @@ CUtensorMap MakeTensorMap(const TensorLayout& layout, void* address) {
       CU_TENSOR_MAP_DATA_TYPE_FLOAT16, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
       CU_TENSOR_MAP_DATA_TYPE_FLOAT32, CU_TENSOR_MAP_DATA_TYPE_FLOAT64};
   const size_t rank = layout.sizes.size();
-  Require(rank <= kMaxRank && layout.box.size() == rank && layout.byte_strides.size() + 1 == rank,
+  Require(rank <= kMaxRank && layout.box.size() == rank && layout.byte_strides.size() + 1 == rank &&
+              layout.steps.size() <= rank,
           "a tensor map has 1 to 5 axes, each with a size and a box");
   cuuint64_t sizes[kMaxRank], strides[kMaxRank];
   cuuint32_t box[kMaxRank], steps[kMaxRank] = {1, 1, 1, 1, 1};
   std::ranges::copy(layout.sizes, sizes);
   std::ranges::copy(layout.byte_strides, strides);
   std::ranges::copy(layout.box, box);
+  std::ranges::copy(layout.steps, steps);
+  const CUtensorMapDataType type = layout.rounds_to_tf32 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
+                                                         : kTypes[static_cast<int>(layout.dtype)];
   CUtensorMap map;
-  JCC_CUDA(TensorMapEncodeTiled, &map, kTypes[static_cast<int>(layout.dtype)], rank, address, sizes,
-           strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, layout.swizzle,
-           CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  JCC_CUDA(TensorMapEncodeTiled, &map, type, rank, address, sizes, strides, box, steps,
+           CU_TENSOR_MAP_INTERLEAVE_NONE, layout.swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+           CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return map;
 }
 

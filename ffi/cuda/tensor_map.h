@@ -9,11 +9,13 @@ namespace jcc::cuda {
 
 // Axes are listed from the innermost out. What a box has outside the tensor reads as zeros.
 struct TensorLayout {
-  DType dtype;
-  Sizes sizes;
-  Sizes byte_strides;  // Of every axis but the first, which is contiguous.
-  Sizes box;
+  DType dtype{};
+  Sizes sizes{};
+  Sizes byte_strides{};  // Of every axis but the first, which is contiguous.
+  Sizes box{};
+  Sizes steps{};  // Between the elements of a box that are copied. Empty if they all are.
   CUtensorMapSwizzle swizzle = CU_TENSOR_MAP_SWIZZLE_NONE;
+  bool rounds_to_tf32 = false;  // As it loads. The tensor cores would only drop the low bits.
 };
 
 // Runs on the host alone.

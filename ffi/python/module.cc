@@ -30,8 +30,8 @@ const std::map<std::string, Target> kOperations = {
 nb::list KernelOffers(const nb::dict& attributes) {
   nb::list offers;
   for (const Offer& offer : FindOffers(ReadProblem(PythonAttributes(attributes)))) {
-    offers.append(
-        nb::make_tuple(offer.least_workspace, offer.leads, offer.products_per_microsecond));
+    offers.append(nb::make_tuple(offer.least_workspace, offer.leads, offer.products_per_microsecond,
+                                 offer.architecture.is_specific));
   }
   return offers;
 }

@@ -66,7 +66,14 @@ bool PassesSpotCheck(const nb::dict& attributes, const nb::callable& compute) {
 
 struct AsTuple {
   nb::tuple operator()(jit::Address a) const { return nb::make_tuple("address", a.slot); }
-  nb::tuple operator()(const jit::TensorMap& m) const { return nb::make_tuple("map", m.slot); }
+  nb::tuple operator()(const jit::TensorMap& m) const {
+    using namespace nb::literals;
+    const cuda::TensorLayout& l = m.layout;
+    return nb::make_tuple(
+        "map", Record("slot"_a = m.slot, "width"_a = ByteWidth(l.dtype), "sizes"_a = l.sizes,
+                      "strides"_a = l.byte_strides, "box"_a = l.box, "steps"_a = l.steps,
+                      "swizzle"_a = static_cast<int>(l.swizzle)));
+  }
   nb::tuple operator()(jit::Workspace) const { return nb::make_tuple("workspace", 0); }
   nb::tuple operator()(jit::Splits s) const { return nb::make_tuple("splits", s.times); }
   nb::tuple operator()(std::integral auto n) const { return nb::make_tuple("number", n); }

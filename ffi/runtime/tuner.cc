@@ -13,7 +13,7 @@ namespace jcc {
 namespace {
 
 // More would add to the work that is lost on a program that never runs.
-constexpr int kRequestsAhead = 5;
+constexpr size_t kRequestsAhead = 16, kKernelsAhead = 48;
 
 class BenchReferee : public Referee {
  public:
@@ -114,9 +114,12 @@ std::unique_ptr<Plan> Tune(const Request& request, std::span<const Request> upco
   Log("tuning the ", request.operation->Describe());
   const Binaries ours = StartKernels(request, {}, device);
   // The next requests' kernels queue up behind them, to compile while this one is tuned.
-  int ahead = 0;
+  size_t requests = 0, kernels = 0;
   for (const Request& next : upcoming) {
-    if (ahead < kRequestsAhead) ahead += !StartKernels(next, {}, device).empty();
+    if (requests == kRequestsAhead || kernels >= kKernelsAhead) break;
+    const size_t started = StartKernels(next, {}, device).size();
+    requests += started > 0;
+    kernels += started;
   }
   Candidates candidates = request.operation->FindCandidates(request.policy, ours, {}, device);
   for (const Refusal& refusal : candidates.refusals) Log("  left out ", refusal.text());

@@ -19,6 +19,7 @@ class Offer(NamedTuple):
     least_workspace: int
     leads: bool
     products_per_microsecond: float
+    is_specific: bool  # Whether it is for one generation of GPU, so that cuDNN often runs instead.
 
 
 def outputs_first(problem: Problem, role: Role) -> Shape:
@@ -58,8 +59,13 @@ def leading_offers(pass_: Pass, problem: Problem, dtype: np.dtype) -> list[Offer
     return [offer for offer in _offers(pass_, problem, dtype, dtype) if offer.leads]
 
 
+def portable_offers(pass_: Pass, problem: Problem, dtype: np.dtype) -> list[Offer]:
+    """Of those, the ones that a program can count on, whichever GPU it runs on."""
+    return [offer for offer in leading_offers(pass_, problem, dtype) if not offer.is_specific]
+
+
 def least_workspace(pass_: Pass, problem: Problem, dtype: np.dtype) -> int | None:
-    """The bytes that those need, or None if there are none."""
+    """The bytes that the leading families need, or None if there are none."""
     needs = [offer.least_workspace for offer in leading_offers(pass_, problem, dtype)]
     return max(*needs, 1 << 10) if needs else None
 

@@ -191,7 +191,7 @@ def _native_plan(call: Call, problem: Problem, cut: Cut) -> NativePlan:
 
 
 def _is_best_left_to_xla(plan: NativePlan) -> bool:
-    """Whether XLA would run the same kernel, and could fuse into it what we cannot see."""
+    """Whether XLA could fuse a bias that we cannot see, and so save more than we would gain."""
     call, problem, dtype = plan.call, plan.rewrite.outer, plan.operand_dtype
     return (
         problem.hooked
@@ -203,7 +203,7 @@ def _is_best_left_to_xla(plan: NativePlan) -> bool:
         and problem.groups == 1
         and all(axis.low == axis.high for axis in problem.axes)
         and problem.uses_tensor_cores(dtype)
-        and not kernels.leading_offers(call.pass_, problem, dtype)
+        and not kernels.portable_offers(call.pass_, problem, dtype)
         and not str(plan.rewrite)
     )
 
@@ -232,6 +232,6 @@ def make_plan(call: Call, mode: Mode = Mode.WHOLE) -> Plan:
         return OtherPlan(call, "shards", "on shards whose shapes XLA will choose when it compiles")
     plan = _native_plan(call, problem, cut)
     if _is_best_left_to_xla(plan):
-        reason = "XLA has the same kernel, and can fuse a bias that a drop-in cannot see"
+        reason = "XLA has a good kernel, and can fuse a bias that a drop-in cannot see"
         return OtherPlan(call, "xla", reason)
     return plan

@@ -43,6 +43,8 @@ def wanted(
     ceiling = ample(problem) if pass_ is Pass.WGRAD else partial_sums + w * dtype.itemsize
     ours = kernels.least_workspace(pass_, problem, dtype)
     size = max(min(4 * (x + y) + 64 * w + 256 * _KIB, ceiling), ours or 0)
+    if any(offer.is_specific for offer in kernels.leading_offers(pass_, problem, dtype)):
+        size += round_up(w * dtype.itemsize, _ALIGNMENT)  # cuDNN then runs on a copy of the kernel.
     # Most of cuDNN's engines copy the activations to pad their channels to whole vectors, to gather
     # a group's channels, or to round or rearrange float32. Where the others do not apply, only an
     # engine that is a hundred times slower would be left without room for that.

@@ -10,25 +10,18 @@ import jax_cudnn_conv as jcc
 from jax_cudnn_conv import _native
 from jax_cudnn_conv._fusion.activations import NAMES
 
-from ..helpers.emulator import emulate
 from ..helpers.handler_model import (
     RESULT,
     WIDENED,
-    attributes_of,
-    compute,
-    dtype_of,
     epilogue_of,
-    operand_roles,
-    result_dtype,
-    stored_shape,
 )
 from ..helpers.random_cases import random_dense_case, random_depthwise_case, random_narrow_case
+from ..helpers.recipes import by_kind, check_compiles, check_on_the_cpu, kernels
 from ..helpers.reference import Conv
-from ..helpers.support import assert_close, drop_in, load_nvrtc, lower_for_cuda, normal
+from ..helpers.support import drop_in, lower_for_cuda
 from ..helpers.sweeps import seeds
 
 ARCHITECTURES = ("80", "90", "120")
-SLOTS = ("x", "w", "y", "bias", "residual")
 SPREAD = [
     ("bfloat16", Conv((64, 56, 48, 96), (7, 7, 1, 96), None, ((3, 3), (3, 3)), groups=96)),
     ("float16", Conv((32, 57, 40, 72), (3, 3, 1, 144), (2, 2), ((0, 1), (0, 1)), groups=72)),
@@ -39,32 +32,6 @@ SPREAD = [
     ("bfloat16", Conv((64, 28, 30, 192), (3, 3, 16, 192), None, ((1, 1), (1, 1)), groups=12)),
     ("float16", Conv((8, 9000, 32), (11, 32, 32), None, ((25, 25),), (5,))),
 ]
-
-
-def kernels(case, pass_, dtype, multiprocessors=132, **changes):
-    attributes = attributes_of(case, pass_, dtype, **{"outputs_last": 1} | changes)
-    return attributes, _native.kernel_recipes(attributes, multiprocessors)
-
-
-def by_kind(proposed):
-    """Each family's kernels, with the sweeps apart from the unrolled ones."""
-    kinds = {}
-    for recipe in proposed:
-        kinds.setdefault((recipe["family"], "sweep" in recipe["name"]), []).append(recipe)
-    return list(kinds.values())
-
-
-def check_compiles(kernel, architecture):
-    image = _native.compile(kernel["main"], kernel["files"], architecture)
-    assert image.startswith(b"\x7fELF")
-    assert [
-        launch for launch in kernel["launches"] if launch["function"].encode() not in image
-    ] == []
-
-
-@pytest.fixture(scope="module")
-def nvrtc():
-    load_nvrtc()
 
 
 @pytest.mark.usefixtures("nvrtc")
@@ -119,22 +86,6 @@ def test_indices_are_wide_only_where_they_must_be():
     assert index_type(Conv((8, 4096, 8), (4, 1, 8), groups=8)) == "int"
     assert index_type(Conv((1, 2**31 - 1, 1), (4, 1, 1))) == "long long"
     assert index_type(Conv((2**26, 2**14, 8), (4, 1, 8), groups=8)) == "long long"
-
-
-def check_on_the_cpu(tmp_path, rng, attributes, proposed):
-    assert proposed
-    roles = operand_roles(attributes)
-    operands = [
-        normal(rng, stored_shape(attributes, role), dtype_of(attributes, role)) for role in roles
-    ]
-    expected = compute(attributes | {"result_dtype": "float64"}, *operands)
-    slot = SLOTS.index(RESULT[attributes["pass"]])
-    tensors = dict(zip(map(SLOTS.index, roles), operands, strict=True))
-    tensors[slot] = expected.astype(result_dtype(attributes))
-    for kind in by_kind(proposed):
-        recipe = kind[rng.integers(len(kind))]
-        folder = tmp_path / recipe["name"].replace("/", "_")
-        assert_close(emulate(folder, recipe, tensors, slot), expected)
 
 
 @pytest.mark.parametrize("seed", seeds(6, 60))
@@ -210,15 +161,16 @@ def test_results_and_terms_in_float32(tmp_path, rng, width, index):
 
 
 def test_families_that_cover_one_layer_all_propose():
-    _, proposed = kernels(Conv((8, 30, 30, 32), (3, 3, 32, 32)), "wgrad", "bfloat16", **WIDENED)
-    assert {recipe["family"] for recipe in proposed} == {"narrow", "dense"}
+    attributes, _ = kernels(Conv((8, 30, 30, 32), (3, 3, 32, 32)), "wgrad", "bfloat16", **WIDENED)
+    proposed = _native.kernel_recipes(attributes, 132)
+    assert {recipe["family"] for recipe in proposed} == {"narrow", "hopper", "dense"}
 
 
 @pytest.mark.parametrize("dilation", [1, 100, 200, 256, 512])
 @pytest.mark.parametrize("window", [(2,), (12,), (3, 3)])
 def test_the_lowering_goes_by_what_the_kernels_cover(window, dilation):
     sizes, steps = (8000, 1200)[: len(window)], (dilation,) * len(window)
-    case = Conv((1, *sizes, 32), (*window, 32, 32), dilation=steps)
+    case = Conv((1, *sizes, 64), (*window, 32, 64), dilation=steps, groups=2)
     shapes = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in (case.x, case.w))
     with jcc.options(rewrites=False, fallback="error"):
         is_ours = "outputs_last = 1" in lower_for_cuda(drop_in(case), *shapes)

@@ -1,4 +1,4 @@
-"""What holds for both families of our kernels, on the GPU."""
+"""What holds for the depthwise and the narrow kernels, on the GPU."""
 
 import os
 import subprocess

@@ -24,6 +24,7 @@ from ..helpers.support import (
     lower_for_cuda,
     normal,
     on_cpu,
+    on_hopper,
     run,
 )
 from ..helpers.sweeps import seeds
@@ -32,7 +33,8 @@ SAME = ((1, 1), (1, 1))
 DENSE = Conv((4, 14, 18, 64), (3, 3, 64, 64), None, SAME)
 SMALL = Conv((2, 5, 6, 4), (3, 3, 4, 4), None, SAME)
 FAMILIES = {
-    "dense": (DENSE, {}),
+    "cudnn": (DENSE, {"engine": "cudnn"}),
+    "dense": (DENSE, {"autotune": False}),  # On Hopper, that is a kernel of ours.
     "depthwise": (Conv(DENSE.x, (3, 3, 1, 64), None, SAME, groups=64), {"engine": "kernel"}),
     "narrow": (Conv(DENSE.x, (3, 3, 16, 64), None, SAME, groups=4), {"engine": "kernel"}),
 }
@@ -98,7 +100,9 @@ def test_values_and_non_finite_inputs(rng, name, family):
         data[3][3, 0, 0, :2] = np.inf, -np.inf
         y = np.asarray(run(ours(case, activation), *data), np.float32)
     assert entry.epilogue.startswith(f"bias, residual, {name.split(' ')[0]}")
-    assert entry.fused == (family != "dense" or entry.engine.endswith("+fused"))
+    assert entry.fused == ("/kernel" in entry.engine or entry.engine.endswith("+fused"))
+    if family == "dense":
+        assert ("hopper" in entry.engine) == on_hopper()
     np.testing.assert_allclose(y, expected(case, activation, *data), rtol=0.02, atol=0.02)
 
 
@@ -126,7 +130,8 @@ def test_random_layers(seed):
 def test_cudnn_is_timed_both_fused_and_unfused(rng, name, terms, dtype):
     case = Conv((4, 64, 72, 64), (1, 1, 64, 128))
     layer, data = ours(case, ACTIVATIONS[name]), operands(rng, case, dtype)[:terms]
-    (entry,) = jcc.explain(layer, *data)
+    with jcc.options(engine="cudnn"):
+        (entry,) = jcc.explain(layer, *data)
     best = {"+fused" in c.engine: c.engine for c in reversed(entry.candidates)}
     assert len(best) == 2, entry.refusals
     assert not [reason for reason in entry.refusals if "wrong result" in reason]
@@ -266,7 +271,8 @@ def test_shard_map_sums_each_parameters_gradient_once(rng):
         (FAMILIES["depthwise"][0], "float32", "relu6"),
         (Conv((16, 128, 128, 3), (3, 3, 3, 64), None, SAME), "bfloat16", "relu6"),
         (Conv(DENSE.x, (3, 3, 64, 3)), "bfloat16", "none"),
-        (Conv(DENSE.x, DENSE.w, spread=(2, 2)), "bfloat16", "none"),
+        (Conv(DENSE.x, DENSE.w, spread=(2, 2)), "bfloat16", "relu6"),
+        (Conv(DENSE.x, (3, 3, 64, 8), spread=(2, 2)), "bfloat16", "none"),
     ],
 )
 def test_what_the_call_takes_and_what_is_left_to_xla(rng, case, dtype, activation):

@@ -62,9 +62,14 @@ def test_each_way_to_a_float32_result_is_right(rng, name):
     x, w, residual = (*tensors(rng, case, "bfloat16")[:2], normal(rng, case.y))
     convolve = drop_in(case, preferred_element_type="float32")
     layer = jcc.accelerate(lambda x, w, residual: jax.nn.relu(convolve(x, w) + residual))
-    (entry,) = jcc.explain(layer, x, w, residual)
-    assert not [refusal for refusal in entry.refusals if "wrong result" in refusal]
-    ways = {("/kernel" in c.engine, c.engine.partition("+")[2]): c.engine for c in entry.candidates}
+    ways = {}
+    for source in ("auto", "cudnn"):  # Against some of our kernels, only a few of cuDNN's race.
+        with jcc.options(engine=source):
+            (entry,) = jcc.explain(layer, x, w, residual)
+        assert not [refusal for refusal in entry.refusals if "wrong result" in refusal]
+        ways |= {
+            ("/kernel" in c.engine, c.engine.partition("+")[2]): c.engine for c in entry.candidates
+        }
     assert (False, "wide") in ways
     for engine in ways.values():
         with jcc.options(engine=engine):

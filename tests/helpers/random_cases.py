@@ -99,3 +99,27 @@ def random_depthwise_case(rng, for_handler=False):
         )
         if all(case.y) and max(np.prod(case.x), np.prod(case.y)) * np.prod(window) < 5e6:
             return case
+
+
+def random_hopper_case(rng, least=1e6, most=3e7):
+    """Dense, with 16 or more channels in whole vectors, and about so many products."""
+    rank = int(rng.choice([1, 2, 2, 3]))
+    longest, windows = {1: (900, (7, 11, 16)), 2: (70, (3, 5, 7)), 3: (20, (3, 3, 5))}[rank]
+    pick = partial(_pick_per_axis, rng, rank)
+    widths = [16, 24, 32, 32, 40, 48, 64, 64, 64, 72, 96, 128, 128, 160, 256, 320, 520, 2048]
+
+    while True:
+        inputs, outputs = (int(n) for n in rng.choice(widths, 2))
+        sizes = tuple(int(n) for n in np.geomspace(1, longest)[rng.integers(50, size=rank)])
+        window, dilation = pick(1, 2, 3, 3, 3, 4, *windows), pick(1, 1, 1, 1, 1, 1, 2, 3, 12)
+        reaches = [(k - 1) * d for k, d in zip(window, dilation, strict=True)]
+        case = Conv(
+            x=(int(rng.choice([1, 2, 3, 8, 21, 130])), *sizes, inputs),
+            w=(*window, inputs, outputs),
+            strides=pick(1, 1, 1, 1, 1, 2, 2, 2, 3, 8),
+            padding=tuple(tuple(int(n) for n in rng.integers(0, r + 2, 2)) for r in reaches),
+            dilation=dilation,
+        )
+        products = np.prod(case.y, dtype=float) * np.prod(case.w[:-1])
+        if all(case.y) and least < products < most and np.prod(case.x) < most / 20:
+            return case

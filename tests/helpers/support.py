@@ -37,6 +37,10 @@ def on_gpu():
     return jax.default_backend() == "gpu"
 
 
+def on_hopper():
+    return on_gpu() and jax.devices()[0].compute_capability == "9.0"
+
+
 def on_cpu():
     """For references that use lax, so that they share no kernel with what they check."""
     return jax.default_device(jax.devices("cpu")[0])

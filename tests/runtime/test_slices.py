@@ -11,7 +11,15 @@ from jax import lax
 import jax_cudnn_conv as jcc
 
 from ..helpers.reference import Conv
-from ..helpers.support import assert_close, drop_in, lower_for_cuda, normal, three_passes
+from ..helpers.support import (
+    assert_close,
+    drop_in,
+    lower_for_cuda,
+    normal,
+    on_gpu,
+    on_hopper,
+    three_passes,
+)
 
 pytestmark = pytest.mark.jax_range
 
@@ -21,11 +29,14 @@ LAYERS = {
     "cudnn": Conv((2, 16, 16, 128), (3, 3, 128, 128), None, SAME),
     "depthwise": Conv((2, 16, 16, 128), (3, 3, 1, 128), None, SAME, groups=128),
     "narrow": Conv((2, 16, 16, 128), (3, 3, 32, 128), None, SAME, groups=4),
+    "hopper": Conv((2, 16, 16, 128), (3, 3, 128, 128), None, SAME),
 }
 
 
 @pytest.fixture(params=LAYERS)
 def case(request):
+    if request.param == "hopper" and on_gpu() and not on_hopper():
+        pytest.skip("needs an H100 or H200")
     with jcc.options(engine="cudnn" if request.param == "cudnn" else "kernel", autotune=False):
         yield LAYERS[request.param]
 

@@ -21,6 +21,7 @@ from ..helpers.support import (
     drop_in,
     load_nvrtc,
     lower_for_cuda,
+    on_hopper,
     tensors,
     three_passes,
 )
@@ -164,7 +165,7 @@ DEPTHWISE = Conv((2, 9, 12, 24), (3, 3, 1, 24), padding=((1, 1), (1, 1)), groups
 WIDE = Conv((8, 64, 64, 64), (1, 1, 64, 64))
 
 
-def run_a_model(engine="auto"):
+def run_a_model(engine):
     """Runs kernels of ours, of cuDNN's and of both. Tells what that took and which they were."""
     events, rng = [], np.random.default_rng(0)
     jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
@@ -206,7 +207,10 @@ def test_a_second_process_times_and_compiles_nothing(tmp_path):
         assert all(second["stored"])
         assert (second["engines"], second["candidates"]) == (first["engines"], first["candidates"])
 
-    check_second(first := run())
+    if on_hopper():
+        check_second(first := run("kernel"), "kernel")
+        assert "hopper" in first["engines"][0]
+    check_second(first := run("cudnn"), "cudnn")
     # Whichever of cuDNN's fused plan and our separate epilogue lost is restored as well.
     winner = first["engines"][0]
     other = next(e for e in first["candidates"][0] if ("+fused" in e) != ("+fused" in winner))

@@ -14,8 +14,9 @@ namespace {
 
 // On real layers the best of cuDNN's first two dozen is within 2% of the best of all.
 constexpr size_t kMaxEngines = 24;
-// Without timing, the others only stand by in case the first gives a wrong result.
-constexpr size_t kUntimedEngines = 4;
+// Without timing, the others only stand by in case the first gives a wrong result. Against a
+// favourite of ours, more would double the time to tune, and hardly ever win.
+constexpr size_t kFewEngines = 4;
 // After this many engines with tensor cores, one without would only be slow to time.
 constexpr int kEnoughTensorCoreEngines = 6;
 constexpr size_t kBorrowedPlans = 10;
@@ -113,15 +114,15 @@ std::vector<Graph::Plan> BorrowPlans(Graph& graph, const Problem& p, Device& dev
 }  // namespace
 
 Candidates FindEngines(const Inquiry& inquiry) {
-  const auto& [problem, policy, stored, device, has_rivals] = inquiry;
+  const auto& [problem, policy, stored, device, has_rivals, has_favourite] = inquiry;
   const bool by_name = policy.names_one_engine();
+  const bool wants_many = policy.autotune && !has_favourite;
   const auto graph = std::make_shared<Graph>(problem, device);
   std::vector<Graph::Plan> plans = graph->proposed();
   auto name_of = [&p = inquiry.problem](const Graph::Plan& plan) {
     return Concat(Name(p.pass), "/", plan.name, p.epilogue.bias ? "+fused" : "");
   };
-  const bool wants_more =
-      by_name ? !std::ranges::count(plans, policy.engine, name_of) : policy.autotune;
+  const bool wants_more = by_name ? !std::ranges::count(plans, policy.engine, name_of) : wants_many;
   if (!plans.empty() && wants_more) {
     const auto borrowed = BorrowPlans(*graph, problem, device);
     plans.insert(plans.begin() + 1, borrowed.begin(), borrowed.end());
@@ -131,13 +132,14 @@ Candidates FindEngines(const Inquiry& inquiry) {
   Rehearsal rehearsal(*graph, problem, device);
   const bool has_many_groups =
       !by_name && problem.groups() > (has_rivals ? kMaxLaunchesWithRivals : kMaxLaunches);
-  int with_tensor_cores = 0, may_compile = WorthCompiling(problem, policy.autotune);
+  int with_tensor_cores = 0,
+      may_compile = has_favourite ? 0 : WorthCompiling(problem, policy.autotune);
   for (const Graph::Plan& plan : plans) {
     const bool is_late = Turn::Seconds() > kPlanningSeconds && policy.autotune;
     if (!found.engines.empty() || (has_rivals && !by_name)) {
       if (is_late) break;
       if (TakesSeconds(plan, problem)) continue;
-      if (by_name || (!policy.autotune && found.engines.size() >= kUntimedEngines)) break;
+      if (by_name || (!wants_many && found.engines.size() >= kFewEngines)) break;
       if (plan.compiles ? !may_compile : found.engines.size() >= kMaxEngines) continue;
       // Depthwise layers have little use for tensor cores.
       if (!plan.tensor_cores && with_tensor_cores >= kEnoughTensorCoreEngines &&

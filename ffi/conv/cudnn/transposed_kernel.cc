@@ -9,6 +9,8 @@
 namespace jcc::cudnn {
 namespace {
 
+constexpr int kSide = 32, kLines = 8;  // A block has a warp for each line.
+
 // Copies the element at %at to %to.
 std::string Move(DType from, DType to) {
   if (from == to) {
@@ -18,34 +20,50 @@ std::string Move(DType from, DType to) {
   return Concat(".reg .b16 %half; .reg .f32 %t; ", cuda::LoadAsFloat(from), "st.f32 [%to], %t;");
 }
 
-// Transposes a matrix, an element for each thread.
+// Transposes a matrix. A block takes a square of it through shared memory, so that both its reads
+// and its writes are adjacent. The square's rows are one element longer, to lie in other banks.
 std::string TransposePtx(DType from, DType to) {
-  return Concat(R"(
+  const int64_t width = ByteWidth(from), pitch = (kSide + 1) * width;
+  const std::string bits = Concat(".b", 8 * width);
+  std::string loads, keeps, stores;
+  for (int k = 0; k < kSide / kLines; ++k) {
+    // Sets %inside and %i, for this thread's element in a matrix with those coordinates and sizes.
+    auto locate = [&](const char* top, const char* left, const char* rows, const char* columns) {
+      return Concat("add.u32 %row, ", top, ", %y; add.u32 %row, %row, ", k * kLines,
+                    "; add.u32 %column, ", left, ", %x; setp.lt.u32 %inside, %row, ", rows,
+                    "; setp.lt.and.u32 %inside, %column, ", columns,
+                    ", %inside; mad.lo.u32 %i, %row, ", columns, ", %column;\n");
+    };
+    loads += Concat(locate("%top", "%left", "%rows", "%columns"), "mad.wide.u32 %at, %i, ", width,
+                    ", %source; @%inside ld.global", bits, " %kept", k, ", [%at];\n");
+    keeps += Concat("st", bits, " [%along + ", k * kLines * pitch, "], %kept", k, ";\n");
+    stores += Concat(locate("%left", "%top", "%columns", "%rows"), "@!%inside ret; add.u64 %at, ",
+                     "%across, ", k * kLines * width, "; mad.wide.u32 %to, %i, ", ByteWidth(to),
+                     ", %target; { ", Move(from, to), " }\n");
+  }
+  return Concat(
+      R"(
 .version 6.0
 .target sm_50
 .address_size 64
 .visible .entry transpose_kernel(.param .u64 from, .param .u64 to, .param .u32 rows,
                                  .param .u32 columns) {
-  .reg .u64 %from, %to, %at;
-  .reg .u32 %rows, %columns, %block, %size, %i, %j, %count, %row, %column;
-  .reg .pred %done;
-  ld.param.u64 %from, [from];
-  ld.param.u64 %to, [to];
-  ld.param.u32 %rows, [rows];
-  ld.param.u32 %columns, [columns];
-  mov.u32 %block, %ctaid.x;
-  mov.u32 %size, %ntid.x;
-  mov.u32 %i, %tid.x;
-  mad.lo.u32 %i, %block, %size, %i;
-  mul.lo.u32 %count, %rows, %columns;
-  setp.ge.u32 %done, %i, %count;
-  @%done ret;
-  rem.u32 %column, %i, %columns;
-  div.u32 %row, %i, %columns;
-  mad.lo.u32 %j, %column, %rows, %row;
-  mad.wide.u32 %at, %i, )",
-                ByteWidth(from), ", %from;\n  mad.wide.u32 %to, %j, ", ByteWidth(to), ", %to;\n",
-                Move(from, to), "\n}");
+  .reg .u64 %source, %target, %square, %along, %across, %at, %to;
+  .reg .u32 %rows, %columns, %top, %left, %x, %y, %row, %column, %i;
+  .reg .pred %inside;
+  .reg )",
+      bits, " %kept<", kSide / kLines, ">; .shared .align 8 .b8 square[", kSide * pitch, R"(];
+  ld.param.u64 %source, [from]; ld.param.u64 %target, [to];
+  ld.param.u32 %rows, [rows]; ld.param.u32 %columns, [columns];
+  mov.u32 %i, %tid.x; and.b32 %x, %i, 31; shr.u32 %y, %i, 5;
+  add.u32 %column, %columns, 31; shr.u32 %column, %column, 5; mov.u32 %i, %ctaid.x;
+  div.u32 %top, %i, %column; rem.u32 %left, %i, %column;
+  shl.b32 %top, %top, 5; shl.b32 %left, %left, 5;
+  cvta.shared.u64 %square, square;
+  mad.wide.u32 %along, %y, )",
+      pitch, ", %square; mad.wide.u32 %along, %x, ", width, ", %along;\nmad.wide.u32 %across, %x, ",
+      pitch, ", %square; mad.wide.u32 %across, %y, ", width, ", %across;\n", loads, keeps,
+      "bar.sync 0;\n", stores, "}\n");
 }
 
 int64_t CopyBytes(const Problem& p) {
@@ -74,9 +92,8 @@ class TransposingEngine : public WrappedEngine {
 
  private:
   void Transpose(CUstream stream, void* from, void* to, uint32_t rows, uint32_t columns) const {
-    constexpr int kThreads = 256;
-    const int64_t blocks = CeilDiv(Elements(problem_.w), kThreads);
-    cuda::Launch(transpose_, {blocks, kThreads}, stream, from, to, rows, columns);
+    const int64_t blocks = CeilDiv(rows, kSide) * CeilDiv(columns, kSide);
+    cuda::Launch(transpose_, {blocks, kSide * kLines}, stream, from, to, rows, columns);
   }
 
   const Problem problem_;

@@ -14,6 +14,12 @@ struct KernelMath {
   INLINE static float Erf(float z) { return erff(z); }
 };
 
+// For an epilogue that exists. Without a residual, that argument is not used.
+INLINE inline float Finished(float sum, float bias, float residual) {
+  const float z = sum + bias;
+  return Activate<kActivation, KernelMath>(kHasResidual ? z + residual : z, kSlope);
+}
+
 // The three tensors, from a thread's first channel on. Those that the epilogue lacks are not read.
 struct Output {
   Result* result;
@@ -30,13 +36,10 @@ struct Output {
   INLINE void Finish(Result* address, Vector<N> sum) const {
     if constexpr (kHasBias) {
       const Vector<N> shift = Load<N>(bias, true);
-      Vector<N> skip;
+      Vector<N> skip{};
       if constexpr (kHasResidual) skip = Load<N>(residual + (address - result), true);
 #pragma unroll
-      for (int i = 0; i < N; ++i) {
-        const float z = sum.at[i] + shift.at[i];
-        sum.at[i] = Activate<kActivation, KernelMath>(kHasResidual ? z + skip.at[i] : z, kSlope);
-      }
+      for (int i = 0; i < N; ++i) sum.at[i] = Finished(sum.at[i], shift.at[i], skip.at[i]);
     }
     Store(address, sum);
   }

@@ -7,7 +7,7 @@
 namespace jcc {
 
 INLINE inline unsigned SharedMemory() {
-  extern __shared__ __align__(128) char memory[];
+  extern __shared__ __align__(1024) char memory[];
   return __cvta_generic_to_shared(memory);
 }
 

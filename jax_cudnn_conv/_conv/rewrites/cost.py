@@ -100,11 +100,11 @@ def _cudnn(pass_: Pass, problem: Problem, dtype: np.dtype) -> float:
 
 
 def _engine(pass_: Pass, problem: Problem, dtype: np.dtype) -> float:
-    """The faster of cuDNN and our own kernels."""
+    """The faster of cuDNN and our own kernels. A rewrite must pay on any GPU, not on some."""
     products = _steps(problem) * problem.in_channels * problem.out_channels
     ours = [
         _with_memory(products / offer.products_per_microsecond, problem, dtype)
-        for offer in kernels.leading_offers(pass_, problem, dtype)
+        for offer in kernels.portable_offers(pass_, problem, dtype)
     ]
     return min([_cudnn(pass_, problem, dtype), *ours])
 

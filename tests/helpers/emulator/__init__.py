@@ -21,14 +21,21 @@ def _among_nans(array):
     return inner, buffer
 
 
+def _tensor_map(layout):
+    lists = (layout["sizes"], [layout["width"], *layout["strides"]], layout["box"], layout["steps"])
+    fields = ", ".join("{" + ", ".join(map(str, values or [1] * 5)) + "}" for values in lists)
+    return f"TensorMap{{tensors[{layout['slot']}], {fields}, {16 << layout['swizzle']}}}"
+
+
 def _source_of(launch, splits):
     forms = {
-        "address": "tensors[{}]",
-        "workspace": "workspace",
-        "splits": f"{splits} * {{}}",
-        "number": "{}",
+        "address": "tensors[{}]".format,
+        "map": _tensor_map,
+        "workspace": lambda _: "workspace",
+        "splits": lambda times: str(splits * times),
+        "number": str,
     }
-    arguments = ", ".join(forms[kind].format(value) for kind, value in launch["arguments"])
+    arguments = ", ".join(forms[kind](value) for kind, value in launch["arguments"])
     blocks = launch["blocks"] * (splits if launch["is_split"] else 1)
     return f"Launch({blocks}, {launch['threads']}, [&] {{ {launch['function']}({arguments}); }});"
 

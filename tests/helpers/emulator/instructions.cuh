@@ -5,6 +5,8 @@
 
 #define INLINE
 #define __global__
+#define __constant__
+#define __grid_constant__
 #define __launch_bounds__(...)
 #define __shared__ static
 
@@ -12,6 +14,7 @@ inline struct {
   unsigned x;
 } blockIdx, threadIdx;
 
+void Yield();  // To the block's other threads.
 void __syncthreads();
 void SyncWarp();
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }

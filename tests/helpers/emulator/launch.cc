@@ -19,7 +19,7 @@ struct Barrier {
 
   void Wait(unsigned threads) {
     const unsigned goal = (arrivals++ / threads + 1) * threads;
-    while (arrivals < goal) swapcontext(&contexts[threadIdx.x], &scheduler);
+    while (arrivals < goal) Yield();
   }
 } block_barrier, warp_barriers[kMaxThreads / 32];
 
@@ -54,6 +54,7 @@ void Launch(long long blocks, unsigned threads, Kernel kernel) {
 
 }  // namespace
 
+void Yield() { swapcontext(&contexts[threadIdx.x], &scheduler); }
 void __syncthreads() { block_barrier.Wait(block_threads); }
 void SyncWarp() { warp_barriers[threadIdx.x / 32].Wait(32); }
 

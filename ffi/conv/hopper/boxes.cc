@@ -1,0 +1,91 @@
+#include "conv/hopper/boxes.h"
+
+#include <algorithm>
+#include <set>
+
+#include "base/arithmetic.h"
+
+namespace jcc::hopper {
+namespace {
+
+constexpr int kMaxBox = 256;  // Along one axis, with the pixels that it steps over.
+
+// Those that cut the length evenly, and those that fill whole groups.
+std::vector<int> TileLengths(int length, int most) {
+  std::set<int> lengths;
+  for (int limit = 1; limit <= most; ++limit) {
+    const int even = CeilDiv(length, CeilDiv(length, limit));
+    for (int multiple : {1, 2, 4, 8, 16}) {
+      if (RoundUp(even, multiple) <= most) lengths.insert(RoundUp(even, multiple));
+    }
+  }
+  return {lengths.begin(), lengths.end()};
+}
+
+jit::TensorMap Map(const Problem& p, Tensor tensor, cuda::TensorLayout layout) {
+  layout.dtype = p.dtype_of(tensor);
+  const int64_t width = ByteWidth(layout.dtype), row = layout.box.front() * width;
+  for (int64_t& stride : layout.byte_strides) stride *= width;
+  layout.swizzle = row == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
+                   : row == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
+                               : CU_TENSOR_MAP_SWIZZLE_32B;
+  layout.rounds_to_tf32 =
+      layout.dtype == DType::kF32 && tensor != p.result() && tensor != kResidual;
+  return {tensor, std::move(layout)};
+}
+
+}  // namespace
+
+void EachTiling(Point size, Point tile_step, const Window& window, int most_pixels,
+                const std::function<void(const Tiling&)>& visit) {
+  std::vector<int> lengths[kAxes];
+  for (int i = 0; i < kAxes; ++i) {
+    const int most =
+        std::min(kMaxBox / window.step.at[i] - window.halo.at[i], kMaxBox / tile_step.at[i]);
+    // Only the width is ever padded where there is nothing to cut, so that some tiling always fits.
+    lengths[i] = TileLengths(size.at[i], size.at[i] == 1 && i != 1 ? std::min(most, 1) : most);
+  }
+  Tiling tiling;
+  auto fill = [&](auto& self, int axis, int pixels) {
+    if (axis == kAxes) return visit(tiling);
+    for (int length : lengths[axis]) {
+      if (pixels * length > most_pixels) break;
+      tiling.tile.at[axis] = length;
+      tiling.patch.at[axis] = length + window.halo.at[axis];
+      tiling.counts.at[axis] = Pieces(size.at[axis], length);
+      self(self, axis + 1, pixels * length);
+    }
+  };
+  fill(fill, 0, 1);
+}
+
+jit::TensorMap PixelMap(const Problem& p, Tensor tensor, int channels, Point count, Point step) {
+  const int64_t pixel = p.shape(tensor).back();
+  const auto [images, width, height, depth] = SizeOf(p.shape(tensor)).at;
+  cuda::TensorLayout layout{.sizes = {pixel, images, width, height, depth},
+                            .byte_strides = {pixel * width * height * depth, pixel, pixel * width,
+                                             pixel * width * height},
+                            .box = {channels},
+                            .steps = {1}};
+  for (int i = 0; i < kAxes; ++i) {
+    layout.box.push_back(count.at[i] * step.at[i]);
+    layout.steps.push_back(step.at[i]);
+  }
+  return Map(p, tensor, std::move(layout));
+}
+
+jit::TensorMap WeightMap(const Problem& p, int inner, int outer) {
+  const int64_t inputs = p.w.back(), outputs = p.w.front(), taps = WindowOf(p).volume();
+  const int64_t all = Elements(p.w);
+  cuda::TensorLayout layout{.box = {inner, outer, 1, 1, 1}};
+  if (p.outputs_last) {
+    layout.sizes = {outputs, inputs, taps, 1, 1};
+    layout.byte_strides = {outputs, outputs * inputs, all, all};
+  } else {
+    layout.sizes = {inputs, outputs, taps, 1, 1};
+    layout.byte_strides = {taps * inputs, inputs, all, all};
+  }
+  return Map(p, kW, std::move(layout));
+}
+
+}  // namespace jcc::hopper

@@ -1,0 +1,89 @@
+#include "conv/hopper/cost.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace jcc::hopper {
+namespace {
+
+// For one multiprocessor. They are fitted to about 1,900 timings on an H100, of the dense and
+// transposed layers in benchmarks/data/workloads.json and more_dense.json.
+constexpr double kSharedBytesPerCycle = 160, kL2BytesPerCycle = 90, kMemoryBytesPerCycle = 12.7;
+constexpr double kCyclesPerRow = 1.6, kCyclesPerBox = 50;
+constexpr double kCyclesPerByte = 0.002;  // What a load takes from the rest, even if it is in time.
+constexpr double kL2Latency = 1300, kMemoryLatency = 2000;
+constexpr double kPartialSumBytesPerCycle = 7.7;  // They are written, and read again.
+
+double Square(double x) { return x * x; }
+
+// Of limits within a multiprocessor, which overlap almost perfectly.
+double Slowest(auto... cycles) {
+  return std::sqrt(std::sqrt(std::sqrt((Square(Square(Square(cycles))) + ...))));
+}
+
+// Memory overlaps with the rest less well.
+double WithMemory(double cycles, double bytes) {
+  return std::sqrt(std::hypot(Square(cycles), Square(bytes / kMemoryBytesPerCycle)));
+}
+
+double ProductBytes(int n) { return (kM + n) * kTermBytes; }
+
+// A stage is not loaded while it is read.
+double RingCycles(double latency, double bytes, int stages) {
+  return (latency + bytes / kL2BytesPerCycle) / (stages - 1);
+}
+
+}  // namespace
+
+double Cycles(const Gather& g, Load load, int multiprocessors) {
+  const double patches = load.patches * g.chunks(), taps = load.taps * g.chunks();
+  const double products = taps * g.products() * g.row_bytes() / kTermBytes;
+  const double streamed = g.resident ? 0 : taps;
+  const double loaded = patches * g.patch_bytes() + streamed * g.weight_bytes();
+  const double stored = g.slices() * g.slice_bytes();
+  const int weight_rows = g.weights_across ? g.channels / g.weight_block() * g.chunk : g.channels;
+  const double rows = patches * g.tiling.patch.volume() + streamed * weight_rows +
+                      g.tiling.tile.volume() * g.channels / g.result_block();
+  const double writing = 0.5 * g.team().sums * g.result_bytes + 75 * g.slices();
+  const double storing = 330 * g.slices() + stored / kL2BytesPerCycle;
+  const double finishing = g.slice_stages == 1 ? writing + storing : std::max(writing, storing);
+  const double job =
+      Slowest(products * g.n() / 2 + 24 * taps + 40,
+              (products * ProductBytes(g.n()) + loaded + 2 * stored) / kSharedBytesPerCycle,
+              (loaded + stored) / kL2BytesPerCycle, rows * kCyclesPerRow,
+              patches * RingCycles(kMemoryLatency, g.patch_bytes(), g.patch_stages),
+              streamed ? taps * RingCycles(kL2Latency, g.weight_bytes(), g.weight_stages) : 0,
+              finishing) +
+      kCyclesPerByte * loaded;
+  // A last round that leaves multiprocessors idle runs at a higher clock.
+  const double rounds =
+      0.6 * Pieces(g.rounds(), multiprocessors) + 0.4 * g.rounds() / multiprocessors;
+  const double starting = g.patch_bytes() / kL2BytesPerCycle;
+  // Memory reaches its full speed only with many bytes on their way.
+  const double bytes =
+      load.bytes / multiprocessors * (1 + 1650.0 / (g.patch_stages - 1) / g.patch_bytes());
+  return starting + WithMemory(rounds * g.phases_together * job, bytes) + 2 * finishing;
+}
+
+int Splits(const Wgrad& g, int multiprocessors) {
+  return std::clamp(multiprocessors / g.columns(), 1, g.tiling.counts.volume());
+}
+
+double Cycles(const Wgrad& g, double bytes, int multiprocessors) {
+  const double products = g.multipliers * g.products * g.tiling.tile.volume() / kTerms;
+  const double x_boxes = g.patches * g.x_boxes();
+  const double loaded = x_boxes * g.x_box_bytes() + g.y_boxes() * g.y_box_bytes();
+  const double rows = x_boxes * g.tiling.patch.volume() + g.y_boxes() * g.tiling.tile.volume();
+  const double tile = Slowest(
+      products * g.n() / 2 + 70, (products * ProductBytes(g.n()) + loaded) / kSharedBytesPerCycle,
+      loaded / kL2BytesPerCycle, rows * kCyclesPerRow + (x_boxes + g.y_boxes()) * kCyclesPerBox,
+      RingCycles(kL2Latency, loaded, g.stages));
+  const int splits = Splits(g, multiprocessors), blocks = g.columns() * splits;
+  const double sums = 16.0 * g.fours() * blocks / multiprocessors / kPartialSumBytesPerCycle;
+  const double waves = Pieces(blocks, multiprocessors);
+  const double cycles = waves * Pieces(g.tiling.counts.volume(), splits) * tile;
+  return waves * (kMemoryLatency + loaded / kL2BytesPerCycle) +
+         WithMemory(cycles, bytes / multiprocessors) + (g.is_direct ? sums / 3 : sums);
+}
+
+}  // namespace jcc::hopper

@@ -1,0 +1,204 @@
+#include "conv/hopper/gather.h"
+
+#include <algorithm>
+
+#include "base/arithmetic.h"
+#include "conv/hopper/boxes.h"
+#include "conv/hopper/cost.h"
+#include "conv/hopper/shortlist.h"
+#include "conv/hopper/source.h"
+
+namespace jcc::hopper {
+namespace {
+
+constexpr int kMaxPositions = 512, kMaxN = 256, kMaxStages = 12, kMaxResidentStages = 128;
+
+struct Candidate {
+  Gather g;
+  const Window* window;
+  Load load;
+};
+
+Tensor SourceOf(const Problem& p) { return p.pass == Pass::kFprop ? kX : kY; }
+
+int AlikeTaps(const Window& window) {
+  auto shift = [](const Window::Tap& tap) { return std::to_array(tap.shift.at); };
+  const std::vector<Window::Tap>* first = nullptr;
+  for (const Window::Part& part : window.parts) {
+    for (const Window::Patch& patch : part.patches) {
+      if (!first) first = &patch.taps;
+      if (!std::ranges::equal(*first, patch.taps, {}, shift, shift)) return 0;
+    }
+  }
+  return first->size();
+}
+
+Gather Untiled(const Problem& p, const Window& window) {
+  Gather g{};
+  g.source_size = SizeOf(p.shape(SourceOf(p)));
+  g.source_step = window.step;
+  g.result_step = Along(p.pass == Pass::kDgrad ? p.strides : Sizes{}, 1);
+  g.inputs = p.shape(SourceOf(p)).back();
+  g.outputs = p.shape(p.result()).back();
+  g.element_bytes = ByteWidth(p.dtype);
+  g.result_bytes = ByteWidth(p.result_dtype);
+  g.phases = window.parts.size();
+  g.taps = WindowOf(p).volume();
+  const auto [least, most] = std::ranges::minmax(window.parts, {}, &Window::Part::taps);
+  g.phases_together = least.taps == most.taps ? 1 : g.phases;
+  g.alike_taps = AlikeTaps(window);
+  g.weights_across = HasWeightsAcross(p);
+  return g;
+}
+
+// The share of the tiles for which a patch is more than padding.
+double ShareInside(const Gather& g, Point offset) {
+  double share = 1;
+  for (int i = 1; i < kAxes; ++i) {
+    const int step = g.source_step.at[i], advance = g.tiling.tile.at[i] * step;
+    const int last = offset.at[i] + (g.tiling.patch.at[i] - 1) * step,
+              count = g.tiling.counts.at[i];
+    auto tiles_before = [&](int distance) {
+      return std::min(Pieces(std::max(distance, 0), advance), count);
+    };
+    share *= std::max(tiles_before(g.source_size.at[i] - offset.at[i]) - tiles_before(-last), 0);
+    share /= count;
+  }
+  return share;
+}
+
+Load LoadOf(const Gather& g, const Window& window, double bytes) {
+  Load load{0, 0, bytes};
+  for (const Window::Part& part : window.parts) {
+    for (const Window::Patch& patch : part.patches) {
+      const double share = (g.skips ? ShareInside(g, patch.offset) : 1) / g.phases;
+      load.patches += share;
+      load.taps += share * patch.taps.size();
+    }
+  }
+  return load;
+}
+
+// For each number of positions, the tiling that leaves least to multiply and to load.
+std::vector<Candidate> Tiled(const Problem& p, const Window& window) {
+  Gather g = Untiled(p, window);
+  Point size = SizeOf(p.shape(p.result()));
+  for (int i = 0; i < kAxes; ++i) size.at[i] = Pieces(size.at[i], g.result_step.at[i]);
+  const Load whole = LoadOf(g, window, p.bytes(kX) + p.bytes(kY));
+  // Only dilation moves a patch far enough out for skipping to pay.
+  const bool may_skip = std::ranges::max(p.dilation) > 1 && g.taps <= 64;
+  Shortlist<Candidate> list;
+  EachTiling(size, g.result_step, window, kMaxPositions, [&](const Tiling& tiling) {
+    g.tiling = tiling;
+    g.skips = may_skip;
+    Load load = may_skip ? LoadOf(g, window, whole.bytes) : whole;
+    if (load.taps > 0.97 * whole.taps) g.skips = false, load = whole;
+    // Groups follow each other, or are a line of the tile each.
+    const int line = tiling.patch.at[0] * tiling.patch.at[1];
+    const bool fits_a_group = tiling.tile.at[0] * tiling.tile.at[1] <= kGroup && line > kGroup;
+    g.group_rows = fits_a_group ? line : kGroup;
+    const int last = tiling.RowOf(tiling.tile.volume() - 1);
+    const int needed = last / g.group_rows * kGroup + last % g.group_rows + 1;
+    for (g.pixels_are_m = 0; g.pixels_are_m < 2; ++g.pixels_are_m) {
+      g.positions = RoundUp(needed, g.pixels_are_m ? kM : 16);
+      if (g.positions > (g.pixels_are_m ? kMaxPositions : kMaxN)) continue;
+      const double work = load.taps * g.positions + load.patches * Loading(tiling.patch);
+      list.Offer({g.pixels_are_m, g.positions}, work * tiling.counts.volume(), {g, &window, load});
+    }
+  });
+  return list.Best();
+}
+
+// Visits the ways to share out the memory.
+void EachStaging(Gather g, auto visit) {
+  const int all_weights = g.chunks() * g.taps;
+  const bool may_reside = g.channel_tiles() == 1 && all_weights <= kMaxResidentStages;
+  for (g.slice_stages = 1; g.slice_stages <= 2; ++g.slice_stages) {
+    for (g.patch_stages = 2; g.patch_stages <= 8; ++g.patch_stages) {
+      g.resident = true;
+      g.weight_stages = all_weights;
+      if (!may_reside || g.shared_bytes() > kSharedBytes) {
+        g.resident = false;
+        g.weight_stages = kMaxStages;
+        const int excess = std::max(g.shared_bytes() - kSharedBytes, 0);
+        g.weight_stages -= Pieces(excess, Aligned(g.weight_bytes()));
+        if (g.weight_stages < 2 || g.shared_bytes() > kSharedBytes) break;
+      }
+      visit(g);
+    }
+  }
+}
+
+void EachSchedule(Gather g, auto visit) {
+  const int unit = g.pixels_are_m ? 16 : kM;
+  for (int row_bytes : {128, 64, 32}) {
+    g.chunk = row_bytes / g.element_bytes;
+    // Short rows are slow, and only for sparing the zeros after the last channel.
+    if (row_bytes == 32 && RoundUp(g.inputs, g.chunk) == RoundUp(g.inputs, 2 * g.chunk)) continue;
+    for (g.channels = unit; g.channels <= kMaxN && g.team().fits(); g.channels += unit) {
+      if (g.channels - unit < g.outputs) EachStaging(g, visit);
+    }
+  }
+}
+
+std::string Constants(const Gather& g, const Window& window) {
+  std::vector<Phase> phases;
+  std::vector<Patch> patches;
+  std::vector<Tap> taps;
+  auto count = [](const auto& list) { return static_cast<int>(list.size()); };
+  for (const Window::Part& part : window.parts) {
+    phases.push_back({part.origin, count(patches), count(part.patches)});
+    for (const Window::Patch& patch : part.patches) {
+      patches.push_back({patch.offset, count(taps), count(patch.taps)});
+      for (const auto& [index, shift] : patch.taps) taps.push_back({index, g.tiling.RowAt(shift)});
+    }
+  }
+  return Concat("constexpr Gather kGather = {", Fields(g), "};\n",
+                Table("Phase", "kPhases", phases), Table("Patch", "kPatches", patches),
+                Table("Tap", "kTaps", taps));
+}
+
+jit::Recipe RecipeOf(const Problem& p, const Gather& g, const Window& window) {
+  const std::string settings =
+      Concat(g.pixels_are_m ? "m" : "n", g.positions, "_t", Name(g.tiling.tile, p.rank()), "_p",
+             Name(g.tiling.patch, p.rank()), "_c", g.channels, "_k", g.chunk, "_s", g.patch_stages,
+             "x", g.resident ? 0 : g.weight_stages, "x", g.slice_stages, g.skips ? "_skips" : "");
+  jit::Recipe recipe = StartRecipe(p, "gather", settings, g.n(), Constants(g, window));
+  auto slices_of = [&](Tensor tensor) {
+    return PixelMap(p, tensor, g.result_block(), g.tiling.tile, g.result_step);
+  };
+  recipe.launches = {
+      {"hopper_gather",
+       {1, g.team().threads(), g.shared_bytes()},
+       true,
+       {PixelMap(p, SourceOf(p), g.chunk, g.tiling.patch, g.source_step),
+        g.weights_across ? WeightMap(p, g.weight_block(), g.chunk)
+                         : WeightMap(p, g.chunk, g.channels),
+        slices_of(p.result()), slices_of(p.epilogue.residual ? kResidual : p.result()),
+        jit::Address{kBias}, jit::Splits{}}}};
+  recipe.steps = g.rounds();
+  return recipe;
+}
+
+}  // namespace
+
+bool HasWeightsAcross(const Problem& p) { return (p.pass == Pass::kFprop) == p.outputs_last; }
+
+std::vector<jit::Recipe> ProposeGathers(const Problem& p, int multiprocessors) {
+  const std::vector<Window> windows = MakeWindows(p, WindowOf(p));
+  Shortlist<Candidate> list;
+  for (int halo = 0; const Window& window : windows) {
+    for (const Candidate& tiled : Tiled(p, window)) {
+      EachSchedule(tiled.g, [&](const Gather& g) {
+        list.Offer({halo, g.channels}, Cycles(g, tiled.load, multiprocessors),
+                   {g, &window, tiled.load});
+      });
+    }
+    ++halo;
+  }
+  std::vector<jit::Recipe> recipes;
+  for (const Candidate& c : list.Best(kProposals)) recipes.push_back(RecipeOf(p, c.g, *c.window));
+  return recipes;
+}
+
+}  // namespace jcc::hopper

@@ -1,0 +1,165 @@
+// How a job's sums get their epilogue and leave. A warpgroup writes them to shared memory a slice
+// at a time, over the residual if there is one, and one thread has the copy engine store them.
+#pragma once
+
+#include "conv/hopper/kernels/ring.cuh"
+#include "fusion/kernels/finish.cuh"
+#include "specialisation.h"
+
+namespace jcc::hopper {
+
+using Sums = float[kGather.products()][kGather.n() / 2];
+
+class Slices {
+  static constexpr Gather g = kGather;
+  static constexpr unsigned kStages = g.slice_stages, kSlices = g.slices();
+  static constexpr unsigned kBlock = g.result_block(), kBoxes = g.slice() / kBlock;
+
+ public:
+  INLINE Slices(unsigned memory, unsigned barriers) : memory_(memory), barriers_(barriers) {}
+
+  INLINE void Init() const {
+    if (threadIdx.x < 3 * kStages) {
+      InitBarrier(barriers_ + threadIdx.x * kBarrierBytes, threadIdx.x < kStages ? kWarps : 1);
+    }
+  }
+
+  // By one thread, for all of the block's jobs.
+  INLINE void Serve(const TensorMap& result, const TensorMap& residual, unsigned blocks) const {
+    const unsigned count = g.Jobs(blockIdx.x, blocks) * kSlices;
+    auto each_box = [&](unsigned number, auto copy) {
+      const Job job = g.JobOf(blockIdx.x, blocks, number / kSlices);
+      const Point at = Place(job.corner, g.result_step, kPhases[job.phase].origin);
+      const int channel = job.channel + number % kSlices * g.slice();
+#pragma unroll
+      for (int i = 0; i < kBoxes; ++i) {
+        copy(Data(number) + i * g.box_room(), channel + i * kBlock, at);
+      }
+    };
+#pragma unroll 1
+    for (unsigned next = 0; next < count + kStages; ++next) {
+      if (next >= kStages) {
+        const unsigned number = next - kStages;
+        Await(Written(number), number / kStages % 2);
+        each_box(number, [&](unsigned box, int c, Point p) { StoreBox(box, result, c, p.at); });
+        AwaitStores();
+      }
+      if (next >= count) continue;
+      const unsigned ready = Ready(next);
+      if constexpr (kHasResidual) {
+        ArriveAndPromise(ready, g.slice_bytes());
+        each_box(next,
+                 [&](unsigned box, int c, Point p) { LoadBox(box, residual, ready, c, p.at); });
+      } else {
+        Arrive(ready);
+      }
+    }
+  }
+
+  // By a warpgroup, for the block's so-manieth job.
+  INLINE void Write(const Sums& sums, unsigned job, int channel, const Bias* bias) const {
+#pragma unroll
+    for (int slice = 0; slice < kSlices; ++slice) {
+      const unsigned number = job * kSlices + slice;
+      float shifts[kShifts];
+      LoadBias(shifts, bias, channel + slice * g.slice());
+      Await(Ready(number), OwnNumber(number) / kStages % 2);
+      // A square is 16 x 16 of a warp's sums.
+#pragma unroll
+      for (int r = 0; r < (g.pixels_are_m ? g.products() : 1); ++r) {
+        constexpr int kSquares = (g.pixels_are_m ? g.slice() : g.n()) / 16;
+#pragma unroll
+        for (int j = 0; j < kSquares; ++j) {
+          const float* square =
+              g.pixels_are_m ? sums[r] + 8 * (slice * kSquares + j) : sums[slice] + 8 * j;
+          WriteSquare(Data(number), square, kM * r + threadIdx.x / 32 % kWarps * 16, 16 * j,
+                      shifts + (g.pixels_are_m ? 4 * j : 0));
+        }
+      }
+      PublishShared();
+      SyncLanes();
+      Arrive(Written(number), IsFirstLane());
+    }
+  }
+
+ private:
+  // One for each of the slice's channels that a thread has sums of.
+  static constexpr int kShifts = g.pixels_are_m ? g.slice() / 4 : 2;
+
+  INLINE unsigned Data(unsigned number) const {
+    return memory_ + number % kStages * g.slice_room();
+  }
+  INLINE unsigned Written(unsigned number) const {
+    return barriers_ + number % kStages * kBarrierBytes;
+  }
+  // A parity tells only neighbouring phases apart, and one warpgroup may get to its slices while
+  // the other has several left. So each waits on barriers of its own, which count only its slices.
+  INLINE static unsigned OwnNumber(unsigned number) {
+    return number / kSlices / 2 * kSlices + number % kSlices;
+  }
+  INLINE unsigned Ready(unsigned number) const {
+    const unsigned warpgroup = number / kSlices % 2;
+    return barriers_ + ((1 + warpgroup) * kStages + OwnNumber(number) % kStages) * kBarrierBytes;
+  }
+
+  INLINE static void LoadBias(float (&shifts)[kShifts], const Bias* bias, int first) {
+    if constexpr (kHasBias) {
+      const int warp = threadIdx.x / 32 % kWarps, lane = threadIdx.x % 32;
+#pragma unroll
+      for (int i = 0; i < kShifts; ++i) {
+        const int channel = first + (g.pixels_are_m ? i / 2 * 8 + lane % 4 * 2 + i % 2
+                                                    : warp * 16 + i * 8 + lane / 4);
+        shifts[i] = Load<1>(bias + channel, channel < g.outputs).at[0];
+      }
+    }
+  }
+
+  // Of the element in a product's row m and column n. Channels count from the slice's first.
+  INLINE static unsigned Offset(unsigned m, unsigned n) {
+    const unsigned position = g.pixels_are_m ? m : n, channel = g.pixels_are_m ? n : m;
+    return channel / kBlock * g.box_room() + Swizzled(g.PixelOf(position),
+                                                      channel % kBlock * sizeof(Result),
+                                                      kBlock * sizeof(Result));
+  }
+
+  template <typename T = Result>
+  INLINE static void WriteSquare(unsigned data, const float* sums, unsigned m, unsigned n,
+                                 const float* shifts) {
+    const unsigned lane = threadIdx.x % 32;
+    auto finish = [&](int i, float residual) {
+      if constexpr (!kHasBias) return sums[i];
+      return Finished(sums[i], shifts[g.pixels_are_m ? i / 4 * 2 + i % 2 : i / 2 % 2], residual);
+    };
+    if constexpr (sizeof(T) == 2) {
+      // Each lane names 8 channels of one pixel.
+      const unsigned row = data + Offset(m + lane / 8 % 2 * 8 + (g.pixels_are_m ? lane % 8 : 0),
+                                         n + lane / 16 * 8 + (g.pixels_are_m ? 0 : lane % 8));
+      Words<T, 8> words{};
+      if constexpr (kHasResidual) LoadMatrices<!g.pixels_are_m>(words.at, row);
+      const Vector<8> residual = Unpack(words);
+#pragma unroll
+      for (int i = 0; i < 8; i += 2) {
+        words.at[i / 2] = Narrow(T{}, finish(i, residual.at[i]), finish(i + 1, residual.at[i + 1]));
+      }
+      StoreMatrices<!g.pixels_are_m>(row, words.at);
+    } else {
+#pragma unroll
+      for (int i = 0; i < 8; i += 2) {
+        const unsigned row = m + i / 2 % 2 * 8 + lane / 4, column = n + i / 4 * 8 + lane % 4 * 2;
+        const unsigned first = data + Offset(row, column);
+        const unsigned second = g.pixels_are_m ? first + 4 : data + Offset(row, column + 1);
+        const float a = finish(i, kHasResidual ? LoadShared(first) : 0);
+        const float b = finish(i + 1, kHasResidual ? LoadShared(second) : 0);
+        if constexpr (g.pixels_are_m) {
+          StoreShared(first, a, b);
+        } else {
+          StoreShared(first, a), StoreShared(second, b);
+        }
+      }
+    }
+  }
+
+  const unsigned memory_, barriers_;
+};
+
+}  // namespace jcc::hopper

@@ -1,0 +1,98 @@
+// What the two kernels share of their index arithmetic. Like the schedules, it is compiled for the
+// host and by NVRTC, and its structs hold only ints, so that the host can write them out.
+//
+// A tile is a box of pixels. A patch is the box of source pixels that some taps read for a tile,
+// halo included. In shared memory a pixel is a row of 32, 64 or 128 bytes of channels, and the
+// tensor cores read rows in groups of 8, which may start at any row. So a tap is only a shift.
+#pragma once
+
+namespace jcc::hopper {
+
+// Images, width, height and depth, which is their order in shared memory from the innermost out.
+// With the images inside, a group can be 2 x 4 or 4 x 2 pixels where 1 x 8 would not fit the width.
+constexpr int kAxes = 4;
+constexpr int kGroup = 8;
+constexpr int kM = 64;            // The rows of a product.
+constexpr int kTermBytes = 32;    // Its length.
+constexpr int kWarpgroup = 128;   // Threads.
+constexpr int kAlignment = 1024;  // After so many bytes, every swizzle repeats.
+constexpr int kBarrierBytes = 8;
+constexpr int kSharedBytes = 227 << 10;
+
+constexpr int Pieces(int length, int piece) { return (length + piece - 1) / piece; }
+constexpr int Aligned(int bytes) { return Pieces(bytes, kAlignment) * kAlignment; }
+
+struct Point {
+  int at[kAxes];
+
+  constexpr int volume() const { return at[0] * at[1] * at[2] * at[3]; }
+};
+
+struct Tiling {
+  Point counts, tile, patch;
+
+  // The tile's first pixel. Neighbours along the width come first, as they share most.
+  constexpr Point Corner(unsigned number) const {
+    Point corner{};
+    for (int i = 1; i <= kAxes; ++i) {
+      const int axis = i % kAxes;
+      corner.at[axis] = number % counts.at[axis] * tile.at[axis];
+      number /= counts.at[axis];
+    }
+    return corner;
+  }
+
+  constexpr int RowAt(Point p) const {
+    return p.at[0] + patch.at[0] * (p.at[1] + patch.at[1] * (p.at[2] + patch.at[2] * p.at[3]));
+  }
+
+  // Where the tile's so-manieth pixel lies in a patch.
+  constexpr int RowOf(int pixel) const {
+    Point p{};
+    for (int axis = 0; axis < kAxes; pixel /= tile.at[axis++]) p.at[axis] = pixel % tile.at[axis];
+    return RowAt(p);
+  }
+
+  // The reverse. For a row that is no pixel of the tile, it is one past the last.
+  constexpr int PixelOf(unsigned row) const {
+    const unsigned line = patch.at[0] * patch.at[1], used = tile.at[0] * tile.at[1];
+    const unsigned x = row % line, y = row / line % patch.at[2], z = row / line / patch.at[2];
+    const bool is_inside = x < used && y < 1u * tile.at[2] && z < 1u * tile.at[3];
+    return is_inside ? (z * tile.at[2] + y) * used + x : tile.volume();
+  }
+};
+
+// The patch of a tile at `corner` starts at `corner * step + offset`.
+constexpr Point Place(Point corner, Point step, Point offset) {
+  for (int i = 0; i < kAxes; ++i) offset.at[i] += corner.at[i] * step.at[i];
+  return offset;
+}
+
+// Where the copy engine puts a byte, in an aligned box with rows of that width.
+constexpr unsigned Swizzled(unsigned row, unsigned byte, unsigned row_bytes) {
+  return row * row_bytes + (byte ^ (row * row_bytes / 128 % (row_bytes / 16) * 16));
+}
+
+// A matrix descriptor. Its start and the step between blocks of a row's width are in the low word,
+// to which an offset can be added. The step between groups and the swizzle are in the high one.
+constexpr unsigned LowWord(unsigned start, unsigned block_step = 0) {
+  return start >> 4 | block_step >> 4 << 16;
+}
+constexpr unsigned long long Descriptor(unsigned low, unsigned group_step, int row_bytes) {
+  const unsigned swizzle = row_bytes == 128 ? 1 : row_bytes == 64 ? 2 : 3;
+  return low | 1ull * (group_step >> 4 | swizzle << 30) << 32;
+}
+
+// A block has warpgroups that multiply, and one more that copies. It needs few registers, and gives
+// the others the rest, if their sums call for that.
+struct Team {
+  int multipliers, sums;  // The latter for each thread.
+
+  constexpr int threads() const { return (multipliers + 1) * kWarpgroup; }
+  constexpr bool trades() const { return multipliers > 1 && sums > (multipliers == 2 ? 96 : 64); }
+  constexpr int copier_registers() const { return multipliers == 2 ? 40 : 32; }
+  constexpr int multiplier_registers() const { return multipliers == 2 ? 232 : 160; }
+  constexpr bool fits() const { return sums <= (multipliers == 3 ? 128 : 192); }
+};
+
+}  // namespace jcc::hopper

@@ -1,0 +1,192 @@
+// The weight gradient, and the kernel that adds up its splits in a fixed order. wgrad_schedule.h
+// has the words.
+#include "conv/hopper/kernels/ring.cuh"
+#include "jit/kernels/vector.cuh"
+#include "specialisation.h"
+
+namespace jcc::hopper {
+
+constexpr Wgrad g = kWgrad;
+constexpr unsigned kColumns = g.columns(), kTiles = g.tiling.counts.volume();
+constexpr int kXRowBytes = g.x_block * kElementBytes, kYRowBytes = g.y_block * kElementBytes;
+constexpr unsigned kFours = g.n() / 8;  // Of one thread and one product.
+
+using Stages = Ring<g.stages, g.stage_bytes()>;
+
+INLINE inline const Product& ProductOf(int set, int warpgroup, int r) {
+  return kProducts[(set * g.multipliers + warpgroup) * g.products + r];
+}
+
+INLINE inline void LoadTiles(Stages ring, const TensorMap& x, const TensorMap& y, unsigned splits) {
+  const Column column = g.ColumnOf(blockIdx.x % kColumns);
+  const TapSet set = kSets[column.set];
+#pragma unroll 1
+  for (unsigned tile = blockIdx.x / kColumns; tile < kTiles; tile += splits, ring.Next()) {
+    const Point corner = g.tiling.Corner(tile);
+    ring.Claim(set.patches * g.x_boxes() * g.x_box_bytes() + g.y_boxes() * g.y_box_bytes());
+#pragma unroll 1
+    for (int patch = 0; patch < set.patches; ++patch) {
+      const Point first = Place(corner, g.stride, kOffsets[set.first_patch + patch]);
+#pragma unroll
+      for (int i = 0; i < g.x_boxes(); ++i) {
+        LoadBox(ring.data() + g.XOffset(patch * g.x_boxes() + i), x, ring.filled(),
+                column.input + i * g.x_block, first.at);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < g.y_boxes(); ++i) {
+      LoadBox(ring.data() + g.YOffset(i), y, ring.filled(), column.output + i * g.y_block,
+              corner.at);
+    }
+  }
+}
+
+// Puts a thread's so-manieth four sums of a product where they belong.
+INLINE inline void Scatter(const Column& column, const Product& product, unsigned thread,
+                           unsigned i, const float* four, Result* weights) {
+#pragma unroll
+  for (int e = 0; e < 4; e += 1 + g.x_is_m) {
+    const unsigned m = thread / 32 * 16 + e / 2 * 8 + thread % 32 / 4;
+    const unsigned n = i * 8 + thread % 4 * 2 + e % 2;
+    const int slab = product.slabs[g.x_is_m ? m / g.x_block : i * 8 / g.x_block];
+    const int input = column.input + slab % g.input_tile + (g.x_is_m ? m : n) % g.x_block;
+    const int output = column.output + product.output + (g.x_is_m ? n : m);
+    if (slab < 0 || input >= g.inputs || output >= g.outputs) continue;
+    Result* address = weights + (slab / g.input_tile * g.inputs + input) * g.outputs + output;
+    if constexpr (g.x_is_m) {
+      Store(address, Vector<2>{four[e], four[e + 1]});
+    } else {
+      Store(address, Vector<1>{four[e]});
+    }
+  }
+}
+
+// The low words of the products' descriptors, for a stage at 0.
+struct Operands {
+  unsigned x[g.products], y[g.products];
+};
+
+template <int kPixel = 0>
+INLINE inline void MultiplyTile(float (&sums)[g.products][g.n() / 2], const Operands& operands,
+                                unsigned stage) {
+  constexpr int kRow = g.tiling.RowOf(kPixel), kNextGroup = g.tiling.RowOf(kPixel + kGroup) - kRow;
+#pragma unroll
+  for (int r = 0; r < g.products; ++r) {
+    const auto x = Descriptor(operands.x[r] + stage + LowWord(kRow * kXRowBytes),
+                              kNextGroup * kXRowBytes, kXRowBytes);
+    const auto y = Descriptor(operands.y[r] + stage + LowWord(kPixel * kYRowBytes),
+                              kGroup * kYRowBytes, kYRowBytes);
+    Multiply<true, true>(sums[r], g.x_is_m ? x : y, g.x_is_m ? y : x);
+  }
+  if constexpr (kPixel + kTerms < g.tiling.tile.volume()) {
+    MultiplyTile<kPixel + kTerms>(sums, operands, stage);
+  }
+}
+
+INLINE inline void Compute(int warpgroup, Stages ring, Result* weights, float* partials,
+                           unsigned splits) {
+  const Column column = g.ColumnOf(blockIdx.x % kColumns);
+  Operands operands;
+#pragma unroll
+  for (int r = 0; r < g.products; ++r) {
+    const Product& product = ProductOf(column.set, warpgroup, r);
+    operands.x[r] = LowWord(product.x_offset, product.x_step);
+    operands.y[r] =
+        LowWord(g.YOffset(g.x_is_m ? 0 : product.output / g.y_block), Aligned(g.y_box_bytes()));
+  }
+  constexpr int kOwnFours = g.fours() / g.multipliers;
+  partials += 4 * (1LL * blockIdx.x * g.fours() + warpgroup * kOwnFours + threadIdx.x % kWarpgroup);
+
+#pragma unroll 1
+  for (unsigned tile = blockIdx.x / kColumns; tile < kTiles;) {
+    const bool adds = kTiles > g.run && tile >= splits;
+    float sums[g.products][g.n() / 2] = {};
+    Held held;
+    Pin(sums);
+#pragma unroll 1
+    for (int i = 0; i < g.run && tile < kTiles; ++i, tile += splits, ring.Next()) {
+      ring.AwaitFilled();
+      BeginProducts();
+      MultiplyTile(sums, operands, LowWord(ring.data()));
+      CommitProducts();
+      // With a rival to keep the tensor cores busy, it is better to free the stage at once.
+      if constexpr (g.multipliers > 1) held = {ring.drained()};
+      AwaitProducts<g.multipliers == 1>();
+      held.Release();
+      if constexpr (g.multipliers == 1) held = {ring.drained()};
+    }
+    AwaitProducts<0>();
+    held.Release();
+    Pin(sums);
+#pragma unroll
+    for (int i = 0; i < g.products * kFours; ++i) {
+      const float* own = sums[i / kFours] + i % kFours * 4;
+      if constexpr (g.is_direct) {
+        Scatter(column, ProductOf(column.set, warpgroup, i / kFours), threadIdx.x % kWarpgroup,
+                i % kFours, own, weights);
+      } else {
+        float* address = partials + 4 * kWarpgroup * i;
+        Vector<4> four = Load<4>(address, adds);
+#pragma unroll
+        for (int e = 0; e < 4; ++e) four.at[e] += own[e];
+        Store(address, four);
+      }
+    }
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(g.team().threads(), 1)
+    hopper_wgrad(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap y,
+                 Result* weights, float* partials, unsigned splits) {
+  const Stages ring{SharedMemory(), SharedMemory() + g.stages * g.stage_bytes()};
+  ring.Init(g.multipliers * kWarps);
+  PublishShared();
+  __syncthreads();
+
+  constexpr Team kTeam = g.team();
+  const int warpgroup = Uniform(threadIdx.x / kWarpgroup);
+  if (warpgroup < g.multipliers) {
+    if constexpr (kTeam.trades()) TakeRegisters<kTeam.multiplier_registers()>();
+    Compute(warpgroup, ring, weights, partials, splits);
+  } else {
+    if constexpr (kTeam.trades()) KeepRegisters<kTeam.copier_registers()>();
+    if (threadIdx.x % kWarpgroup == 0) LoadTiles(ring, x, y, splits);
+  }
+}
+
+// So many threads share the splits of each four.
+extern "C" __global__ void __launch_bounds__(kSumThreads)
+    hopper_sum(const float* __restrict__ partials, Result* __restrict__ weights, unsigned splits) {
+  constexpr unsigned kAcross = kSumThreads / kSharers, kAllFours = kColumns * g.fours();
+  const unsigned number = blockIdx.x * kAcross + threadIdx.x % kAcross;
+  Vector<4> sum{};
+#pragma unroll 1
+  for (unsigned first = threadIdx.x / kAcross; first < splits; first += kInFlight * kSharers) {
+    Vector<4> loaded[kInFlight];
+#pragma unroll
+    for (unsigned i = 0; i < kInFlight; ++i) {
+      const unsigned split = first + i * kSharers;
+      loaded[i] = Load<4>(partials + 4 * (1LL * split * kAllFours + number),
+                          split < splits && number < kAllFours);
+    }
+#pragma unroll
+    for (unsigned i = 0; i < 4 * kInFlight; ++i) sum.at[i % 4] += loaded[i / 4].at[i % 4];
+  }
+  if constexpr (kSharers > 1) {
+    __shared__ Vector<4> shares[kSumThreads];
+    shares[threadIdx.x] = sum;
+    __syncthreads();
+    if (threadIdx.x >= kAcross) return;
+#pragma unroll
+    for (unsigned i = 4; i < 4 * kSharers; ++i) {
+      sum.at[i % 4] += shares[threadIdx.x + i / 4 * kAcross].at[i % 4];
+    }
+  }
+  if (number >= kAllFours) return;
+  const Column column = g.ColumnOf(number / g.fours());
+  const unsigned i = number % g.fours() / kWarpgroup;
+  Scatter(column, ProductOf(column.set, 0, i / kFours), number % kWarpgroup, i % kFours, sum.at,
+          weights);
+}
+
+}  // namespace jcc::hopper

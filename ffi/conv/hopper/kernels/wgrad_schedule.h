@@ -1,0 +1,74 @@
+// How the weight gradient is cut up.
+//
+// A block keeps the sums of a set of taps, a range of inputs and a range of outputs: its column. It
+// takes its share of the tiles of y, whose pixels are the products' terms. A slab is a row's width
+// of x's channels at one tap. One product spans several slabs that lie at even steps in shared
+// memory, as those of a row of the window do.
+#pragma once
+
+#include "conv/hopper/kernels/tiling.h"
+
+namespace jcc::hopper {
+
+constexpr int kElementBytes = 2;
+constexpr int kTerms = kTermBytes / kElementBytes;
+constexpr int kMaxSpan = 8;
+
+struct TapSet {
+  int first_patch, patches;
+};
+
+struct Product {
+  int x_offset, x_step;  // In bytes of a stage.
+  int output;            // The first of the column's.
+  // For each slab, `tap * input tile + first input`. It is -1 where the sums are thrown away.
+  int slabs[kMaxSpan];
+};
+
+struct Column {
+  int set, input, output;
+};
+
+struct Wgrad {
+  Tiling tiling;
+  Point stride;
+  int inputs, outputs;
+  int sets, patches;  // The latter is the most in any set.
+
+  int x_block, y_block;  // The channels in a row.
+  int input_tile, output_tile;
+  int x_is_m;                 // Or else y is.
+  int span;                   // Slabs in a product.
+  int multipliers, products;  // Warpgroups, and how many each has.
+  int stages;
+  int is_direct;  // Whether there is one split and one run, whose sums are the result.
+  int run;  // After so many tiles the sums go to memory, as tensor cores lose bits of long ones.
+
+  constexpr int n() const { return x_is_m ? output_tile : span * x_block; }
+  constexpr Team team() const { return {multipliers, products * n() / 2}; }
+
+  constexpr int x_box_bytes() const { return tiling.patch.volume() * x_block * kElementBytes; }
+  constexpr int y_box_bytes() const { return tiling.tile.volume() * y_block * kElementBytes; }
+  constexpr int x_boxes() const { return input_tile / x_block; }  // For each patch.
+  constexpr int y_boxes() const { return output_tile / y_block; }
+  constexpr int XOffset(int box) const { return box * Aligned(x_box_bytes()); }
+  constexpr int YOffset(int box) const {
+    return XOffset(patches * x_boxes()) + box * Aligned(y_box_bytes());
+  }
+  constexpr int stage_bytes() const { return YOffset(y_boxes()); }
+  constexpr int shared_bytes() const { return stages * (stage_bytes() + 2 * kBarrierBytes); }
+
+  constexpr int columns() const {
+    return sets * Pieces(inputs, input_tile) * Pieces(outputs, output_tile);
+  }
+  constexpr Column ColumnOf(unsigned number) const {
+    const unsigned across = Pieces(outputs, output_tile);
+    return {static_cast<int>(number % sets), static_cast<int>(number / sets / across) * input_tile,
+            static_cast<int>(number / sets % across) * output_tile};
+  }
+
+  // Partial sums lie in memory as they do in registers: in fours, with the threads innermost.
+  constexpr int fours() const { return multipliers * kWarpgroup * team().sums / 4; }
+};
+
+}  // namespace jcc::hopper

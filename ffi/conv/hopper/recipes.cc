@@ -1,0 +1,82 @@
+#include "conv/hopper/recipes.h"
+
+#include <algorithm>
+
+#include "base/arithmetic.h"
+#include "conv/hopper/boxes.h"
+#include "conv/hopper/gather.h"
+#include "conv/hopper/source.h"
+#include "conv/hopper/wgrad.h"
+#include "runtime/engine.h"
+
+namespace jcc::hopper {
+namespace {
+
+constexpr int64_t kLeastChannels = 16;
+constexpr int64_t kMaxTaps = 512;  // Their tables lie in constant memory.
+// These keep every coordinate, job and weight within an int, and every stride within a tensor map.
+constexpr int64_t kMaxReach = 1 << 20, kMaxPixels = 1 << 29, kMaxWeights = 1 << 28;
+constexpr int64_t kMaxElements = int64_t{1} << 34;
+
+bool TakesTypes(const Problem& p) {
+  if (p.dtype == DType::kF64 || p.exact) return false;
+  // The residual arrives in the memory through which the result leaves.
+  if (p.epilogue.residual && p.epilogue.residual != p.result_dtype) return false;
+  // The tensor cores take 32-bit operands only with their terms side by side.
+  if (p.pass == Pass::kWgrad) return p.dtype != DType::kF32 && p.outputs_last;
+  return p.dtype != DType::kF32 || !HasWeightsAcross(p);
+}
+
+bool TakesShapes(const Problem& p) {
+  for (const Sizes& shape : {p.x, p.y}) {
+    const int64_t channels = shape.back();
+    if (channels < kLeastChannels || channels * ByteWidth(p.dtype) % kTensorAlignment ||
+        Elements(shape) > kMaxElements || Elements(shape) / channels > kMaxPixels) {
+      return false;
+    }
+  }
+  for (int i = 0; i < p.rank(); ++i) {
+    const int64_t reach = std::max({p.pad_low[i], p.pad_high[i], p.w[i + 1] * p.dilation[i]});
+    if (reach > kMaxReach || p.strides[i] > kMaxStep) return false;
+  }
+  return p.groups() == 1 && Elements(p.w) <= kMaxWeights && WindowOf(p).volume() <= kMaxTaps;
+}
+
+// A layer of one tap that reads each pixel once is a matrix product, whose tiles need not be boxes.
+Problem Flattened(Problem p) {
+  if (WindowOf(p).volume() > 1 || std::ranges::max(p.strides) > 1 ||
+      p.positions() != Elements(p.x) / p.x.back())
+    return p;
+  const int64_t pixels = p.positions();
+  p.x = {1, pixels, p.x.back()};
+  p.y = {1, pixels, p.y.back()};
+  p.w = {p.w.front(), 1, p.w.back()};
+  p.strides = p.dilation = {1};
+  p.pad_low = p.pad_high = {0};
+  return p;
+}
+
+std::optional<Offer> MakeOffer(const Problem& p) {
+  if (!TakesTypes(p) || !TakesShapes(p)) return std::nullopt;
+  // On other GPUs cuDNN runs, on a copy of the kernel.
+  const int64_t copy = RoundUp(Elements(p.w) * ByteWidth(p.dtype), kWorkspaceAlignment);
+  // Where a pass does little but write, cuDNN's best engine can be a tenth faster.
+  const bool mostly_writes = WindowOf(p).volume() == 1 && p.pass != Pass::kWgrad &&
+                             2 * p.bytes(p.result()) > p.bytes(kX) + p.bytes(kY);
+  return Offer{.least_workspace = p.pass == Pass::kWgrad ? MostSplitBytes(p) : copy,
+               .leads = true,
+               .products_per_microsecond = 0,
+               .architecture = kArchitecture,
+               .is_favourite = !mostly_writes};
+}
+
+std::vector<jit::Recipe> Propose(const Problem& p, int multiprocessors) {
+  return (p.pass == Pass::kWgrad ? ProposeWgrads : ProposeGathers)(Flattened(p), multiprocessors);
+}
+
+}  // namespace
+
+const Family kFamily = {"on an H100 or H200, most dense layers with 16 or more channels", MakeOffer,
+                        Propose};
+
+}  // namespace jcc::hopper

@@ -1,0 +1,44 @@
+#include "conv/hopper/source.h"
+
+namespace jcc::hopper {
+namespace {
+
+// What `Multiply` in jit/kernels/hopper.cuh leaves open.
+std::string ProductMacros(DType dtype, int n) {
+  std::string names, operands;
+  for (int i = 0; i < n / 2; ++i) {
+    names += Concat(i ? ", %" : "%", i);
+    operands += Concat(i ? ", " : "", "\"+f\"(sums[", i, "])");
+  }
+  const bool is_wide = dtype == DType::kF32;
+  const char* type = is_wide ? ".tf32" : dtype == DType::kF16 ? ".f16" : ".bf16";
+  return Concat(
+      "#define JCC_SUMS ", operands, "\n#define JCC_PRODUCT \"wgmma.mma_async.sync.aligned.m64n", n,
+      "k", kTermBytes / ByteWidth(dtype), ".f32", type, type, " {", names, "}, %", n / 2, ", %",
+      n / 2 + 1, ", 1, 1, 1", is_wide ? "" : Concat(", %", n / 2 + 2, ", %", n / 2 + 3), ";\"\n");
+}
+
+}  // namespace
+
+jit::Recipe StartRecipe(const Problem& p, const std::string& kind, const std::string& settings,
+                        int n, const std::string& constants) {
+  return {.name = Concat(Name(p.pass), "/kernel_hopper_", settings),
+          .family = "hopper",
+          .main_file = Concat("conv/hopper/kernels/", kind, ".cu"),
+          .specialisation =
+              Concat("#include \"conv/hopper/kernels/", kind, "_schedule.h\"\n",
+                     ProductMacros(p.dtype, n), Specialisation(p.epilogue, p.result_dtype),
+                     "namespace jcc {\nusing Element = ", jit::TypeName(p.dtype),
+                     ";\nnamespace hopper {\n", constants, "}\n}\n"),
+          .architecture = kArchitecture,
+          .launches = {},
+          .loops = true};
+}
+
+std::string Name(Point box, int rank) {
+  std::string text = Concat(box.at[0]);
+  for (int axis = rank; axis > 0; --axis) text += Concat("x", box.at[axis]);
+  return text;
+}
+
+}  // namespace jcc::hopper

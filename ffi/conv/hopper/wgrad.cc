@@ -1,0 +1,229 @@
+#include "conv/hopper/wgrad.h"
+
+#include <algorithm>
+#include <bit>
+#include <list>
+
+#include "base/arithmetic.h"
+#include "conv/hopper/boxes.h"
+#include "conv/hopper/cost.h"
+#include "conv/hopper/shortlist.h"
+#include "conv/hopper/source.h"
+
+namespace jcc::hopper {
+namespace {
+
+constexpr int kMaxPixels = 256, kMaxN = 256, kMaxStages = 8;
+constexpr int kMaxSetTaps = 64;      // More would not fit the registers.
+constexpr int kMaxProducts = 1024;   // In constant memory, for all sets.
+constexpr int kMaxOwnProducts = 8;   // Each takes a register of the warp's, and much code.
+constexpr int kRunPixels = 1 << 16;  // Tensor cores lose 3e-4 of a sum of this length.
+constexpr int kSumThreads = 256, kInFlight = 6;
+
+struct Candidate {
+  Wgrad g;
+  const Window* window;
+};
+
+// How many taps a set has along each axis. It is cut along one, and whole along those within.
+std::vector<Point> SetShapes(const Problem& p) {
+  const Point window = WindowOf(p);
+  std::vector<Point> shapes = {{1, 1, 1, 1}};
+  Point shape = shapes.front();
+  for (int axis = 1; axis < kAxes; ++axis) {
+    for (int taps : EvenPieces(window.at[axis], {2, 3, 4, 8, window.at[axis]})) {
+      shape.at[axis] = taps;
+      if (taps > 1 && shape.volume() <= kMaxSetTaps) shapes.push_back(shape);
+    }
+  }
+  return shapes;
+}
+
+// For each size of tile, the one that leaves least to multiply and to load.
+std::vector<Tiling> Tilings(const Problem& p, const Window& window) {
+  const Window::Part& set = window.parts.front();
+  Shortlist<Tiling> list;
+  EachTiling(SizeOf(p.y), {1, 1, 1, 1}, window, kMaxPixels, [&](const Tiling& tiling) {
+    const int pixels = tiling.tile.volume();
+    int unbroken = 1;  // No halo may fall within a group.
+    for (int i = 0; i < kAxes; ++i) {
+      unbroken *= tiling.tile.at[i];
+      if (window.halo.at[i]) break;
+    }
+    if (pixels % kTerms || unbroken % kGroup) return;
+    const double work = set.taps * pixels + set.patches.size() * Loading(tiling.patch);
+    list.Offer({Pieces(pixels, 32)}, work * tiling.counts.volume(), tiling);
+  });
+  return list.Best();
+}
+
+// Joins a set's slabs into products, for the first of the column's outputs.
+std::vector<Product> Spans(const Wgrad& g, const Window::Part& set) {
+  const int row_bytes = g.x_block * kElementBytes;
+  const int reach = (g.tiling.RowOf(g.tiling.tile.volume() - 1) + 1) * row_bytes;
+  std::vector<Product> products;
+  int count = g.span, box = 0;
+  for (const Window::Patch& patch : set.patches) {
+    for (int input = 0; input < g.input_tile; input += g.x_block, ++box) {
+      for (const Window::Tap& tap : patch.taps) {
+        const int offset = g.XOffset(box) + g.tiling.RowAt(tap.shift) * row_bytes;
+        if (count == 1 && g.span > 1) {
+          // What a product reads in place of missing slabs must lie within the stage.
+          const int first = products.back().x_offset, step = offset - first;
+          if (first + (g.span - 1) * step + reach <= g.stage_bytes()) products.back().x_step = step;
+        }
+        if (count == g.span ||
+            offset != products.back().x_offset + count * products.back().x_step) {
+          products.push_back({offset, 0, 0, {}});
+          std::ranges::fill(products.back().slabs, -1);
+          count = 0;
+        }
+        products.back().slabs[count++] = tap.index * g.input_tile + input;
+      }
+    }
+  }
+  return products;
+}
+
+int YProducts(const Wgrad& g) { return g.x_is_m ? 1 : g.output_tile / kM; }
+
+int64_t SplitBytes(const Wgrad& g) { return int64_t{16} * g.columns() * g.fours(); }
+
+// Visits the ways to deal a column's products out to warpgroups.
+void EachTeam(Wgrad g, const Window& window, auto visit) {
+  const int slabs = window.parts.front().taps * g.x_boxes();
+  for (g.x_is_m = 0; g.x_is_m < 2; ++g.x_is_m) {
+    for (g.span = 1; g.span <= kMaxSpan; ++g.span) {
+      const bool suits = g.x_is_m ? g.span * g.x_block == kM
+                                  : g.y_block == kM && g.n() <= kMaxN && slabs % g.span == 0;
+      if (!suits || (!g.x_is_m && g.n() <= g.output_tile)) continue;  // That is the other's shape.
+      // Later sets are like the first, but for a last one with fewer taps.
+      size_t most = 0;
+      for (const Window::Part& set : window.parts) {
+        const bool is_new = !most || set.taps != window.parts.front().taps;
+        if (is_new) most = std::max(most, Spans(g, set).size() * YProducts(g));
+      }
+      for (g.multipliers = 1; g.multipliers <= 3; ++g.multipliers) {
+        g.products = Pieces(most, g.multipliers);
+        // The assembler wants each product to fit the registers that a thread starts with.
+        if (g.multipliers == 3 && g.n() > 192) continue;
+        if ((g.multipliers == 1) == (most == 1) && g.team().fits() &&
+            g.products <= kMaxOwnProducts && g.sets * g.multipliers * g.products <= kMaxProducts) {
+          visit(g);
+        }
+      }
+    }
+  }
+}
+
+// Rows of the widest kind that the channels can fill half of, and of the next.
+std::vector<int> Blocks(int channels) {
+  const int widest = std::min<int>(std::bit_ceil<unsigned>(channels), 64);
+  if (channels % widest == 0 || widest == 16) return {widest};
+  return {widest, widest / 2};
+}
+
+void EachSchedule(Wgrad g, const Window& window, auto visit) {
+  constexpr int kMostSums = 2 * kWarpgroup * 192;
+  const int taps = window.parts.front().taps;
+  for (int x_block : Blocks(g.inputs)) {
+    for (int y_block : Blocks(g.outputs)) {
+      g.x_block = x_block, g.y_block = y_block;
+      for (g.input_tile = x_block; g.input_tile - x_block < g.inputs && g.input_tile <= 384;
+           g.input_tile += x_block) {
+        for (g.output_tile = y_block; g.output_tile - y_block < g.outputs && g.output_tile <= kMaxN;
+             g.output_tile += y_block) {
+          g.stages = std::min(kSharedBytes / (g.stage_bytes() + 2 * kBarrierBytes), kMaxStages);
+          if (g.stages < 2 || taps * g.input_tile * g.output_tile > kMostSums) break;
+          EachTeam(g, window, visit);
+        }
+      }
+    }
+  }
+}
+
+std::string Constants(const Wgrad& g, const Window& window) {
+  std::vector<TapSet> sets;
+  std::vector<Point> offsets;
+  std::vector<Product> products;
+  Product idle{};
+  std::ranges::fill(idle.slabs, -1);
+  for (const Window::Part& set : window.parts) {
+    sets.push_back({static_cast<int>(offsets.size()), static_cast<int>(set.patches.size())});
+    for (const Window::Patch& patch : set.patches) offsets.push_back(patch.offset);
+    for (Product product : Spans(g, set)) {
+      for (int i = 0; i < YProducts(g); ++i, product.output += kM) products.push_back(product);
+    }
+    products.resize(sets.size() * g.multipliers * g.products, idle);
+  }
+  return Concat("constexpr Wgrad kWgrad = {", Fields(g), "};\n", Table("TapSet", "kSets", sets),
+                Table("Point", "kOffsets", offsets), Table("Product", "kProducts", products));
+}
+
+jit::Recipe RecipeOf(const Problem& p, const Wgrad& g, const Window& window, int multiprocessors) {
+  const int sharers =
+      std::min<int>(std::bit_ceil<unsigned>(Pieces(Splits(g, multiprocessors), kInFlight)), 8);
+  const std::string settings =
+      Concat(g.x_is_m ? "m" : "n", g.span, "x", g.x_block, "_t", Name(g.tiling.tile, p.rank()),
+             "_p", Name(g.tiling.patch, p.rank()), "_c", window.parts.front().taps, "x",
+             g.input_tile, "x", g.output_tile, "_b", g.y_block, "_w", g.multipliers, "x",
+             g.products, "_s", g.stages, g.is_direct ? "_direct" : "");
+  jit::Recipe recipe =
+      StartRecipe(p, "wgrad", settings, g.n(),
+                  Concat(Constants(g, window), "constexpr unsigned kSumThreads = ", kSumThreads,
+                         ", kSharers = ", sharers, ", kInFlight = ", kInFlight, ";\n"));
+  recipe.launches = {{"hopper_wgrad",
+                      {g.columns(), g.team().threads(), g.shared_bytes()},
+                      true,
+                      {PixelMap(p, kX, g.x_block, g.tiling.patch, g.stride),
+                       PixelMap(p, kY, g.y_block, g.tiling.tile, {1, 1, 1, 1}), jit::Address{kW},
+                       jit::Workspace{}, jit::Splits{}}}};
+  if (g.is_direct) return recipe;
+  recipe.launches.push_back({"hopper_sum",
+                             {CeilDiv(SplitBytes(g) / 16, kSumThreads / sharers), kSumThreads},
+                             false,
+                             {jit::Workspace{}, jit::Address{kW}, jit::Splits{}}});
+  recipe.steps = g.tiling.counts.volume();
+  recipe.split_bytes = SplitBytes(g);
+  return recipe;
+}
+
+}  // namespace
+
+int64_t MostSplitBytes(const Problem& p) {
+  // Half as much again as the sums of whole blocks.
+  return 6 * WindowOf(p).volume() * RoundUp(p.w.back(), kM) * RoundUp(p.w.front(), kM);
+}
+
+std::vector<jit::Recipe> ProposeWgrads(const Problem& p, int multiprocessors) {
+  std::list<Window> windows;
+  Shortlist<Candidate> list;
+  const int64_t most_bytes = MostSplitBytes(p), bytes = p.bytes(kX) + p.bytes(kY);
+  for (Point shape : SetShapes(p)) {
+    for (Window& made : MakeWindows(p, shape)) {
+      const Window& window = windows.emplace_back(std::move(made));
+      Wgrad g{};
+      g.stride = window.step;
+      g.inputs = p.w.back(), g.outputs = p.w.front();
+      g.sets = window.parts.size();
+      g.patches = window.parts.front().patches.size();
+      for (const Tiling& tiling : Tilings(p, window)) {
+        g.tiling = tiling;
+        g.run = kRunPixels / tiling.tile.volume();
+        EachSchedule(g, window, [&](Wgrad full) {
+          if (SplitBytes(full) > most_bytes) return;
+          full.is_direct = Splits(full, multiprocessors) == 1 && tiling.counts.volume() <= full.run;
+          list.Offer({full.sets, full.patches, full.input_tile, full.output_tile},
+                     Cycles(full, bytes, multiprocessors), {full, &window});
+        });
+      }
+    }
+  }
+  std::vector<jit::Recipe> recipes;
+  for (const Candidate& c : list.Best(kProposals)) {
+    recipes.push_back(RecipeOf(p, c.g, *c.window, multiprocessors));
+  }
+  return recipes;
+}
+
+}  // namespace jcc::hopper

@@ -1,0 +1,142 @@
+// The instructions of sm_90a: barriers in shared memory, the copy engine, and products by a whole
+// warpgroup. The PTX manual has their layouts. Shared addresses are offsets, as in
+// tensor_cores.cuh.
+#pragma once
+
+#include "jit/kernels/tensor_cores.cuh"
+#include "specialisation.h"
+
+namespace jcc {
+
+// The same value from every lane. The compiler can then keep it in a register of the warp's.
+INLINE inline int Uniform(int value) { return __shfl_sync(~0u, value, 0); }
+
+INLINE inline void SyncLanes() { __syncwarp(); }
+
+// Moves registers between warpgroups. Every thread of one must call it.
+template <int kCount>
+INLINE inline void TakeRegisters() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+template <int kCount>
+INLINE inline void KeepRegisters() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
+// A barrier takes 8 bytes. A phase ends once `arrivals` threads and all promised bytes have come.
+INLINE inline void InitBarrier(unsigned barrier, unsigned arrivals) {
+  asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+INLINE inline void Arrive(unsigned barrier, bool condition = true) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared.b64 _, [%0]; }" ::"r"(
+          barrier),
+      "r"(unsigned{condition})
+      : "memory");
+}
+
+INLINE inline void ArriveAndPromise(unsigned barrier, unsigned bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
+               : "memory");
+}
+
+// Waits for the end of the latest phase of that parity. The one before the first has parity 1.
+// After 20 to 25 s, which is 6 ticks of the clock's high word, it traps rather than hang the GPU.
+INLINE inline void Await(unsigned barrier, unsigned parity) {
+  asm volatile(R"({
+    .reg .pred p;
+    .reg .u32 start, now;
+    mbarrier.try_wait.parity.shared.b64 p, [%0], %1;
+    @p bra done;
+    mov.u32 start, %%globaltimer_hi;
+  again:
+    mbarrier.try_wait.parity.shared.b64 p, [%0], %1;
+    @p bra done;
+    mov.u32 now, %%globaltimer_hi;
+    sub.u32 now, now, start;
+    setp.lt.u32 p, now, 6;
+    @p bra again;
+    trap;
+  done:
+  })" ::"r"(barrier),
+               "r"(parity)
+               : "memory");
+}
+
+// Lets the copy engine see what this thread has written to shared memory.
+INLINE inline void PublishShared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Of five axes. A box is named by its first element, and may reach outside the tensor.
+struct alignas(64) TensorMap {
+  char opaque[128];
+};
+
+INLINE inline void LoadBox(unsigned to, const TensorMap& map, unsigned barrier, int first,
+                           const int (&rest)[4]) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(to),
+      "l"(&map), "r"(barrier), "r"(first), "r"(rest[0]), "r"(rest[1]), "r"(rest[2]), "r"(rest[3])
+      : "memory");
+}
+
+INLINE inline void StoreBox(unsigned from, const TensorMap& map, int first, const int (&rest)[4]) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5, %6}], [%0];" ::
+          "r"(from),
+      "l"(&map), "r"(first), "r"(rest[0]), "r"(rest[1]), "r"(rest[2]), "r"(rest[3])
+      : "memory");
+}
+
+// Until this thread's stores have left shared memory.
+INLINE inline void AwaitStores() {
+  asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+// The reverse of LoadMatrices.
+template <bool kTransposed>
+INLINE inline void StoreMatrices(unsigned row, const unsigned (&m)[4]) {
+#define JCC_STORE_MATRICES(suffix)                                                          \
+  asm volatile("stmatrix.sync.aligned.m8n8.x4" suffix ".shared.b16 [%0], {%1, %2, %3, %4};" \
+               :                                                                            \
+               : "r"(row), "r"(m[0]), "r"(m[1]), "r"(m[2]), "r"(m[3]))
+  if constexpr (kTransposed) {
+    JCC_STORE_MATRICES(".trans");
+  } else {
+    JCC_STORE_MATRICES("");
+  }
+}
+
+INLINE inline float LoadShared(unsigned address) {
+  float value;
+  asm volatile("ld.shared.f32 %0, [%1];" : "=f"(value) : "r"(address));
+  return value;
+}
+INLINE inline void StoreShared(unsigned address, float value) {
+  asm volatile("st.shared.f32 [%0], %1;" ::"r"(address), "f"(value));
+}
+INLINE inline void StoreShared(unsigned address, float first, float second) {
+  asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(address), "f"(first), "f"(second));
+}
+
+// Products run in the background, in batches. Their sums must be left alone until they are awaited.
+INLINE inline void BeginProducts() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+INLINE inline void CommitProducts() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+template <int kPending>
+INLINE inline void AwaitProducts() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+// sums += a * b, for a of 64 rows, b of N columns, and 32 bytes of terms. The operands are matrix
+// descriptors. In one that is "across", neighbours in memory are rows or columns and not terms.
+// Thread 32 * w + 4 * g + t has in sums[4 * j + 2 * h + e] row 16 * w + 8 * h + g of column
+// 8 * j + 2 * t + e. Inline PTX must name each register, so specialisation.h spells that part out.
+template <bool kAcrossA, bool kAcrossB, int kHalfN>
+INLINE inline void Multiply(float (&sums)[kHalfN], unsigned long long a, unsigned long long b) {
+  asm volatile(JCC_PRODUCT : JCC_SUMS : "l"(a), "l"(b), "n"(int{kAcrossA}), "n"(int{kAcrossB}));
+}
+
+}  // namespace jcc

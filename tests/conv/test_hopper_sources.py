@@ -1,0 +1,147 @@
+"""The Hopper kernels without a GPU: their schedules, compiled by NVRTC, and run on the CPU."""
+
+import itertools
+import re
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+
+import jax_cudnn_conv as jcc
+from jax_cudnn_conv import _native
+from jax_cudnn_conv._fusion.activations import NAMES
+
+from ..helpers.handler_model import RESULT, WIDENED, epilogue_of
+from ..helpers.random_cases import random_hopper_case
+from ..helpers.recipes import check_compiles, check_on_the_cpu, kernels
+from ..helpers.reference import Conv
+from ..helpers.support import drop_in, handler_calls, three_passes
+from ..helpers.sweeps import seeds
+
+proposals = partial(kernels, hopper=True)
+SAME = ((1, 1), (1, 1))
+
+
+def drawn_changes(rng, pass_, dtype):
+    """To the attributes: w's layout, the result's dtype and an epilogue."""
+    changes = dict(WIDENED) if dtype != "float32" and rng.random() < 0.25 else {}
+    if pass_ == "wgrad":
+        return changes
+    if rng.random() < 0.5:
+        epilogue = epilogue_of(str(rng.choice(NAMES)), rng.integers(2))
+        changes |= epilogue | {"version": changes.get("version", 3)}
+        if rng.random() < 0.3:
+            changes["bias_dtype"] = "float32"
+    outputs_last = pass_ == "dgrad" if dtype == "float32" else rng.random() < 0.7
+    return changes | {"outputs_last": int(outputs_last)}
+
+
+@pytest.mark.parametrize("seed", seeds(12, 300, "HOPPER_CASES"))
+def test_the_source_is_right_on_the_cpu(tmp_path, seed):
+    rng = np.random.default_rng([seed, 7])
+    case, pass_ = random_hopper_case(rng, 3e5, 6e6), list(RESULT)[seed % 3]
+    dtype = "float32" if pass_ != "wgrad" and rng.random() < 0.25 else "bfloat16"
+    changes = drawn_changes(rng, pass_, dtype)
+    # For few multiprocessors, small layers get large tiles.
+    attributes, proposed = proposals(case, pass_, dtype, int(rng.choice([1, 4, 132])), **changes)
+    for recipe in proposed if pass_ == "wgrad" and seed % 2 else ():
+        # Several runs, which only a very long sum gets.
+        files = recipe["files"]
+        files["specialisation.h"], count = re.subn(
+            r"(kWgrad = .*, )\d+, }", r"\g<1>2}", files["specialisation.h"]
+        )
+        assert count == 1
+    check_on_the_cpu(tmp_path, rng, attributes, proposed)
+
+
+@pytest.mark.parametrize(
+    ("case", "pass_", "setting"),
+    [
+        (Conv((3, 20, 16, 64), (3, 3, 64, 64), None, SAME), "fprop", r"_n\d+_.*_s\dx0x"),
+        (Conv((2, 3, 16, 8, 32), (3, 3, 3, 32, 32), None, ((1, 1),) * 3), "dgrad", r"_m\d+_"),
+        (Conv((8, 9, 9, 32), (3, 3, 32, 64), None, ((7, 7),) * 2, (7, 7)), "fprop", "_skips"),
+        (Conv((2, 15, 17, 72), (1, 1, 72, 40), (2, 3)), "dgrad", "_t"),
+        (Conv((5, 7, 9, 24), (1, 1, 24, 136)), "fprop", r"_t1x\d+_"),
+        (Conv((2, 6, 8, 128), (3, 3, 128, 64), None, SAME), "wgrad", "_direct"),
+    ],
+    ids=["resident", "pixels as rows", "skipping", "empty phases", "flattened", "direct"],
+)
+def test_each_special_way_is_right_on_the_cpu(tmp_path, rng, case, pass_, setting):
+    attributes, proposed = proposals(case, pass_, "bfloat16", 1)
+    check_on_the_cpu(
+        tmp_path, rng, attributes, [r for r in proposed if re.search(setting, r["name"])]
+    )
+
+
+@pytest.mark.usefixtures("nvrtc")
+@pytest.mark.parametrize("seed", seeds(12, 300))
+def test_nvrtc_compiles_them(seed):
+    rng = np.random.default_rng([seed, 8])
+    case, pass_ = random_hopper_case(rng, 1e8, 1e12), list(RESULT)[seed % 3]
+    dtype = ["bfloat16", "float16", "float32"][seed // 3 % (2 if pass_ == "wgrad" else 3)]
+    _, proposed = proposals(case, pass_, dtype, **drawn_changes(rng, pass_, dtype))
+    check_compiles(proposed[rng.integers(len(proposed))], "90a")
+
+
+@pytest.mark.parametrize("seed", seeds(4, 100))
+def test_every_covered_layer_has_recipes_that_fit(seed):
+    rng = np.random.default_rng([seed, 9])
+    for _ in range(20):
+        case = random_hopper_case(rng, 1e3, 10 ** rng.uniform(5, 12))
+        for pass_ in RESULT:
+            attributes, proposed = proposals(
+                case, pass_, "float16", **drawn_changes(rng, pass_, "float16")
+            )
+            assert len({recipe["name"] for recipe in proposed}) == len(proposed) > 0
+            room = max(offer[0] for offer in _native.kernel_offers(attributes))
+            for recipe in proposed:
+                launch = recipe["launches"][0]
+                assert launch["shared_bytes"] <= 227 << 10
+                assert recipe["split_bytes"] <= room
+                boxes = [value["box"] for kind, value in launch["arguments"] if kind == "map"]
+                assert 1 <= np.min(boxes) <= np.max(boxes) <= 256
+
+
+@pytest.mark.parametrize(
+    ("case", "covered"),
+    [
+        (Conv((1, 1, 16), (1, 16, 16)), True),
+        (Conv((1, 4000, 16), (512, 16, 16), (8,)), True),
+        (Conv((1, 9, 9, 9, 16), (8, 8, 8, 16, 2048), (8, 8, 8)), True),
+        (Conv((1, 2**29, 32), (3, 32, 32), dilation=(2**18,)), True),
+        (Conv((2**20, 1, 1, 64), (1, 1, 64, 64), (2, 2)), True),
+        (Conv((1, 4000, 16), (513, 16, 16)), False),
+        (Conv((1, 4000, 16), (3, 16, 16), (9,)), False),
+        (Conv((1, 2**29 + 1, 16), (3, 16, 16)), False),
+        (Conv((8, 400, 8), (3, 8, 64)), False),
+        (Conv((8, 400, 64), (3, 64, 68)), False),
+        (Conv((8, 400, 128), (3, 64, 128), groups=2), False),
+    ],
+)
+def test_the_limits(case, covered):
+    for pass_ in RESULT:
+        assert bool(proposals(case, pass_, "bfloat16")[1]) == covered
+
+
+def test_float32_needs_tf32_and_its_terms_side_by_side():
+    case = Conv((8, 400, 64), (3, 64, 64))
+    every = itertools.product(RESULT, (0, 1), (0, 1))
+    covered = {
+        (pass_, last, exact)
+        for pass_, last, exact in every
+        if proposals(case, pass_, "float32", outputs_last=last, exact=exact)[1]
+    }
+    assert covered == {("fprop", 0, 0), ("dgrad", 1, 0)}
+
+
+@pytest.mark.parametrize(
+    ("options", "as_they_lie"),
+    [({}, True), ({"engine": "cudnn"}, False), ({"workspace_limit": 1 << 16}, False)],
+)
+def test_the_weights_go_as_they_lie_if_cudnn_has_room_to_copy_them(options, as_they_lie):
+    case = Conv((8, 28, 28, 128), (3, 3, 128, 128), None, SAME)
+    shapes = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in (case.x, case.w, case.y))
+    with jcc.options(**options):
+        calls = handler_calls(three_passes(drop_in(case)), *shapes)
+    assert ["outputs_last = 1" in call for call in calls] == [as_they_lie] * 3

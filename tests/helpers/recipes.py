@@ -1,0 +1,56 @@
+"""Asks for our kernels' recipes, and checks them without a GPU."""
+
+from jax_cudnn_conv import _native
+
+from .emulator import emulate
+from .handler_model import (
+    RESULT,
+    attributes_of,
+    compute,
+    dtype_of,
+    operand_roles,
+    result_dtype,
+    stored_shape,
+)
+from .support import assert_close, normal
+
+SLOTS = ("x", "w", "y", "bias", "residual")
+
+
+def kernels(case, pass_, dtype, multiprocessors=132, hopper=False, **changes):
+    """The attributes, and the recipes of the Hopper family or of all the others."""
+    attributes = attributes_of(case, pass_, dtype, **{"outputs_last": 1} | changes)
+    recipes = _native.kernel_recipes(attributes, multiprocessors)
+    return attributes, [recipe for recipe in recipes if (recipe["family"] == "hopper") == hopper]
+
+
+def by_kind(proposed):
+    """Each family's kernels, with the sweeps apart from the unrolled ones."""
+    kinds = {}
+    for recipe in proposed:
+        kinds.setdefault((recipe["family"], "sweep" in recipe["name"]), []).append(recipe)
+    return list(kinds.values())
+
+
+def check_compiles(kernel, architecture):
+    image = _native.compile(kernel["main"], kernel["files"], architecture)
+    assert image.startswith(b"\x7fELF")
+    assert [
+        launch for launch in kernel["launches"] if launch["function"].encode() not in image
+    ] == []
+
+
+def check_on_the_cpu(tmp_path, rng, attributes, proposed):
+    assert proposed
+    roles = operand_roles(attributes)
+    operands = [
+        normal(rng, stored_shape(attributes, role), dtype_of(attributes, role)) for role in roles
+    ]
+    expected = compute(attributes | {"result_dtype": "float64"}, *operands)
+    slot = SLOTS.index(RESULT[attributes["pass"]])
+    tensors = dict(zip(map(SLOTS.index, roles), operands, strict=True))
+    tensors[slot] = expected.astype(result_dtype(attributes))
+    for kind in by_kind(proposed):
+        recipe = kind[rng.integers(len(kind))]
+        folder = tmp_path / recipe["name"].replace("/", "_")
+        assert_close(emulate(folder, recipe, tensors, slot), expected)
