@@ -45,13 +45,6 @@ def test_the_source_is_right_on_the_cpu(tmp_path, seed):
     changes = drawn_changes(rng, pass_, dtype)
     # For few multiprocessors, small layers get large tiles.
     attributes, proposed = proposals(case, pass_, dtype, int(rng.choice([1, 4, 132])), **changes)
-    for recipe in proposed if pass_ == "wgrad" and seed % 2 else ():
-        # Several runs, which only a very long sum gets.
-        files = recipe["files"]
-        files["specialisation.h"], count = re.subn(
-            r"(kWgrad = .*, )\d+, }", r"\g<1>2}", files["specialisation.h"]
-        )
-        assert count == 1
     check_on_the_cpu(tmp_path, rng, attributes, proposed)
 
 
@@ -72,6 +65,17 @@ def test_each_special_way_is_right_on_the_cpu(tmp_path, rng, case, pass_, settin
     check_on_the_cpu(
         tmp_path, rng, attributes, [r for r in proposed if re.search(setting, r["name"])]
     )
+
+
+def test_a_long_sum_is_right_in_several_runs(tmp_path, rng):
+    case = Conv((3, 20, 24, 32), (3, 3, 32, 64), None, SAME)
+    attributes, (recipe, *_) = proposals(case, "wgrad", "bfloat16")
+    files = recipe["files"]
+    # The length of a run is the schedule's last field.
+    text, count = re.subn(r"(kWgrad = .*, )\d+, }", r"\g<1>2}", files["specialisation.h"])
+    files["specialisation.h"] = text
+    assert (count, recipe["steps"] > 8) == (1, True)
+    check_on_the_cpu(tmp_path, rng, attributes, [recipe])
 
 
 @pytest.mark.usefixtures("nvrtc")
