@@ -45,6 +45,9 @@ struct UsualKernel {
 };
 jit::Recipe MakeRecipe(const Problem& problem, const UsualKernel& kernel);
 
+// A weight gradient moves its sums to memory after so many. Tensor cores lose 3e-4 of that.
+constexpr int kRunPositions = 1 << 16;
+
 // The workspace for so many rows of partial sums.
 int64_t PartialSumBytes(const Problem& problem, int rows);
 

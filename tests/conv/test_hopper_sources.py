@@ -57,8 +57,17 @@ def test_the_source_is_right_on_the_cpu(tmp_path, seed):
         (Conv((2, 15, 17, 72), (1, 1, 72, 40), (2, 3)), "dgrad", "_t"),
         (Conv((5, 7, 9, 24), (1, 1, 24, 136)), "fprop", r"_t1x\d+_"),
         (Conv((2, 6, 8, 128), (3, 3, 128, 64), None, SAME), "wgrad", "_direct"),
+        (Conv((2, 96, 99, 16), (3, 3, 16, 16), (3, 3)), "fprop", "_t"),
     ],
-    ids=["resident", "pixels as rows", "skipping", "empty phases", "flattened", "direct"],
+    ids=[
+        "resident",
+        "pixels as rows",
+        "skipping",
+        "empty phases",
+        "flattened",
+        "direct",
+        "jobs that lap the ring",
+    ],
 )
 def test_each_special_way_is_right_on_the_cpu(tmp_path, rng, case, pass_, setting):
     attributes, proposed = proposals(case, pass_, "bfloat16", 1)

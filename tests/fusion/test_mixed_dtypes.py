@@ -63,7 +63,7 @@ def test_each_way_to_a_float32_result_is_right(rng, name):
     convolve = drop_in(case, preferred_element_type="float32")
     layer = jcc.accelerate(lambda x, w, residual: jax.nn.relu(convolve(x, w) + residual))
     ways = {}
-    for source in ("auto", "cudnn"):  # Against some of our kernels, only a few of cuDNN's race.
+    for source in ("cudnn", "auto"):  # Against some of our kernels, only a few of cuDNN's race.
         with jcc.options(engine=source):
             (entry,) = jcc.explain(layer, x, w, residual)
         assert not [refusal for refusal in entry.refusals if "wrong result" in refusal]

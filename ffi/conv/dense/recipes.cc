@@ -15,8 +15,7 @@ constexpr int kMaxSlabs = 4;  // Along one side of a warp, whose sums then fill 
 // The smallest GPUs with these instructions give a block 99 KiB, and an A100 holds 164 in all.
 constexpr int kBlockBytes = 99 << 10, kMultiprocessorBytes = 200 << 10;
 constexpr int kLeastStages = 3, kMaxStages = 6;
-constexpr int kRunPositions = 1 << 16;  // Tensor cores lose 3e-4 of a sum of this length.
-constexpr int64_t kMaxSize = 1 << 30;   // Keeps every position and row within an int.
+constexpr int64_t kMaxSize = 1 << 30;  // Keeps every position and row within an int.
 
 Axis MakeAxis(const Problem& p, int i) {
   if (i < 0) return {1, 1, 1, 1, 1, 0};

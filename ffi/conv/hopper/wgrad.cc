@@ -5,6 +5,7 @@
 #include <list>
 
 #include "base/arithmetic.h"
+#include "conv/family.h"
 #include "conv/hopper/boxes.h"
 #include "conv/hopper/cost.h"
 #include "conv/hopper/shortlist.h"
@@ -14,10 +15,9 @@ namespace jcc::hopper {
 namespace {
 
 constexpr int kMaxPixels = 256, kMaxN = 256, kMaxStages = 8;
-constexpr int kMaxSetTaps = 64;      // More would not fit the registers.
-constexpr int kMaxProducts = 1024;   // In constant memory, for all sets.
-constexpr int kMaxOwnProducts = 8;   // Each takes a register of the warp's, and much code.
-constexpr int kRunPixels = 1 << 16;  // Tensor cores lose 3e-4 of a sum of this length.
+constexpr int kMaxSetTaps = 64;     // More would not fit the registers.
+constexpr int kMaxProducts = 1024;  // In constant memory, for all sets.
+constexpr int kMaxOwnProducts = 8;  // Each takes a register of the warp's, and much code.
 constexpr int kSumThreads = 256, kInFlight = 6;
 
 struct Candidate {
@@ -209,7 +209,7 @@ std::vector<jit::Recipe> ProposeWgrads(const Problem& p, int multiprocessors) {
       g.patches = window.parts.front().patches.size();
       for (const Tiling& tiling : Tilings(p, window)) {
         g.tiling = tiling;
-        g.run = kRunPixels / tiling.tile.volume();
+        g.run = kRunPositions / tiling.tile.volume();
         EachSchedule(g, window, [&](Wgrad full) {
           if (SplitBytes(full) > most_bytes) return;
           full.is_direct = Splits(full, multiprocessors) == 1 && tiling.counts.volume() <= full.run;
