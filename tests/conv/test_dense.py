@@ -21,6 +21,9 @@ def test_random_geometries(seed):
     x, dy = normal(rng, case.x, dtype), normal(rng, case.y, dtype)
     expected = compute(attributes | {"result_dtype": "float64"}, x, dy)
     _, proposed = kernels(case, "wgrad", dtype, jax.devices()[0].core_count, **WIDENED)
-    attributes["engine"] = proposed[seed % 5]["name"]
-    assert_close(call_handler(attributes, x, dy), expected)
-    assert "kernel_dense" in plan_report(attributes)["engine"]
+    assert ["kernel_dense" in recipe["name"] for recipe in proposed] == [True] * 5
+    for recipe in proposed:  # By name, as on Hopper another family would win the race.
+        attributes["engine"] = recipe["name"]
+        assert_close(call_handler(attributes, x, dy), expected)
+        report = plan_report(attributes)
+        assert (report["engine"], report["refusals"]) == (recipe["name"], [])

@@ -101,7 +101,7 @@ def random_depthwise_case(rng, for_handler=False):
             return case
 
 
-def random_hopper_case(rng, least=1e6, most=3e7):
+def random_hopper_case(rng, least, most):
     """Dense, with 16 or more channels in whole vectors, and about so many products."""
     rank = int(rng.choice([1, 2, 2, 3]))
     longest, windows = {1: (900, (7, 11, 16)), 2: (70, (3, 5, 7)), 3: (20, (3, 3, 5))}[rank]
