@@ -1,6 +1,8 @@
 """Every rewrite against the reference. On a GPU the handler runs the inner problem. Elsewhere lax
 does, through the same lowering rule."""
 
+import dataclasses
+import math
 import re
 
 import jax
@@ -13,10 +15,10 @@ from jax.sharding import PartitionSpec as P
 import jax_cudnn_conv as jcc
 from jax_cudnn_conv._conv import rewrites
 from jax_cudnn_conv._conv.problem import Pass
-from jax_cudnn_conv._conv.rewrites import cost
-from jax_cudnn_conv._conv.rewrites.choice import _is_modest, candidates
+from jax_cudnn_conv._conv.rewrites.choice import Search
+from jax_cudnn_conv._conv.rewrites.outline import outline_of
 
-from ..helpers.drawn_rewrites import problem_of
+from ..helpers.drawn_rewrites import candidates, problem_of
 from ..helpers.random_cases import random_case
 from ..helpers.reference import Conv
 from ..helpers.support import (
@@ -256,17 +258,33 @@ def test_a_grouped_window_too_long_to_fold_runs_as_its_adjoint():
     assert sorted(re.findall(r'pass = "(\w+)"', program(case))) == ["dgrad", "dgrad", "wgrad"]
 
 
+@pytest.mark.parametrize("pass_", Pass)
 @pytest.mark.parametrize("name", PAYING)
-def test_pruning_loses_no_rewrite_that_meets_the_goal(name):
-    case, dtype, pass_ = PAYING[name], np.dtype(jnp.bfloat16), Pass.FPROP
-    problem = problem_of(case, dtype)
-    goal = cost.time(pass_, rewrites.Rewrite(problem), dtype) / 1.2
+def test_the_shortlist_holds_a_rewrite_as_good_as_any(name, pass_):
+    dtype = np.dtype(jnp.bfloat16)
+    search = Search(pass_, problem := problem_of(PAYING[name], dtype), dtype, True)
+    least = min(map(search.score, candidates(pass_, problem, dtype)))
+    assert search.best(math.inf)[1] == pytest.approx(least, rel=0.05)
 
-    def good(*limit):
-        modest = (r for r in candidates(pass_, problem, dtype, *limit) if _is_modest(r, dtype))
-        return [r.inner for r in modest if cost.time(pass_, r, dtype) < goal]
 
-    assert good(goal) == good() != []
+@pytest.mark.parametrize("seed", seeds(6, 100, "REWRITE_CASES"))
+def test_a_survey_outlines_the_rewrites_that_it_builds(seed):
+    rng, dtype = np.random.default_rng(seed), np.dtype("float32")
+    search = Search(Pass.WGRAD, problem_of(case_for("fold", rng), dtype), dtype, True)
+    for survey in search.surveys():
+        grid = dataclasses.asdict(survey.outline())
+        for index in rng.integers(math.prod(survey.shape), size=20):
+            figures = jax.tree.map(
+                lambda a, s=survey, i=index: np.broadcast_to(a, s.shape).flat[i], grid
+            )
+            assert figures == dataclasses.asdict(outline_of(survey[index]))
+
+
+def test_no_fold_leaves_a_few_positions_with_very_long_sums():
+    case = Conv((30, 6, 8, 8, 640), (3, 3, 3, 640, 3), None, ((1, 1),) * 3)
+    dtype = np.dtype("float32")
+    rewrite, _ = rewrites.choose_rewrite(Pass.FPROP, problem_of(case, dtype), dtype, True)
+    assert rewrite.inner.taps * rewrite.inner.in_channels <= 27 * 640
 
 
 @pytest.mark.parametrize("batch", [1, 300])

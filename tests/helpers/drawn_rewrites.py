@@ -1,6 +1,7 @@
 """Chooses rewrites by lot, since the cost model leaves small layers alone."""
 
 import contextlib
+import math
 from unittest import mock
 
 import jax
@@ -8,7 +9,9 @@ import numpy as np
 
 from jax_cudnn_conv._conv import rewrites
 from jax_cudnn_conv._conv.plan import trim
-from jax_cudnn_conv._conv.rewrites.choice import candidates
+from jax_cudnn_conv._conv.rewrites import groups
+from jax_cudnn_conv._conv.rewrites.choice import Search
+from jax_cudnn_conv._conv.rewrites.outline import outline_of
 from jax_cudnn_conv._conv.rewrites.stack import Stack, can_stack, one_member
 
 from .support import drop_in
@@ -20,6 +23,18 @@ def problem_of(case, dtype):
     equations = jax.make_jaxpr(drop_in(case))(*shapes).eqns
     (problem,) = (e.params["problem"] for e in equations if "problem" in e.params)
     return trim(problem)[0]
+
+
+def candidates(pass_, problem, dtype):
+    """Every safe rewrite but stacks."""
+    search = Search(pass_, problem, dtype, True)
+    every = list(groups.candidates(problem))
+    for survey in search.surveys():
+        count = math.prod(survey.shape[1:])
+        for index in range(count):
+            padded = (survey[index + i * count] for i in range(survey.shape[0]))
+            every += {rewrite.inner: rewrite for rewrite in padded}.values()
+    return [r for r in every if problem.members == 1 or search.is_safe(outline_of(r))]
 
 
 @contextlib.contextmanager

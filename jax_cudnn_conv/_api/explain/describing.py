@@ -16,6 +16,7 @@ from ..._conv.lowering import run_plan
 from ..._conv.plan import NativePlan, Plan, make_plan
 from ..._conv.problem import Axis, count_links
 from ..._conv.rewrites import cost
+from ..._conv.rewrites.outline import outline_of
 from ..._conv.shard import local_call
 from ..._conv.split import explicit_split
 from ..._fusion.primitive import is_convolution, pass_of
@@ -107,7 +108,8 @@ def _time(plan: NativePlan, candidates: tuple[Candidate, ...]) -> tuple[float | 
     rewrite, dtype = plan.rewrite, plan.operand_dtype
     if candidates:
         copies = rewrite.copies("x") or rewrite.copies("y")
-        return candidates[0].microseconds + copies * cost.copies(rewrite, dtype), copies
+        around = float(cost.copies(rewrite.outer, outline_of(rewrite), dtype))
+        return candidates[0].microseconds + copies * around, copies
     if rewrite.inner.uses_tensor_cores(dtype) or kernels.leading_offers(
         plan.pass_, rewrite.inner, dtype
     ):

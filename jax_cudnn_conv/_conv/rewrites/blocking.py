@@ -8,7 +8,8 @@ blocks are either adjacent too, or are whole windows, which may overlap.
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -44,16 +45,6 @@ class Blocking:
     source: Cut
     target: Cut
 
-    @functools.cached_property
-    def work(self) -> float:
-        """The inner axis's products, zeros included, for each of the outer one's."""
-        blocks = len(self.source.picks) * len(self.target.picks)
-        return self.inner.out * self.inner.window * blocks / (self.outer.out * self.outer.window)
-
-    @functools.cached_property
-    def source_length(self) -> int:
-        return self.source.count * len(self.source.picks)
-
     @property
     def repeats_taps(self) -> bool:
         """Whether a block of the target spans several of y's positions, each with every tap."""
@@ -71,30 +62,30 @@ class Blocking:
         return np.where((rest == 0) & (tap >= 0) & (tap < axis.window), tap, -1)
 
 
-def _offsets(axis: Axis, swaps: bool, block: int) -> np.ndarray:
+def _offsets(axis: Axis, swaps: bool, block: int) -> list[int]:
     """The positions of the source that the target's first block reads."""
-    within, taps = np.arange(block)[:, None], np.arange(axis.window) * axis.dilation - axis.low
+    taps, stride = [tap * axis.dilation - axis.low for tap in range(axis.window)], axis.stride
     if not swaps:
-        return np.unique(within * axis.stride + taps)
-    offsets, rest = np.divmod(within - taps, axis.stride)
-    return np.unique(offsets[rest == 0])
+        return sorted({i * stride + tap for i in range(block) for tap in taps})
+    return sorted({(i - tap) // stride for tap in taps for i in range(tap % stride, block, stride)})
 
 
-def _spanning(values: np.ndarray) -> range:
+def _spanning(values: set[int]) -> range:
     """The shortest range that holds them all."""
-    least = int(values.min())
-    return range(least, int(values.max()) + 1, int(np.gcd.reduce(values - least)) or 1)
+    least = min(values)
+    return range(least, max(values) + 1, math.gcd(*(value - least for value in values)) or 1)
 
 
-def blockings(axis: Axis, swaps: bool, block: int) -> Iterator[Blocking]:
+@functools.lru_cache(1024)
+def blockings(axis: Axis, swaps: bool, block: int) -> tuple[Blocking, ...]:
     """Those whose target has blocks of that size. For x, it must be a multiple of the stride."""
     target_size, size = (axis.size, axis.out) if swaps else (axis.out, axis.size)
     target = Cut(target_size, -(-target_size // block), block, range(block))
     advance = block // axis.stride if swaps else block * axis.stride
     if block * axis.window > _MAX_LINKS:
-        return
-    offsets = _offsets(axis, swaps, block)
-    first = int(offsets[0])
+        return ()
+    offsets, found = _offsets(axis, swaps, block), []
+    first = offsets[0]
 
     for stride in {*range(1, MAX_STRIDE + 1), advance}:
         pitch, rest = divmod(advance, stride)
@@ -103,12 +94,14 @@ def blockings(axis: Axis, swaps: bool, block: int) -> Iterator[Blocking]:
         # Blocks that start where the source does need no copy. Those that start where the first
         # window does need the fewest taps.
         for start in {first} if first > 0 else {0, -(-first % pitch)}:
-            blocks, places = np.divmod(offsets - start, pitch)
-            window, picks = _spanning(blocks), _spanning(places + start)
+            window = _spanning({(offset - start) // pitch for offset in offsets})
+            picks = _spanning({(offset - start) % pitch + start for offset in offsets})
             count = min(-((start - size) // pitch), target.count * stride + window[-1])
             if count > 0:
                 inner = Axis(count, len(window), target.count, stride, window.step, -window[0])
-                yield Blocking(axis, inner, swaps, Cut(size, count, pitch, picks), target)
+                found.append(Blocking(axis, inner, swaps, Cut(size, count, pitch, picks), target))
     if offsets[-1] - first >= advance:
-        windows = Cut(size, target.count, advance, tuple(offsets.tolist()))
-        yield Blocking(axis, Axis(target.count, 1, target.count, 1, 1, 0), swaps, windows, target)
+        windows = Cut(size, target.count, advance, tuple(offsets))
+        inner = Axis(target.count, 1, target.count, 1, 1, 0)
+        found.append(Blocking(axis, inner, swaps, windows, target))
+    return tuple(found)

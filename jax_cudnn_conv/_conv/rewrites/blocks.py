@@ -5,21 +5,17 @@ product of windows that do not overlap, and pads channels to whole vectors.
 """
 
 import dataclasses
-import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..problem import Pass, Problem, Role, round_up
-from .blocking import Blocking, Cut, blockings
+from ..problem import Problem, Role, round_up
+from .blocking import Blocking, Cut
 from .rewrite import Rewrite, resize
-
-# In strides, where the target is x. Only along the last axis can a block be had without a copy.
-_LAST_BLOCKS, _OTHER_BLOCKS = (1, 2, 4, 8, 16, 32), (1, 2, 4)
 
 
 def _cut(array: jax.Array, axis: int, cut: Cut) -> jax.Array:
@@ -40,6 +36,11 @@ def _take(array: jax.Array, rows: np.ndarray) -> jax.Array:
         return array.reshape(*rows.shape, *array.shape[1:])
     rows = np.where(rows < 0, len(array), rows).astype(np.int32)
     return jnp.take(array, rows, 0, mode="fill", fill_value=0)
+
+
+def lies_in_place(problem: Problem, axis: int, cut: Cut) -> bool:
+    """Whether a block's elements are adjacent in memory already."""
+    return cut.is_reshape and (cut.pitch == 1 or (axis == problem.rank - 1 and problem.groups == 1))
 
 
 class Blocks(Rewrite):
@@ -85,10 +86,7 @@ class Blocks(Rewrite):
         if role == "w":
             return True
         side = self.inner_role(role)
-        *others, last = self._cuts[side]
-        if self.outer.groups > 1:
-            others.append(last)
-        in_place = last.is_reshape and all(cut.is_reshape and cut.pitch == 1 for cut in others)
+        in_place = all(lies_in_place(self.outer, *cut) for cut in enumerate(self._cuts[side]))
         return not in_place or self._filled[side] != self._padded(side)
 
     def enter(self, role: Role, array: jax.Array) -> jax.Array:
@@ -138,32 +136,3 @@ class Blocks(Rewrite):
         places = places.reshape(self.outer.taps, -1)
         w = _take(w.reshape(-1, inputs, groups, outputs), places).sum(1)
         return (w.swapaxes(1, 3) if self.swaps else w).reshape(self.outer.shape("w"))
-
-
-def candidates(
-    pass_: Pass, problem: Problem, multiples: Sequence[int], most_work: float, most_elements: float
-) -> Iterator[Blocks]:
-    """In 3-D there are thousands. So those are left out early whose products grow by more than
-    `most_work`, or whose source has more than `most_elements`."""
-    for swaps in (False, True):
-        choices = []
-        for i, axis in enumerate(problem.axes):
-            last = i == problem.rank - 1
-            every = (
-                blocking
-                for block in (_LAST_BLOCKS if last else _OTHER_BLOCKS)
-                if block <= axis.out and not (swaps and axis.stride > axis.size)
-                for blocking in blockings(axis, swaps, block * axis.stride if swaps else block)
-            )
-            choices.append([b for b in every if last or b.source.pitch == 1 or b.inner.stride == 1])
-        # A result must not be unfolded, or its overlaps would have to be added up.
-        if pass_.result == ("y" if swaps else "x"):
-            choices = [[b for b in axis if not b.source.overlaps] for axis in choices]
-        width = problem.batch * problem.shape("y" if swaps else "x")[-1]
-        for axes in itertools.product(*choices):
-            if math.prod(axis.work for axis in axes) > most_work:
-                continue
-            if width * math.prod(axis.source_length for axis in axes) > most_elements:
-                continue
-            padded = (Blocks(problem, axes, multiple) for multiple in multiples)
-            yield from {rewrite.inner: rewrite for rewrite in padded}.values()

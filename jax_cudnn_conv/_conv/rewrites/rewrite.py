@@ -19,6 +19,10 @@ from ..problem import Pass, Problem, Role
 _SWAPPED: dict[Role, Role] = {"x": "y", "w": "w", "y": "x"}
 
 
+def swapped(role: Role, swaps: bool) -> Role:
+    return _SWAPPED[role] if swaps else role
+
+
 def resize(array: jax.Array, axis: int, start: int, length: int) -> jax.Array:
     """`length` elements from `start` on, with zeros beyond either end."""
     edges = [(0, 0, 0)] * array.ndim
@@ -62,19 +66,13 @@ class Rewrite:
         """Whether `enter` moves data, rather than only reshaping it."""
         return False
 
-    def moved(self, role: Role) -> int:
-        """About how many elements a copy of that tensor moves."""
-        return max(
-            self.stack * self.inner.elements(self.inner_role(role)), self.outer.elements(role)
-        )
-
     def dtypes(self, pass_: Pass, dtype: np.dtype) -> tuple[np.dtype, np.dtype]:
         """Of the inner operands and result. Terms that may yet cancel must not be rounded."""
         widens = pass_ is Pass.WGRAD and self.adds_up and dtype.itemsize == 2
         return dtype, np.dtype(np.float32) if widens else dtype
 
     def inner_role(self, role: Role) -> Role:
-        return _SWAPPED[role] if self.swaps else role
+        return swapped(role, self.swaps)
 
     def inner_pass(self, pass_: Pass) -> Pass:
         return Pass(self.inner_role(pass_.result))
