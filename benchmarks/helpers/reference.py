@@ -1,6 +1,7 @@
 """Random operands, and the three passes from their definition in float64, without cuDNN."""
 
 import itertools
+import math
 
 import torch
 
@@ -9,7 +10,8 @@ from .workload import Layer
 Tensors = tuple[torch.Tensor, ...]
 
 # The test suite's bounds on `error`. float32 runs as TF32.
-TOLERANCE = {"bfloat16": 1.6e-2, "float16": 2e-3, "float32": 4e-3}
+TOLERANCE = {"bfloat16": 1.6e-2, "float16": 2e-3, "float32": 4e-3, "float64": 1e-12}
+_PART = 1 << 24  # Elements to compare at once, in float64.
 
 
 def random_tensors(layer: Layer, *leading: int) -> Tensors:
@@ -50,5 +52,9 @@ def three_passes(layer: Layer, tensors: Tensors) -> Tensors:
 
 def error(actual: torch.Tensor, expected: torch.Tensor) -> float:
     """The largest error of any element, as a share of its own size plus the typical size."""
-    scale = expected.abs() + expected.square().mean().sqrt()
-    return float(((actual.double() - expected).abs() / scale).nan_to_num(torch.inf).max())
+    parts = [tensor.flatten().split(_PART) for tensor in (actual, expected)]
+    typical = math.sqrt(sum(part.double().square().sum() for part in parts[1]) / expected.numel())
+    shares = (
+        (a.double() - e).abs() / (e.double().abs() + typical) for a, e in zip(*parts, strict=True)
+    )
+    return max(float(share.nan_to_num(torch.inf).max()) for share in shares)

@@ -41,3 +41,8 @@ def gpu_time(call: Callable[[], Any]) -> tuple[float, list[tuple[str, float]]]:
             timed = sorted((sum(time for _, time in sample), sample) for sample in samples)
             return timed[_SAMPLES // 2]
     raise RuntimeError(f"the profiler saw {len(events)} GPU events in {_SAMPLES} equal calls")
+
+
+def start_profiler() -> None:
+    """Its first use takes seconds."""
+    gpu_time(lambda: torch.zeros(1, device="cuda"))

@@ -65,11 +65,13 @@ def _layer_norm(x: jax.Array) -> jax.Array:
 
 
 class ResNet50(Network):
+    deepened: int = 1  # Times as many blocks.
+
     @linen.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         x = linen.max_pool(jax.nn.relu(self.normalised(x, 64, 7, 2)), (3, 3), (2, 2), "SAME")
         for width, blocks in ((64, 3), (128, 4), (256, 6), (512, 3)):
-            for block in range(blocks):
+            for block in range(blocks * self.deepened):
                 stride = 2 if block == 0 and width > 64 else 1
                 y = jax.nn.relu(self.normalised(x, width, 1))
                 y = jax.nn.relu(self.normalised(y, width, 3, stride))

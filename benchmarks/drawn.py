@@ -1,0 +1,147 @@
+"""Looks for layers on which `accelerate` is slower than XLA, or gives other values."""
+
+import argparse
+import json
+import multiprocessing
+import os
+import queue
+import statistics
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from .helpers.drawn_layer import draw
+from .helpers.duel import Duel
+from .helpers.hard_cases import HARD_CASES, contest_of
+from .helpers.report import print_header, print_row
+from .helpers.results import Row
+from .helpers.timing import start_profiler
+
+_LEAST_SPEED, _NEGLIGIBLE_US = 0.9, 3
+_ROUND_SECONDS = 150
+
+
+def _cases(text: str) -> list[int | str]:
+    if text == "hard":
+        return [*HARD_CASES]
+    if text in HARD_CASES:
+        return [text]
+    first, _, last = text.partition("-")
+    try:
+        return [*range(int(first), int(last or first) + 1)]
+    except ValueError:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is no seed, range like 0-199, or: hard {' '.join(map(str, HARD_CASES))}"
+        ) from None
+
+
+def _work(cases: Any, rows: Any, barrier: Any, gpu: Any) -> None:
+    """All processes tune for a while. Then they time in turns, with the GPU otherwise idle."""
+    try:
+        if jax.default_backend() != "gpu":
+            sys.exit("this benchmark needs an NVIDIA GPU")
+        start_profiler()
+        is_last = False
+        while not is_last:
+            duels, end = {}, time.monotonic() + _ROUND_SECONDS
+            while time.monotonic() < end and (case := cases.get()) is not None:
+                contest = HARD_CASES.get(case) or contest_of(draw(case))
+                try:
+                    duels[case] = Duel(contest)
+                except jax.errors.JaxRuntimeError as error:
+                    rows.put({"case": case, "name": contest.name, "failure": str(error)})
+            if case is None:
+                cases.put(None)
+            barrier.wait()
+            is_last = cases.qsize() == 1
+            for case, duel in duels.items():
+                with gpu:
+                    rows.put({"case": case, "gpu": jax.devices()[0].device_kind} | duel.measure())
+            barrier.wait()
+    finally:
+        barrier.abort()
+
+
+def _run(cases: Sequence[int | str], jobs: int) -> Iterator[Row]:
+    os.environ["XLA_PYTHON_CLIENT_ALLOCATOR"] = "platform"  # The processes share the memory.
+    context = multiprocessing.get_context("spawn")
+    with context.Manager() as manager, ProcessPoolExecutor(jobs, context) as pool:
+        waiting, rows = manager.Queue(), manager.Queue()
+        for case in (*cases, None):
+            waiting.put(case)
+        shared = waiting, rows, manager.Barrier(jobs), manager.Lock()
+        workers = [pool.submit(_work, *shared) for _ in range(jobs)]
+        left = len(cases)
+        while left:
+            try:
+                yield rows.get(timeout=1)
+                left -= 1
+            except queue.Empty:
+                if all(worker.done() for worker in workers):
+                    raise ExceptionGroup("a process failed", _failures(workers)) from None
+
+
+def _failures(workers: Sequence[Any]) -> list[Exception]:
+    return [RuntimeError(error) for worker in workers if (error := worker.exception())]
+
+
+def _speed(row: Row) -> float:
+    return row["XLA"]["us"] / row["ours"]["us"]
+
+
+def _is_slower(row: Row) -> bool:
+    return _speed(row) < _LEAST_SPEED and row["ours"]["us"] > row["XLA"]["us"] + _NEGLIGIBLE_US
+
+
+def _report(rows: Sequence[Row], worst: int) -> bool:
+    failed = [row for row in rows if "failure" in row]
+    for row in failed:
+        print(f"{row['case']}, {row['name']}, failed: {row['failure']}\n")
+    if not (rows := [row for row in rows if "failure" not in row]):
+        return False
+    print_header("Case", "Layer", "Speed", "XLA / ours, us", "XLA / ours, MiB", "Values differ by")
+    for i, row in enumerate(sorted(rows, key=_speed)):
+        if i < worst or _is_slower(row) or not row["agrees"]:
+            pairs = (f"{row['XLA'][f]:.1f} / {row['ours'][f]:.1f}" for f in ("us", "mib"))
+            print_row(
+                str(row["case"]), row["name"], f"{_speed(row):.2f}", *pairs, f"{row['error']:.0e}"
+            )
+    slower, wrong = sum(map(_is_slower, rows)), sum(not row["agrees"] for row in rows)
+    print(
+        f"\n{len(rows)} layers on {', '.join(sorted({row['gpu'] for row in rows}))}: "
+        f"{statistics.geometric_mean(map(_speed, rows)):.2f}x XLA in geometric mean. "
+        f"{slower} are below {_LEAST_SPEED}x and over {_NEGLIGIBLE_US} us slower. "
+        f"{wrong} differ in value."
+    )
+    return not (failed or slower or wrong)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.drawn", description=__doc__)
+    parser.add_argument(
+        "cases", nargs="*", type=_cases, help="seeds, ranges such as 0-199, or hard"
+    )
+    parser.add_argument("--log", type=Path, help="keeps a line of JSON for each case, and resumes")
+    parser.add_argument("--jobs", type=int, default=1, help="processes that tune side by side")
+    parser.add_argument("--worst", type=int, default=10, help="how many layers to print")
+    args = parser.parse_args()
+    lines = args.log.read_text().splitlines() if args.log and args.log.exists() else []
+    rows = {row["case"]: row for row in map(json.loads, lines)}
+    wanted = dict.fromkeys([case for cases in args.cases for case in cases] or rows)
+    if not wanted or args.jobs < 1:
+        parser.error("give some cases, or a log that has some, and at least one job")
+    if missing := [case for case in wanted if case not in rows]:
+        with open(args.log or os.devnull, "a") as log:
+            for row in _run(missing, min(args.jobs, len(missing))):
+                rows[row["case"]] = row
+                print(json.dumps(row), file=log, flush=True)
+    return 0 if _report([rows[case] for case in wanted], args.worst) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

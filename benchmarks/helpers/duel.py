@@ -1,0 +1,78 @@
+"""One function under plain XLA and through `accelerate`: values, time and memory."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import torch
+
+from jax_cudnn_conv import accelerate
+
+from .hard_cases import Contest
+from .reference import TOLERANCE, error
+from .timing import gpu_time
+
+_KINK_MARGIN = 0.1
+
+
+def _precisely(function: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Array:
+    with jax.default_matmul_precision("highest"):
+        wide = (array.astype(jnp.promote_types(array.dtype, "float32")) for array in arrays)
+        return function(*wide).astype(arrays[0].dtype)
+
+
+class Duel:
+    """Making one compiles and tunes. It keeps no arrays, so that many can wait to be timed."""
+
+    def __init__(self, contest: Contest) -> None:
+        self._contest = contest
+        # Either side may be off by the suite's tolerance.
+        self._tolerance = 2 * TOLERANCE[contest.dtype]
+        with jax.enable_x64(contest.dtype == "float64"):
+            self._types = contest.types()
+            # Ours comes first, so that its kernels compile while XLA tunes.
+            ours, xla = map(self._compile, (accelerate(contest.function), contest.function))
+            self._programs = {"XLA": xla, "ours": ours}
+            self._errors = {"error": self._compare(ours, xla)}
+            if self._errors["error"] > self._tolerance:  # It may be XLA that is off.
+                precise = self._compile(partial(_precisely, contest.function))
+                self._errors["error"] = self._compare(ours, precise)
+                self._errors["XLA's error"] = self._compare(xla, precise)
+
+    def _compile(self, function: Callable[..., jax.Array]) -> Any:
+        return jax.jit(partial(self._contest.run, function)).lower(*self._types).compile()
+
+    def _operands(self) -> list[torch.Tensor]:
+        torch.manual_seed(0)
+        dtype = getattr(torch, self._contest.dtype)
+        x, w, *rest = (torch.randn(t.shape, dtype=dtype, device="cuda") for t in self._types)
+        return [x, w / self._contest.fan_in**0.5, *rest]
+
+    def _compare(self, program: Any, reference: Any) -> float:
+        operands = self._operands()
+
+        def run(program: Any) -> list[torch.Tensor]:
+            results = jax.block_until_ready(program(*map(jax.dlpack.from_dlpack, operands)))
+            return [torch.from_dlpack(result) for result in results]
+
+        if self._contest.gradients:
+            # A rounding can put a value on either side of a kink, so those get no cotangent.
+            y, expected = run(program)[0], run(reference)[0]
+            is_unsure = (y.sign() != expected.sign()) & (expected.abs() < _KINK_MARGIN)
+            operands[-1] = operands[-1].masked_fill(is_unsure, 0)
+        worst = max(map(error, run(program), run(reference)))
+        torch.cuda.empty_cache()
+        return worst
+
+    def measure(self) -> dict[str, Any]:
+        agrees = self._errors["error"] <= self._tolerance
+        row: dict[str, Any] = {"name": self._contest.name, "agrees": agrees, **self._errors}
+        with jax.enable_x64(self._contest.dtype == "float64"):
+            arrays = [*map(jax.dlpack.from_dlpack, self._operands())]
+            for way, program in self._programs.items():
+                us, kernels = gpu_time(partial(program, *arrays))
+                mib = program.memory_analysis().temp_size_in_bytes / 2**20
+                row[way] = {"us": us, "mib": mib, "kernels": kernels}
+        return row

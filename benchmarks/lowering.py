@@ -1,0 +1,75 @@
+"""Times tracing and lowering for CUDA: of single layers, and of ever deeper ResNets."""
+
+import argparse
+import dataclasses
+import gc
+import multiprocessing
+import statistics
+import time
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from typing import Any
+
+import jax
+import psutil
+
+from jax_cudnn_conv import accelerate
+
+from .helpers.drawn_layer import draw
+from .helpers.hard_cases import HARD_CASES, Contest, contest_of
+from .helpers.report import print_header, print_row
+from .models import MODELS, function
+from .networks.linen_models import ResNet50
+
+
+def _milliseconds(contest: Contest) -> float:
+    with jax.enable_x64(contest.dtype == "float64"):
+        traced = jax.jit(partial(contest.run, accelerate(contest.function))).trace(*contest.types())
+        gc.collect()  # It would otherwise fall on a layer at random.
+        start = time.perf_counter()
+        traced.lower(lowering_platforms=("cuda",))
+        return 1e3 * (time.perf_counter() - start)
+
+
+def _mib() -> float:
+    return psutil.Process().memory_info().rss / 2**20
+
+
+def _resnet(deepened: int, way: str) -> list[float]:
+    model: Any = dataclasses.replace(
+        MODELS["resnet50"], network=partial(ResNet50, deepened=deepened)
+    )
+    types = model.parameters(), jax.ShapeDtypeStruct(model.input_shape, model.dtype)
+    before, start = _mib(), time.perf_counter()
+    traced = jax.jit(function(model, way, True)).trace(*types)
+    middle = time.perf_counter()
+    _kept = traced.lower(lowering_platforms=("cuda",))
+    return [middle - start, time.perf_counter() - middle, _mib() - before]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.lowering", description=__doc__)
+    parser.add_argument("--layers", type=int, default=200, help="how many to draw")
+    parser.add_argument("--depths", type=int, nargs="*", default=[1, 3, 10], help="in ResNet-50s")
+    args = parser.parse_args()
+
+    _milliseconds(contest_of(draw(-1)))  # JAX sets itself up.
+    contests = [*HARD_CASES.values(), *(contest_of(draw(seed)) for seed in range(args.layers))]
+    timed = sorted((_milliseconds(contest), contest.name) for contest in contests)
+    print_header("Layer", "Lowering, ms")
+    print_row(f"The median of {len(timed)}", f"{statistics.median(ms for ms, _ in timed):.0f}")
+    for ms, name in timed[-5:]:
+        print_row(name, f"{ms:.0f}")
+
+    print("\nA training step, XLA / accelerate:\n")
+    print_header("Depth, in ResNet-50s", "Tracing, s", "Lowering, s", "Host memory, MiB")
+    with ProcessPoolExecutor(
+        1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
+    ) as pool:
+        for depth in args.depths:
+            ways = pool.map(partial(_resnet, depth), ("XLA", "accelerate"))
+            print_row(str(depth), *(f"{a:.1f} / {b:.1f}" for a, b in zip(*ways, strict=True)))
+
+
+if __name__ == "__main__":
+    main()
