@@ -6,13 +6,19 @@
 #include "conv/cudnn/engines.h"
 #include "conv/cudnn/transposed_kernel.h"
 #include "conv/cudnn/wide_operands.h"
+#include "conv/direct/recipes.h"
 #include "conv/families.h"
 
 namespace jcc {
 namespace {
 
+bool CudnnLacksDtype(const Inquiry& inquiry) {
+  return inquiry.problem.dtype == DType::kBF16 && inquiry.device.compute_capability < 80;
+}
+
 Candidates FindPlans(const Inquiry& inquiry) {
   try {
+    if (CudnnLacksDtype(inquiry)) return direct::StandIn(inquiry);
     return inquiry.problem.outputs_last ? cudnn::FindEnginesForOutputsLast(inquiry)
                                         : cudnn::FindEngines(inquiry);
   } catch (const Failure& failure) {
@@ -57,7 +63,7 @@ Candidates FindCudnnEngines(Inquiry inquiry) {
     return fusion::WithSeparateTally(target, FindCudnnEngines(inquiry), inquiry.policy,
                                      inquiry.stored, inquiry.device);
   }
-  if (!p.widens()) return FindPlansWithEpilogue(inquiry);
+  if (!p.widens() || CudnnLacksDtype(inquiry)) return FindPlansWithEpilogue(inquiry);
   if (p.pass == Pass::kWgrad) {
     if (inquiry.has_rivals) return {};
     Candidates rounding = FindPlans(inquiry);

@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "conv/dense/recipes.h"
 #include "conv/depthwise/recipes.h"
+#include "conv/direct/recipes.h"
 #include "conv/hopper/recipes.h"
 #include "conv/narrow/recipes.h"
 
@@ -13,7 +14,7 @@ namespace {
 
 // The most promising first.
 constexpr const Family* kFamilies[] = {&depthwise::kFamily, &narrow::kFamily, &hopper::kFamily,
-                                       &dense::kFamily};
+                                       &dense::kFamily, &direct::kFamily};
 
 }  // namespace
 

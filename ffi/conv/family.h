@@ -15,7 +15,7 @@ struct Offer {
   int64_t least_workspace;
   bool leads;  // Whether it is likely to beat cuDNN. If not, it only stands by.
   double products_per_microsecond;  // Roughly, on an H100, where memory is not the limit.
-  // Only if it is for one generation of GPU. Rewrites do not count on those, so they need no rate.
+  // Rewrites do not count on those that are for one generation of GPU, so they need no rate.
   jit::Architecture architecture = {};
   bool is_favourite = false;  // Whether it so seldom loses that a few rivals are enough.
 };

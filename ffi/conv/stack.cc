@@ -7,6 +7,7 @@
 #include <mutex>
 
 #include "base/arithmetic.h"
+#include "base/counters.h"
 #include "base/error.h"
 #include "cuda/driver.h"
 
@@ -14,8 +15,8 @@ namespace jcc {
 namespace {
 
 constexpr int64_t kMaxLanes = 4;
-// XLA's allocator tends to cycle through a few addresses.
-constexpr size_t kKeptGraphs = 16;
+// XLA's allocator tends to cycle through a few addresses, for each layer that shares the plan.
+constexpr size_t kKeptGraphs = 64;
 
 struct Lane {
   const cuda::Stream stream = cuda::MakeStream();
@@ -49,23 +50,41 @@ class StackEngine : public WrappedEngine {
     return (stack_.lanes - 1) * lane_bytes_ + inner_->workspace_bytes();
   }
 
-  // A member runs for less time than the host needs to launch it, so they always go as a graph:
-  // XLA's, if it is capturing, or else our own.
-  void Launch(CUstream stream, const Buffers& buffers) const override {
-    if (cuda::IsCapturing(stream)) return LaunchEach(stream, buffers);
+  // A member runs for less time than the host needs to launch it, so they should go as a graph.
+  // Where XLA makes none, we do so for the buffers that come a second time.
+  void Prepare(CUstream stream, const Buffers& buffers) const override {
     const std::lock_guard lock(mutex_);
-    auto found = std::ranges::find(graphs_, buffers, &Graph::first);
-    if (found == graphs_.end()) {
-      if (graphs_.size() == kKeptGraphs) graphs_.pop_back();
-      const CUstream own = ThreadsLane(ordinal_, 0).stream.get();
-      graphs_.emplace_front(buffers, cuda::Capture(own, [&] { LaunchEach(own, buffers); }));
-      found = graphs_.begin();
+    const auto seen = std::ranges::find(graphs_, buffers, &Graph::first);
+    if (seen == graphs_.end() || seen->second) return;
+    const cuda::ScopedContext context(stream);
+    const CUstream own = ThreadsLane(ordinal_, 0).stream.get();
+    seen->second = cuda::Capture(own, [&] { LaunchEach(own, buffers); });
+    ++counters::stack_graphs;
+    while (graphs_.size() > kKeptGraphs) graphs_.pop_back();
+  }
+
+  void Launch(CUstream stream, const Buffers& buffers) const override {
+    if (!cuda::IsCapturing(stream)) {
+      const std::lock_guard lock(mutex_);
+      const auto seen = std::ranges::find(graphs_, buffers, &Graph::first);
+      if (seen != graphs_.end() && seen->second) {
+        return JCC_CUDA(GraphLaunch, seen->second.get(), stream);
+      }
+      if (seen == graphs_.end()) Remember(buffers);
     }
-    JCC_CUDA(GraphLaunch, found->second.get(), stream);
+    LaunchEach(stream, buffers);
   }
 
  private:
-  // `stream` is being captured, and serves as the first lane.
+  // It destroys no graph, which must be left to Prepare.
+  void Remember(const Buffers& buffers) const {
+    if (graphs_.size() >= 2 * kKeptGraphs) {
+      std::erase_if(graphs_, [](const Graph& graph) { return !graph.second; });
+    }
+    graphs_.emplace_front(buffers, nullptr);
+  }
+
+  // `stream` serves as the first lane.
   void LaunchEach(CUstream stream, const Buffers& buffers) const {
     auto side = [&](int lane) -> Lane& { return ThreadsLane(ordinal_, lane); };
     for (int lane = 1; lane < stack_.lanes; ++lane) {

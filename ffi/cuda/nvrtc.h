@@ -1,6 +1,7 @@
 // Compiles CUDA C++ with the NVRTC that JAX's CUDA packages bring. It needs no GPU.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -10,9 +11,13 @@ struct SourceFile {
   std::string name, text;
 };
 
-// Machine code for `main` on a `target` such as "80" or "90a". `#include` finds the other files by
-// name. Throws the loader's reason or the compiler's log.
-std::string Compile(const std::string& main, const std::vector<SourceFile>& files,
-                    const std::string& target);
+// Whether CUDA 13 can make code for the GPU, and the driver, if there is one, can load that.
+bool SuitsCuda13(std::optional<int> driver_version, int capability);
+
+// Machine code for `main`, or PTX if the GPU is newer than NVRTC. `is_specific` allows instructions
+// that later GPUs lack. `#include` finds the other files by name. Throws the loader's reason or the
+// compiler's log.
+std::string Compile(const std::string& main, const std::vector<SourceFile>& files, int capability,
+                    bool is_specific);
 
 }  // namespace jcc::cuda

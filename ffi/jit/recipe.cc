@@ -1,7 +1,5 @@
 #include "jit/recipe.h"
 
-#include "base/error.h"
-
 namespace jcc::jit {
 
 const char* TypeName(DType dtype) { return dtype == DType::kF32 ? "float" : Name(dtype); }
@@ -15,8 +13,8 @@ std::vector<cuda::SourceFile> Files(const Recipe& recipe) {
 }
 
 std::string Compile(const Recipe& recipe, int capability) {
-  return cuda::Compile(recipe.main_file, Files(recipe),
-                       Concat(capability, recipe.architecture.is_specific ? "a" : ""));
+  return cuda::Compile(recipe.main_file, Files(recipe), capability,
+                       recipe.architecture.is_specific);
 }
 
 }  // namespace jcc::jit

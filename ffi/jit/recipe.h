@@ -55,6 +55,7 @@ struct Recipe {
   int64_t split_bytes = 0;           // The workspace that each split needs.
   bool starts_at_any_pixel = false;  // Whether no access spans two pixels.
   int64_t fixed_bytes = 0;           // The workspace, if it does not depend on the splits.
+  bool yields = false;  // Whether it is not worth compiling beside one for that very GPU.
 };
 
 // The name that kernels have for it.
@@ -63,7 +64,7 @@ const char* TypeName(DType dtype);
 // specialisation.h, and the files of every kernels/ folder, which the build embeds.
 std::vector<cuda::SourceFile> Files(const Recipe& recipe);
 
-// Machine code for a GPU that the recipe suits. Throws Failure.
+// Code for a GPU that the recipe suits. Throws Failure.
 std::string Compile(const Recipe& recipe, int capability);
 
 }  // namespace jcc::jit

@@ -1,8 +1,11 @@
 // The Python module jax_cudnn_conv._native. Its types are in jax_cudnn_conv/_native.pyi.
+#include <nanobind/stl/optional.h>
+
 #include "base/interruption.h"
 #include "conv/cudnn/library.h"
 #include "conv/families.h"
 #include "conv/operation.h"
+#include "cuda/capability.h"
 #include "jit/compilation.h"
 #include "norm/operation.h"
 #include "python/conversions.h"
@@ -66,6 +69,7 @@ NB_MODULE(_native, m) {
   m.def("plan_report", [](const std::string& target, int ordinal, const nb::dict& attributes) {
     return PlanReport(kOperations.at(target).read, ordinal, attributes);
   });
+  m.def("pretended_capability", &cuda::PretendedCapability);
   m.def("kernel_offers", &KernelOffers);
   m.def("norm_sums_workspace",
         [](const nb::dict& attributes) { return NormSumsWorkspace(PythonAttributes(attributes)); });

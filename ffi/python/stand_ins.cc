@@ -2,6 +2,7 @@
 #include <nanobind/stl/pair.h>
 
 #include "base/idle_cache.h"
+#include "base/pioneers.h"
 #include "python/conversions.h"
 #include "python/test_hooks.h"
 #include "runtime/search.h"
@@ -57,10 +58,27 @@ std::vector<bool> ReplayOnPlanCache(size_t max_idle, const nb::list& steps) {
   return found;
 }
 
+// As the handler finds a plan, with text for plans. They are all held for good.
+std::string Obtain(const std::string& key, const nb::callable& explore,
+                   const nb::callable& follow) {
+  static Pioneers<std::string> pioneers;
+  static std::vector<Pioneers<std::string>::Held> held;
+  auto call = [](const nb::callable& function, const auto&... arguments) {
+    const nb::gil_scoped_acquire acquire;
+    return held.emplace_back(
+        std::make_shared<std::string>(nb::cast<std::string>(function(arguments...))));
+  };
+  const nb::gil_scoped_release release;
+  return *pioneers.Obtain(
+      key, [&] { return call(explore); },
+      [&](const std::string& known) { return call(follow, known); }, [] {});
+}
+
 }  // namespace
 
 void DefineStandIns(nb::module_& m) {
   m.def("search", &SearchWith);
+  m.def("obtain", &Obtain);
   m.def("replay_on_plan_cache", &ReplayOnPlanCache);
 }
 

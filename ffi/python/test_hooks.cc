@@ -9,6 +9,7 @@
 #include "base/counters.h"
 #include "base/interruption.h"
 #include "conv/candidates.h"
+#include "conv/cudnn/bans.h"
 #include "conv/operation.h"
 #include "conv/reference.h"
 #include "norm/operation.h"
@@ -110,7 +111,7 @@ nb::bytes Compile(const std::string& main, const std::map<std::string, std::stri
   for (const auto& [name, text] : files) sources.push_back({name, text});
   const std::string image = [&] {
     const nb::gil_scoped_release release;
-    return cuda::Compile(main, sources, target);
+    return cuda::Compile(main, sources, std::stoi(target), target.ends_with('a'));
   }();
   return nb::bytes(image.data(), image.size());
 }
@@ -123,6 +124,13 @@ void DefineTestHooks(nb::module_& m) {
   m.def("kernel_recipes", [](const nb::dict& attributes, int multiprocessors) {
     return AsDicts(Read(attributes).operation->Recipes(multiprocessors));
   });
+  m.def("wanted_recipes", [](const nb::dict& attributes, int capability, int shared_bytes) {
+    return AsDicts(WantedRecipes(Read(attributes), {"stand-in", capability, 80, shared_bytes}));
+  });
+  m.def("is_banned", [](const std::string& engine, const nb::dict& attributes) {
+    return cudnn::IsBanned(engine, ReadProblem(PythonAttributes(attributes)));
+  });
+  m.def("suits_cuda_13", &cuda::SuitsCuda13, "driver_version"_a.none(), "capability"_a);
   m.def("norm_sums_recipe", [](const nb::dict& attributes, int multiprocessors) {
     return AsDict(NormSumsRecipe(PythonAttributes(attributes), multiprocessors));
   });
@@ -138,7 +146,7 @@ void DefineTestHooks(nb::module_& m) {
     return AsDict(fusion::SeparateSource(target));
   });
   m.def("compile", &Compile, "main"_a, "files"_a, "target"_a);
-  const Gpu gpu{"stand-in", 90, 132};
+  const Gpu gpu{"stand-in", 90, 132, 227 << 10};
   m.def("start_compiling",
         [gpu](const nb::dict& attributes) { StartKernelsEarly(Read(attributes), gpu); });
   m.def("await_kernels", [gpu](const nb::dict& attributes) {
@@ -172,6 +180,7 @@ void DefineTestHooks(nb::module_& m) {
   m.def("counters", [] {
     return std::map<std::string, int64_t>{{"trials", counters::trials},
                                           {"compilations", counters::compilations},
+                                          {"stack_graphs", counters::stack_graphs},
                                           {"plans", CountPlans()}};
   });
 }

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <list>
 #include <mutex>
-#include <tuple>
+#include <utility>
 
 #include "jit/compilation.h"
 
@@ -13,7 +13,7 @@ namespace {
 // Each holds up to a megabyte of machine code. A ResNet-50's training step has 75.
 constexpr size_t kRequestsKept = 24, kEarlyRequestsKept = 256;
 
-using Key = std::tuple<std::string, int, int>;
+using Key = std::pair<std::string, std::string>;
 
 struct Entry {
   explicit Entry(Key of) : key(std::move(of)) {}
@@ -33,10 +33,7 @@ Started& TheStarted() {
   return *started;
 }
 
-// GPUs of one model share their kernels.
-Key KeyOf(const Request& request, const Gpu& gpu) {
-  return {request.key, gpu.compute_capability, gpu.multiprocessors};
-}
+Key KeyOf(const Request& request, const Gpu& gpu) { return {request.key, gpu.Model()}; }
 
 std::future<std::string> Ready(const std::string& image) {
   return std::async(std::launch::deferred, [image] { return image; });
@@ -44,17 +41,12 @@ std::future<std::string> Ready(const std::string& image) {
 
 Binaries Start(const Request& request, const Code& stored, const Gpu& gpu,
                const jit::HeadStart* head_start = nullptr) {
-  const Policy& policy = request.policy;
-  const int capability = gpu.compute_capability;
   Binaries binaries;
-  if (!policy.AdmitsSource("kernel")) return binaries;
-  for (const jit::Recipe& recipe : request.operation->Recipes(gpu.multiprocessors)) {
-    if (!recipe.architecture.Suits(capability) || !policy.Admits("kernel", recipe.name)) continue;
+  for (const jit::Recipe& recipe : WantedRecipes(request, gpu)) {
     const auto found = stored.find(recipe.name);
     binaries.push_back({recipe, found == stored.end()
-                                    ? jit::CompileLater(recipe, capability, head_start)
+                                    ? jit::CompileLater(recipe, gpu.compute_capability, head_start)
                                     : Ready(found->second)});
-    if (!policy.autotune) break;
   }
   return binaries;
 }
@@ -68,6 +60,22 @@ void Add(std::list<Entry>& early, const Request& request, const Gpu& gpu) {
 }
 
 }  // namespace
+
+std::vector<jit::Recipe> WantedRecipes(const Request& request, const Gpu& gpu) {
+  const Policy& policy = request.policy;
+  std::vector<jit::Recipe> wanted;
+  if (!policy.AdmitsSource("kernel")) return wanted;
+  for (jit::Recipe& recipe : request.operation->Recipes(gpu.multiprocessors)) {
+    const bool runs = recipe.architecture.Suits(gpu.compute_capability) &&
+                      recipe.launches.front().grid.shared_bytes <= gpu.shared_bytes;
+    const bool is_outdone = !wanted.empty() && wanted.front().architecture.is_specific &&
+                            recipe.yields && policy.engine == "auto";
+    if (!runs || is_outdone || !policy.Admits("kernel", recipe.name)) continue;
+    wanted.push_back(std::move(recipe));
+    if (!policy.autotune) break;
+  }
+  return wanted;
+}
 
 Binaries StartKernels(const Request& request, const Code& stored, const Gpu& gpu) {
   if (!stored.empty()) return Start(request, stored, gpu);

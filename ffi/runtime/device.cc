@@ -2,6 +2,9 @@
 
 #include <map>
 
+#include "base/error.h"
+#include "cuda/capability.h"
+
 namespace jcc {
 
 Gpu Gpu::Describe(CUdevice device) {
@@ -12,10 +15,17 @@ Gpu Gpu::Describe(CUdevice device) {
   };
   char name[256];
   JCC_CUDA(DeviceGetName, name, sizeof name, device);
-  return {.name = name,
-          .compute_capability = 10 * ask(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
-                                ask(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
-          .multiprocessors = ask(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)};
+  const int capability = 10 * ask(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
+                         ask(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+  return {
+      .name = name,
+      .compute_capability = std::min(capability, cuda::PretendedCapability().value_or(capability)),
+      .multiprocessors = ask(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
+      .shared_bytes = ask(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)};
+}
+
+std::string Gpu::Model() const {
+  return Concat(name, ", sm_", compute_capability, " x ", multiprocessors);
 }
 
 Device& Device::Get(int ordinal) {

@@ -19,6 +19,10 @@ struct Gpu {
   const std::string name;
   const int compute_capability;  // 90 for an H100.
   const int multiprocessors;
+  const int shared_bytes;  // The most that a block can have.
+
+  // GPUs with the same text share their kernels and plans.
+  std::string Model() const;
 };
 
 struct Device : Gpu {

@@ -50,6 +50,10 @@ class Engine {
   // False if it leaves a part of the operation, such as an epilogue, to a further pass over memory.
   virtual bool is_fused() const { return true; }
 
+  // Comes before each run of the program, while no collective is under way. It may do what could
+  // wait for the whole GPU, such as instantiating a graph. The buffers hold nothing yet.
+  virtual void Prepare(CUstream /*stream*/, const Buffers& /*buffers*/) const {}
+
   // Only enqueues work, so that a CUDA graph can capture it. Safe to call from several threads.
   virtual void Launch(CUstream stream, const Buffers& buffers) const = 0;
 

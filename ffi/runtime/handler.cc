@@ -154,11 +154,22 @@ ffi::ErrorOr<std::unique_ptr<CallSite>> MakeSite(Reader read, ffi::Dictionary at
   return site;
 }
 
+Buffers AddressesOf(const CallSite& site, const CallBuffers& given) {
+  const std::vector<TensorSpec>& tensors = site.tensors();
+  Buffers buffers{{}, given[tensors.size()].untyped_data()};
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    buffers.tensors[tensors[i].slot] = given[i].untyped_data();
+  }
+  return buffers;
+}
+
 ffi::Error FindSitesPlan(CallSite* site, int32_t ordinal, CUstream stream,
                          ffi::ScratchAllocator scratch, ffi::RemainingArgs operands,
                          ffi::RemainingRets results, ffi::Dictionary) {
   return Guarded(site, [&] {
-    if (site->on(ordinal)) return;
+    if (const CallSite::OnDevice* here = site->on(ordinal)) {
+      return here->plan->engine->Prepare(stream, AddressesOf(*site, {operands, results}));
+    }
     CheckBuffers(*site, {operands, results});
     auto allocate = [&](size_t bytes) {
       // XLA refuses an explicit alignment here, but aligns to 256 bytes anyway.
@@ -179,13 +190,8 @@ ffi::Error LaunchSitesPlan(CallSite* site, int32_t ordinal, CUstream stream,
     if (!here) throw Failure("XLA executed the call without initializing it");
     const CallBuffers given{operands, results};
     const std::vector<TensorSpec>& tensors = site->tensors();
-    const ffi::AnyBuffer workspace = given[tensors.size()];
-    Buffers buffers{{}, workspace.untyped_data()};
-    for (size_t i = 0; i < tensors.size(); ++i) {
-      buffers.tensors[tensors[i].slot] = given[i].untyped_data();
-    }
-    here->staging.Launch(buffers, stream, [&](const Buffers& usable) {
-      if (poisons) Poison(tensors, usable, workspace.size_bytes(), stream);
+    here->staging.Launch(AddressesOf(*site, given), stream, [&](const Buffers& usable) {
+      if (poisons) Poison(tensors, usable, given[tensors.size()].size_bytes(), stream);
       here->plan->engine->Launch(stream, usable);
     });
     ++here->plan->launches;

@@ -1,9 +1,11 @@
 #include "runtime/plan_cache.h"
 
 #include "base/idle_cache.h"
+#include "base/pioneers.h"
 #include "runtime/backlog.h"
 #include "runtime/compiling.h"
 #include "runtime/disk/store.h"
+#include "runtime/rebuilding.h"
 #include "runtime/tuner.h"
 #include "runtime/turn.h"
 
@@ -19,6 +21,34 @@ using Cache = IdleCache<std::string, Plan>;
 Cache& TheCache() {
   static Cache* cache = new Cache(kMaxIdlePlans);
   return *cache;
+}
+
+// XLA's collectives give up on a GPU that falls far behind the others, and replicas should round
+// alike. So one GPU of each model tunes, while the others wait to take its choice.
+Pioneers<Plan>& ThePioneers() {
+  static auto* pioneers = new Pioneers<Plan>;
+  return *pioneers;
+}
+
+std::shared_ptr<const Plan> LoadOrTune(const Request& request, Device& device,
+                                       const Allocate& allocate) {
+  if (auto stored = disk::LoadPlan(request, device)) return stored;
+  const std::vector<Request> upcoming = RequestsAfter(request, [&](const Request& next) {
+    return !FindPlan(device.ordinal, next) && !disk::HasPlan(next, device);
+  });
+  std::shared_ptr<const Plan> plan = Tune(request, upcoming, device, allocate);
+  disk::StorePlan(request, device, *plan);
+  return plan;
+}
+
+std::shared_ptr<const Plan> Adopt(const Plan& twin, const Request& request, Device& device,
+                                  const Allocate& allocate) {
+  try {
+    return Rebuild(request, RecordOf(twin), twin.origin, device);
+  } catch (const Failure& failure) {
+    Warn(Concat("GPU ", device.ordinal, " tunes by itself: ", failure.what()));
+    return LoadOrTune(request, device, allocate);
+  }
 }
 
 }  // namespace
@@ -47,20 +77,23 @@ std::shared_ptr<const Plan> FindOrTunePlan(int ordinal, const Request& request, 
   if (auto plan = FindPlan(ordinal, request)) return plan;
   const cuda::ScopedContext context(stream);
   Device& device = Device::Get(ordinal);
-  const Turn turn(device);
-  if (auto plan = FindPlan(ordinal, request)) return plan;  // Another thread got there first.
-  // Queued work would spoil the timing, and may use a plan that is evicted here.
-  JCC_CUDA(StreamSynchronize, stream);
-  std::shared_ptr<const Plan> plan = disk::LoadPlan(request, device);
-  if (!plan) {
-    const std::vector<Request> upcoming = RequestsAfter(request, [&](const Request& next) {
-      return !FindPlan(ordinal, next) && !disk::HasPlan(next, device);
-    });
-    plan = Tune(request, upcoming, device, allocate);
-    disk::StorePlan(request, device, *plan);
-  }
-  TheCache().Insert(ordinal, request.key, plan);
-  return plan;
+  auto in_turn = [&](auto make) {
+    const Turn turn(device);
+    if (auto plan = FindPlan(ordinal, request)) return plan;  // Another thread got there first.
+    // Queued work would spoil the timing, and may use a plan that is evicted here.
+    JCC_CUDA(StreamSynchronize, stream);
+    std::shared_ptr<const Plan> plan = make();
+    TheCache().Insert(ordinal, request.key, plan);
+    return plan;
+  };
+  const InterruptionWatch watch;
+  return ThePioneers().Obtain(
+      Concat(request.key, "; ", device.Model()),
+      [&] { return in_turn([&] { return LoadOrTune(request, device, allocate); }); },
+      [&](const Plan& twin) {
+        return in_turn([&] { return Adopt(twin, request, device, allocate); });
+      },
+      [&] { watch.Check(); });
 }
 
 }  // namespace jcc

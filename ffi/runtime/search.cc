@@ -15,7 +15,8 @@ namespace {
 // clock speed treats them alike.
 constexpr double kFinalistMargin = 1.25;
 constexpr size_t kMaxFinalists = 6;
-constexpr size_t kFinalRounds = 7;
+constexpr size_t kFinalRounds = 7, kLeastRounds = 3;
+constexpr double kEnoughFinalSeconds = 0.01;  // Long kernels need no more than the least rounds.
 // Short kernels are repeated to about this long, to stand out from the timer's own jitter.
 constexpr double kSampleMicroseconds = 50;
 constexpr int kMaxRepeats = 8;
@@ -86,7 +87,9 @@ void RunFinal(std::span<Contestant> contestants, Referee& referee) {
   // A sample takes two launches.
   const double round_seconds = 2e-6 * kFinalistMargin * best * finalists.size();
   std::vector<std::vector<double>> samples(finalists.size());
-  while (samples[0].size() < kFinalRounds && referee.Seconds() + round_seconds < kFinalSeconds) {
+  const size_t rounds =
+      std::clamp<double>(kEnoughFinalSeconds / round_seconds, kLeastRounds, kFinalRounds);
+  while (samples[0].size() < rounds && referee.Seconds() + round_seconds < kFinalSeconds) {
     for (size_t i = 0; i < finalists.size(); ++i) {
       samples[i].push_back(referee.Time(finalists[i].engine, repeats));
     }

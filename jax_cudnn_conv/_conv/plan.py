@@ -13,12 +13,12 @@ from .._sharding.mode import Mode
 from . import kernels, rewrites, workspace
 from .call import Call
 from .problem import ROLES, Axis, Pass, Problem
+from .prospects import why_no_gain
 from .rewrites import Rewrite
 from .workspace import Workspace
 
 NATIVE_DTYPES = ("float16", "bfloat16", "float32", "float64")
 _FLOAT32 = np.dtype(np.float32)
-_LEAST_HOOKED_BYTES = 8 << 20  # Smaller layers stay with us, to run in a CUDA graph.
 _LARGEST_STEP = 2**31 - 1  # cuDNN keeps each in 32 bits.
 
 Cut = tuple[tuple[int, int], ...]
@@ -191,24 +191,6 @@ def _native_plan(call: Call, problem: Problem, cut: Cut) -> NativePlan:
     )
 
 
-def _is_best_left_to_xla(plan: NativePlan) -> bool:
-    """Whether XLA could fuse a bias that we cannot see, and so save more than we would gain."""
-    call, problem, dtype = plan.call, plan.rewrite.outer, plan.operand_dtype
-    return (
-        problem.hooked
-        and call.pass_ is Pass.FPROP
-        and call.options.for_program == Options().for_program
-        and plan.result_dtype == dtype
-        and problem.elements("y") * dtype.itemsize >= _LEAST_HOOKED_BYTES
-        and problem.rank <= 2
-        and problem.groups == 1
-        and all(axis.low == axis.high for axis in problem.axes)
-        and problem.uses_tensor_cores(dtype)
-        and not kernels.portable_offers(call.pass_, problem, dtype)
-        and not str(plan.rewrite)
-    )
-
-
 def _obstacle(call: Call) -> str:
     problem = call.problem
     for dtype in (call.operand_dtype, call.dtype):
@@ -232,7 +214,6 @@ def make_plan(call: Call, mode: Mode = Mode.WHOLE) -> Plan:
     if mode is Mode.AUTOMATIC:
         return OtherPlan(call, "shards", "on shards whose shapes XLA will choose when it compiles")
     plan = _native_plan(call, problem, cut)
-    if _is_best_left_to_xla(plan):
-        reason = "XLA has a good kernel, and can fuse a bias that a drop-in cannot see"
+    if reason := why_no_gain(call, plan.rewrite, plan.operand_dtype):
         return OtherPlan(call, "xla", reason)
     return plan

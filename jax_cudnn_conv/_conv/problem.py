@@ -134,6 +134,12 @@ class Problem:
         return self.in_channels == 1 or (self.out_channels == 1 and self.groups > 1)
 
     @property
+    def has_plain_groups(self) -> bool:
+        """Whether cuDNN's fast engines read the groups where they lie."""
+        width = self.in_channels
+        return self.groups == 1 or (width == self.out_channels and width >= 4 and 128 % width == 0)
+
+    @property
     def is_empty(self) -> bool:
         return any(0 in self.shape(role) for role in ROLES)
 

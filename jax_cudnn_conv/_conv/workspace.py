@@ -10,6 +10,7 @@ from .problem import ROLES, Pass, Problem, round_up
 
 _KIB, _MIB = 1 << 10, 1 << 20
 _MAX_LANES, _ALIGNMENT = 4, 256  # The handler refuses others.
+_FEW_COPIED_BYTES, _MANY_COPIED_BYTES = 16 * _MIB, 256 * _MIB
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,19 +46,34 @@ def wanted(
     size = max(min(4 * (x + y) + 64 * w + 256 * _KIB, ceiling), ours or 0)
     if any(offer.is_specific for offer in kernels.leading_offers(pass_, problem, dtype)):
         size += round_up(w * dtype.itemsize, _ALIGNMENT)  # cuDNN then runs on a copy of the kernel.
-    # Most of cuDNN's engines copy the activations to pad their channels to whole vectors, to gather
-    # a group's channels, or to round or rearrange float32. Where the others do not apply, only an
-    # engine that is a hundred times slower would be left without room for that.
+    if copies := _copies(pass_, problem, dtype):
+        return size + copies, "partial sums, and cuDNN's copies of the activations"
+    return size, "partial sums"
+
+
+def _copies(pass_: Pass, problem: Problem, dtype: np.dtype) -> int:
+    """Many of cuDNN's engines copy the activations to pad their channels to whole vectors, to
+    gather a group's channels, or to round or rearrange float32."""
+    ours = kernels.portable_offers(pass_, problem, dtype)
+    if ours and problem.is_depthwise and (problem.groups > 1 or problem.out_channels == 1):
+        return 0
     channels = (problem.in_channels, problem.out_channels)
     vector = max(VECTOR_BYTES // dtype.itemsize, 4)
-    ragged = any(count % vector for count in channels)
-    grouped = problem.groups > 1 and ours is None
-    needs_none = ours and problem.is_depthwise and (problem.groups > 1 or problem.out_channels == 1)
-    if needs_none or not (ragged or grouped or dtype.itemsize > 2):
-        return size, "partial sums"
-    copies = sum(n // c * round_up(c, vector) for n, c in zip((x, y), channels, strict=True))
-    size += min(copies * dtype.itemsize, max(256 * _MIB, 2 * (x + y) * dtype.itemsize))
-    return size, "partial sums, and cuDNN's copies of the activations"
+    x, y = problem.elements("x"), problem.elements("y")
+    padded = sum(n // c * round_up(c, vector) for n, c in zip((x, y), channels, strict=True))
+    size = padded * dtype.itemsize
+    is_plain = problem.has_plain_groups and not any(count % vector for count in channels)
+    if is_plain and dtype.itemsize == 2 and (problem.groups == 1 or ours):
+        return 0
+    is_strided = pass_ is Pass.DGRAD and max(problem.along("stride")) > 1
+    has_odd_groups = problem.groups > 1 and (problem.rank == 3 or is_strided)
+    is_usual = pass_ is not Pass.WGRAD and not has_odd_groups
+    if is_plain and is_usual and problem.uses_tensor_cores(dtype):
+        return size if size <= _FEW_COPIED_BYTES else 0  # The best engines need none.
+    if ours:
+        return size if size <= _MANY_COPIED_BYTES else 0
+    # Without room, only an engine that is a hundred times slower would be left.
+    return min(size, max(_MANY_COPIED_BYTES, 2 * (x + y) * dtype.itemsize))
 
 
 def fit(size: int, reason: str, members: int, limit: int | None) -> Workspace:

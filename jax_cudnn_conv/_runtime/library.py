@@ -77,3 +77,11 @@ def default_device() -> Any:
 def is_cuda(device: Any) -> bool:
     """JAX calls AMD's GPUs "gpu" as well."""
     return device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
+
+
+def compute_capability() -> int | None:
+    """Of the default device, such as 90 for an H100. None unless that is an NVIDIA GPU."""
+    if not is_cuda(device := default_device()):
+        return None
+    real = round(10 * float(device.compute_capability))
+    return min(real, native().pretended_capability() or real)

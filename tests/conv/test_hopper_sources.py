@@ -19,7 +19,7 @@ from ..helpers.reference import Conv
 from ..helpers.support import drop_in, handler_calls, three_passes
 from ..helpers.sweeps import seeds
 
-proposals = partial(kernels, hopper=True)
+proposals = partial(kernels, family="hopper")
 SAME = ((1, 1), (1, 1))
 
 

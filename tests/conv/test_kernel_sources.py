@@ -170,7 +170,7 @@ def test_families_that_cover_one_layer_all_propose():
 @pytest.mark.parametrize("window", [(2,), (12,), (3, 3)])
 def test_the_lowering_goes_by_what_the_kernels_cover(window, dilation):
     sizes, steps = (8000, 1200)[: len(window)], (dilation,) * len(window)
-    case = Conv((1, *sizes, 64), (*window, 32, 64), dilation=steps, groups=2)
+    case = Conv((32, *sizes, 64), (*window, 32, 64), dilation=steps, groups=2)
     shapes = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in (case.x, case.w))
     with jcc.options(rewrites=False, fallback="error"):
         is_ours = "outputs_last = 1" in lower_for_cuda(drop_in(case), *shapes)

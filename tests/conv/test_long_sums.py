@@ -126,7 +126,8 @@ def test_the_limit_goes_by_the_layer(batch, length, channels, dtype, options, ex
 @pytest.mark.parametrize(("batch", "count"), [(1 << 14, 1), (1 << 16, 4)])
 def test_without_tensor_cores_a_sum_may_be_far_longer(batch, count):
     case = Conv((batch, 1024, 1024), (1, 1024, 1024))
-    assert call_of(case, "float32", precision="highest")[2] == count
+    with jcc.options(fallback="error"):
+        assert call_of(case, "float32", precision="highest")[2] == count
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])

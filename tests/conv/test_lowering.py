@@ -77,12 +77,48 @@ def test_workspace_follows_the_problem_and_the_limit(rng):
         assert workspace(large, rng) == 1000
 
 
-@pytest.mark.parametrize(("dtype", "groups"), [("float32", 1), ("bfloat16", 6)])
-def test_cudnn_has_room_to_copy_float32_and_groups(rng, dtype, groups):
-    case = Conv((16, 60, 64, 144), (3, 3, 144 // groups, 144), groups=groups)
+@pytest.mark.parametrize(("dtype", "groups", "batch"), [("float32", 1, 2), ("bfloat16", 6, 16)])
+def test_cudnn_has_room_to_copy_float32_and_groups(rng, dtype, groups, batch):
+    case = Conv((batch, 60, 64, 144), (3, 3, 144 // groups, 144), groups=groups)
     with jcc.options(rewrites=False):
         size = workspace(case, rng, dtype)
     assert size > (np.prod(case.x) + np.prod(case.y)) * jnp.dtype(dtype).itemsize
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Conv((200, 400_000, 1), (90, 1, 8)),
+        Conv((512, 96, 96, 128), (3, 3, 128, 128)),
+        Conv((2, 64, 64, 4096), (3, 3, 64, 4096), groups=64),
+        Conv((2048, 256, 256, 3), (1, 1, 3, 5)),
+    ],
+)
+def test_there_is_no_large_workspace_where_a_good_engine_needs_none(case):
+    types = [jax.ShapeDtypeStruct(shape, "float32") for shape in (case.x, case.w)]
+    (call,) = handler_calls(jcc.accelerate(drop_in(case)), *types)
+    assert int(re.search(r"workspace_bytes = (\d+)", call)[1]) < 32 << 20
+
+
+@pytest.mark.parametrize(
+    ("case", "dtype", "reason"),
+    [
+        (Conv((8, 30, 30, 16), (3, 3, 16, 16)), "float64", "without tensor cores"),
+        (Conv((64, 56, 56, 128), (3, 3, 128, 128)), "float32", "without tensor cores"),
+        (Conv((8, 600, 150), (129, 150, 150)), "bfloat16", "cuDNN takes such channels badly"),
+    ],
+)
+def test_a_pass_with_no_prospect_of_a_gain_is_left_to_xla_unless_that_is_forbidden(
+    case, dtype, reason
+):
+    layer = jcc.accelerate(drop_in(case, precision="highest"))
+    with jax.enable_x64(dtype == "float64"):
+        types = [jax.ShapeDtypeStruct(shape, dtype) for shape in (case.x, case.w)]
+        (entry,) = jcc.explain(layer, *types)
+        assert (entry.on_cuda.route, handler_calls(layer, *types)) == ("xla", [])
+        assert reason in entry.on_cuda.reason in str(entry)
+        with jcc.options(fallback="error"):
+            assert len(handler_calls(layer, *types)) == 1
 
 
 def test_fallback_is_an_error_on_request_and_only_for_cuda():

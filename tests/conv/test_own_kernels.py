@@ -44,8 +44,9 @@ def test_cudnn_alone(rng, case, options):
 
 @pytest.mark.usefixtures("forced")
 def test_other_layers_refuse_the_kernels():
+    x, w = jnp.ones((64, 512, 128)), jnp.ones((9, 64, 128))
     with pytest.raises(Exception, match="our kernels run depthwise layers"):
-        jcc.cudnn_conv1d(jnp.ones((1, 9, 4)), jnp.ones((3, 4, 4))).block_until_ready()
+        jcc.cudnn_conv1d(x, w, groups=2).block_until_ready()
 
 
 @pytest.mark.usefixtures("forced")

@@ -13,6 +13,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_cudnn_conv as jcc
+from jax_cudnn_conv import _native
 from jax_cudnn_conv._conv import rewrites
 from jax_cudnn_conv._conv.problem import Pass
 from jax_cudnn_conv._conv.rewrites.choice import Search
@@ -162,6 +163,20 @@ def test_stacks_replay_in_a_cuda_graph(force, rng, exact):
             expected = np.stack([case.forward(*m) for m in zip(expected, w, strict=True)])
         assert_close(chain(x, w), expected)
     assert jcc.explain(chain, x, w)[0].rewrite == "stack of 8"
+
+
+@pytest.mark.gpu
+def test_a_stack_makes_no_graph_in_the_run_that_first_sees_its_buffers(force, rng):
+    """Only the next run's initialize stage may, since there no collective is under way."""
+    force(lambda _: False, stack=True)
+    case = Conv((2, 7, 10, 16), (3, 3, 16, 24))
+    data = ensemble(rng, case, 6, "float16")
+    layer, expected = jax.jit(jax.vmap(drop_in(case))), reference_for_each(case, data)[0]
+    arrays, made = jax.device_put(data[:2]), [_native.counters()["stack_graphs"]]
+    for _ in range(8):
+        assert_close(np.array(layer(*arrays)), expected)
+        made.append(_native.counters()["stack_graphs"])
+    assert made[0] == made[1] < made[-2] == made[-1]
 
 
 @pytest.mark.parametrize("mapped", ["x w y", "x y", "w y"])

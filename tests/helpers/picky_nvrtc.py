@@ -14,7 +14,8 @@ using Function = int (*)(void*, void*, void*, void*, void*, void*);
 #define FORWARD(name) extern "C" int name(ARGUMENTS) { return REAL(name)(a, b, c, d, e, f); }
 FORWARD(nvrtcCompileProgram) FORWARD(nvrtcDestroyProgram) FORWARD(nvrtcGetCUBIN)
 FORWARD(nvrtcGetCUBINSize) FORWARD(nvrtcGetProgramLog) FORWARD(nvrtcGetProgramLogSize)
-FORWARD(nvrtcVersion)
+FORWARD(nvrtcVersion) FORWARD(nvrtcGetPTX) FORWARD(nvrtcGetPTXSize)
+FORWARD(nvrtcGetNumSupportedArchs) FORWARD(nvrtcGetSupportedArchs)
 extern "C" const char* nvrtcGetErrorString(int) { return "failed"; }
 extern "C" int nvrtcCreateProgram(ARGUMENTS) {
   return strstr((char*)b, WORD) ? 1 : REAL(nvrtcCreateProgram)(a, b, c, d, e, f);

@@ -75,6 +75,31 @@ def random_dense_case(rng):
             return case
 
 
+def random_direct_case(rng):
+    """Thin, ragged or grouped, without input dilation or negative padding."""
+    rank = int(rng.integers(1, 4))
+    longest, windows = {1: (400, (7, 16)), 2: (30, (3, 7)), 3: (10, (3, 3))}[rank]
+    pick = partial(_pick_per_axis, rng, rank)
+
+    while True:
+        groups = int(rng.choice([1, 1, 1, 2, 3, 12]))
+        inputs, outputs = (int(n) for n in rng.choice([2, 3, 4, 6, 8, 10, 21, 24, 50, 128], 2))
+        sizes = tuple(int(n) for n in np.geomspace(1, longest)[rng.integers(50, size=rank)])
+        window = pick(1, 2, 3, 3, 4, *windows)
+        case = Conv(
+            x=(int(rng.choice([1, 2, 3, 17])), *sizes, groups * inputs),
+            w=(*window, inputs, groups * outputs),
+            strides=pick(1, 1, 1, 2, 2, 3, 4, 6),
+            padding=tuple(tuple(int(n) for n in rng.integers(0, k + 2, 2)) for k in window),
+            dilation=pick(1, 1, 1, 2, 3, 4),
+            groups=groups,
+        )
+        products = np.prod(case.y) * np.prod(case.w[:-1])
+        is_wide = groups == 1 and min(inputs, outputs) >= 24
+        if all(case.y) and not is_wide and 1e3 < products < 4e6 and np.prod(case.x) < 1e5:
+            return case
+
+
 def random_depthwise_case(rng, for_handler=False):
     """`for_handler` leaves out what the lowering removes: input dilation and negative padding."""
     rank = int(rng.integers(1, 4))

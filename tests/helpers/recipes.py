@@ -17,11 +17,12 @@ from .support import assert_close, normal
 SLOTS = ("x", "w", "y", "bias", "residual")
 
 
-def kernels(case, pass_, dtype, multiprocessors=132, hopper=False, **changes):
-    """The attributes, and the recipes of the Hopper family or of all the others."""
+def kernels(case, pass_, dtype, multiprocessors=132, family=None, **changes):
+    """The attributes, and one family's recipes, or else those of the portable specialists."""
     attributes = attributes_of(case, pass_, dtype, **{"outputs_last": 1} | changes)
+    families = [family] if family else ["depthwise", "narrow", "dense"]
     recipes = _native.kernel_recipes(attributes, multiprocessors)
-    return attributes, [recipe for recipe in recipes if (recipe["family"] == "hopper") == hopper]
+    return attributes, [recipe for recipe in recipes if recipe["family"] in families]
 
 
 def by_kind(proposed):

@@ -15,6 +15,7 @@ import numpy as np
 
 import jax_cudnn_conv as jcc
 from jax_cudnn_conv import _native
+from jax_cudnn_conv._runtime.library import compute_capability
 
 from .cuda_on_cpu import run_as_on_cuda
 
@@ -42,7 +43,7 @@ def on_gpu():
 
 
 def on_hopper():
-    return on_gpu() and jax.devices()[0].compute_capability == "9.0"
+    return compute_capability() == 90
 
 
 def on_cpu():

@@ -9,7 +9,7 @@ from jax_cudnn_conv._runtime import custom_call
 from jax_cudnn_conv._runtime.options import Options
 
 from ..helpers.processes import in_a_new_process
-from ..helpers.support import assert_close, load_nvrtc, normal
+from ..helpers.support import assert_close, load_nvrtc, normal, on_hopper
 
 SHAPE = (37, 52)
 
@@ -47,8 +47,7 @@ def run_each_engine():
 
 @pytest.mark.gpu
 def test_it_is_checked_timed_run_and_stored(tmp_path):
-    is_hopper = jax.devices()[0].compute_capability == "9.0"
-    expected = ["example/kernel_mapped"] * is_hopper + ["example/kernel_plain"]
+    expected = ["example/kernel_mapped"] * on_hopper() + ["example/kernel_plain"]
     first, second = (
         in_a_new_process(run_each_engine, JAX_CUDNN_CONV_CACHE_DIR=tmp_path) for _ in "12"
     )

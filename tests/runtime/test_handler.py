@@ -140,11 +140,12 @@ def test_threads_tune_and_run_at_once(rng):
         assert_close(result, case.passes(*data))
 
 
+@jcc.options(engine="cudnn")
 def test_a_thread_keeps_launching_while_another_tunes(rng):
     """cuDNN runs these groups on streams of its handle, which a capture would take over."""
     case = Conv((2, 9, 9, 36), (3, 3, 3, 60), groups=12)
     data, done = tensors(rng, case), threading.Event()
-    layer = jax.jit(drop_in(case, precision="highest"))
+    layer = jax.jit(drop_in(case, precision="highest")).lower(*data[:2]).compile()
     layer(*data[:2]).block_until_ready()
 
     def launch():

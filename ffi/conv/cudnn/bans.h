@@ -3,17 +3,16 @@
 #pragma once
 
 #include <algorithm>
-#include <cstddef>
 #include <string_view>
 
 #include "conv/problem.h"
 
 namespace jcc::cudnn {
 
-// Engine numbers change between versions of cuDNN, so a ban holds only where it was seen.
+// Each was seen in cuDNN 9.19. It holds for every version, until one is shown to be free of the
+// fault: where the number has come to mean another engine, the race only loses a candidate.
 struct Ban {
   std::string_view engine;
-  size_t first_version, last_version;
   bool (*applies)(const Problem&);
 };
 
@@ -22,20 +21,23 @@ inline bool Is16Bit(const Problem& p) { return ByteWidth(p.dtype) == 2; }
 inline bool OnlyAdds(const Problem& p) {
   return p.epilogue.bias && p.epilogue.activation == Activation::kNone;
 }
+inline bool RectifiesFloat32(const Problem& p) {
+  return p.dtype == DType::kF32 && p.epilogue.activation == Activation::kRelu;
+}
 
 inline constexpr Ban kBans[] = {
-    {"wgrad/eng1", 91900, 91999, HasUnevenPadding},
-    {"wgrad/eng20", 91900, 91999, HasUnevenPadding},
+    {"wgrad/eng1", HasUnevenPadding},
+    {"wgrad/eng20", HasUnevenPadding},
     // It splits its sums with no workspace for them, and its error grows with the number of splits.
-    {"wgrad/eng47", 91900, 91999, Is16Bit},
-    {"fprop/eng32", 91900, 91999, OnlyAdds},  // It turns minus infinity into zero.
+    {"wgrad/eng47", Is16Bit},
+    {"fprop/eng32", OnlyAdds},          // It turns minus infinity into zero.
+    {"fprop/eng39", RectifiesFloat32},  // It turns a NaN into zero.
 };
 
 // A ban covers every setting of the engine's knobs, which follow an underscore in `name`.
-inline bool IsBanned(std::string_view name, const Problem& problem, size_t version) {
+inline bool IsBanned(std::string_view name, const Problem& problem) {
   return std::ranges::any_of(kBans, [&](const Ban& ban) {
-    return name.substr(0, name.find('_')) == ban.engine && version >= ban.first_version &&
-           version <= ban.last_version && ban.applies(problem);
+    return name.substr(0, name.find('_')) == ban.engine && ban.applies(problem);
   });
 }
 

@@ -160,7 +160,7 @@ Candidates FindEngines(const Inquiry& inquiry) {
       found.refusals.push_back({name, "not deterministic"});
       continue;
     }
-    if (!by_name && IsBanned(name, problem, Api().GetVersion())) {
+    if (!by_name && IsBanned(name, problem)) {
       found.refusals.push_back({name, "known to be wrong here"});
       continue;
     }

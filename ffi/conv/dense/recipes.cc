@@ -11,6 +11,7 @@ namespace jcc::dense {
 namespace {
 
 constexpr size_t kProposals = 5;
+constexpr int kCapability = 80;
 constexpr int kMaxSlabs = 4;  // Along one side of a warp, whose sums then fill 128 registers.
 // The smallest GPUs with these instructions give a block 99 KiB, and an A100 holds 164 in all.
 constexpr int kBlockBytes = 99 << 10, kMultiprocessorBytes = 200 << 10;
@@ -94,7 +95,7 @@ UsualKernel KernelOf(const Schedule& s) {
                          s.rows.warps, "x", s.outputs.warps, "_d", s.depth, "_s", s.stages),
           .family = "dense",
           .constants = Concat("constexpr Schedule kSchedule = ", Initializer(s), ";\n"),
-          .capability = 80,
+          .capability = kCapability,
           .threads = s.threads(),
           .shared_bytes = s.shared_bytes(),
           .columns = s.tiles(),
@@ -113,7 +114,7 @@ std::optional<Offer> MakeOffer(const Problem& p) {
                       ByteWidth(p.dtype) == kElementBytes && p.w.back() % kChunk == 0 &&
                       outputs % kChunk == 0 && largest <= kMaxSize;
   if (!covers) return std::nullopt;
-  return Offer{PartialSumBytes(p, 1), p.widens(), 1.3e8};
+  return Offer{PartialSumBytes(p, 1), p.widens(), 1.3e8, {kCapability}};
 }
 
 std::vector<jit::Recipe> Propose(const Problem& p, int multiprocessors) {
@@ -122,7 +123,7 @@ std::vector<jit::Recipe> Propose(const Problem& p, int multiprocessors) {
   // On a long sum it only stands in for engines of cuDNN's that drift, which few do.
   all.resize(p.widens() ? kProposals : 1);
   std::vector<jit::Recipe> recipes;
-  for (const Schedule& s : all) recipes.push_back(MakeRecipe(p, KernelOf(s)));
+  for (const Schedule& s : all) recipes.emplace_back(MakeRecipe(p, KernelOf(s))).yields = true;
   return recipes;
 }
 

@@ -18,8 +18,12 @@ std::optional<Offer> MakeOffer(const Problem& p) {
     return std::nullopt;
   // Summing over a group's channels takes uncoalesced loads.
   const int64_t summed = p.pass == Pass::kFprop ? inputs : p.pass == Pass::kDgrad ? outputs : 1;
-  return Offer{std::max(PartialSumBytes(p, kMaxParts), TallyBytes(p, 16)), true,
-               2.5e7 / std::min<int64_t>(summed, 16)};
+  // It has one good engine, which takes half a second to compile.
+  const bool suits_cudnn = p.rank() == 2 && std::max(p.w[1], p.w[2]) <= 7;
+  return Offer{.least_workspace = std::max(PartialSumBytes(p, kMaxParts), TallyBytes(p, 16)),
+               .leads = true,
+               .products_per_microsecond = 2.5e7 / std::min<int64_t>(summed, 16),
+               .is_favourite = inputs * outputs <= 2 && !suits_cudnn};
 }
 
 std::vector<jit::Recipe> Propose(const Problem& p, int multiprocessors) {

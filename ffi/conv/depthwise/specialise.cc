@@ -139,7 +139,7 @@ UsualKernel KernelOf(const Problem& p, const Schedule& s) {
           .family = "depthwise",
           .constants = Concat("using Index = ", index, ";\nusing UnsignedIndex = unsigned ", index,
                               ";\nconstexpr Schedule kSchedule = ", Initializer(s), ";\n"),
-          .capability = p.dtype == DType::kBF16 ? 80 : 50,
+          .capability = 50,
           .threads = s.threads(),
           .shared_bytes = 0,
           .columns = s.lane_blocks() * (wgrad ? s.chunks() : 1),

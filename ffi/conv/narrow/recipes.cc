@@ -14,7 +14,7 @@ namespace {
 
 // A warp holds four registers of weights for each tap and slab, or eight of sums for each tap.
 constexpr int kMaxSlabTaps = 25, kMaxSummedTaps = 9;
-constexpr int kMaxWarps = 16;
+constexpr int kMaxWarps = 16, kCapability = 80;
 // These keep every position, and the size of any patch that is considered, within an int.
 constexpr int64_t kMaxSize = 1 << 29, kMaxStep = 1 << 8;
 
@@ -127,7 +127,7 @@ UsualKernel KernelOf(Pass pass, const Schedule& s) {
                          s.height.tile, "x", s.width.tile, "_w", s.sharers, "_s", s.stages),
           .family = "narrow",
           .constants = Concat("constexpr Schedule kSchedule = ", Initializer(s), ";\n"),
-          .capability = 80,
+          .capability = kCapability,
           .threads = s.threads(),
           .shared_bytes = s.shared_bytes(),
           .columns = s.columns(),
@@ -158,8 +158,10 @@ std::optional<Offer> MakeOffer(const Problem& p) {
   Schedule smallest = Untiled(p);
   smallest.images = smallest.block_groups = 1;
   if (!Fits(smallest, std::ranges::max(kStyles, {}, &Style::stage_kib))) return std::nullopt;
-  return Offer{std::max(PartialSumBytes(p, 1), TallyBytes(p, 1024)), true,
-               p.pass == Pass::kWgrad ? 1.1e8 : 1.6e8};
+  return Offer{std::max(PartialSumBytes(p, 1), TallyBytes(p, 1024)),
+               true,
+               p.pass == Pass::kWgrad ? 1.1e8 : 1.6e8,
+               {kCapability}};
 }
 
 std::vector<jit::Recipe> Propose(const Problem& p, int multiprocessors) {

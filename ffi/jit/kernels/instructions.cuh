@@ -27,9 +27,17 @@ INLINE inline float Widen(float16, unsigned word, bool high) {
 
 // Two elements as a word, rounded to nearest even.
 INLINE inline unsigned Narrow(bfloat16, float low, float high) {
+#if __CUDA_ARCH__ >= 800
   unsigned word;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
   return word;
+#else
+  auto round = [](float value) INLINE {
+    const unsigned bits = __float_as_uint(value);
+    return value == value ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : 0x7fff;
+  };
+  return round(high) << 16 | round(low);
+#endif
 }
 INLINE inline unsigned Narrow(float16, float low, float high) {
   unsigned word;

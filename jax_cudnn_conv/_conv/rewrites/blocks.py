@@ -9,7 +9,6 @@ import math
 from collections.abc import Sequence
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -18,15 +17,27 @@ from .blocking import Blocking, Cut
 from .rewrite import Rewrite, resize
 
 
+def _pick(array: jax.Array, axis: int, places: jax.Array | np.ndarray) -> jax.Array:
+    """`jnp.take` takes several times as long to lower. `places` ends in an axis of length one."""
+    rank = array.ndim + places.ndim - 2
+    kept = (*range(axis), *range(axis + places.ndim - 1, rank))
+    sizes = [1 if i == axis else size for i, size in enumerate(array.shape)]
+    axes = lax.GatherDimensionNumbers(kept, (axis,), (axis,))
+    return lax.gather(array, places, axes, sizes, mode="promise_in_bounds")
+
+
 def _cut(array: jax.Array, axis: int, cut: Cut) -> jax.Array:
     """Replaces an axis by two: the blocks, and their elements."""
     start = cut.picks[0]
     if not isinstance(cut.picks, range):
         array = resize(array, axis, start, (cut.count - 1) * cut.pitch + cut.picks[-1] - start + 1)
-        starts = cut.pitch * lax.broadcasted_iota(np.int32, (cut.count, 1), 0)
-        return jnp.take(array, starts + np.array([cut.picks], np.int32) - start, axis, mode="clip")
+        blocks = lax.broadcasted_iota(np.int32, (cut.count, 1, 1), 0)
+        picks = np.array(cut.picks, np.int32).reshape(1, -1, 1) - np.int32(start)
+        return _pick(array, axis, lax.add(lax.mul(blocks, np.int32(cut.pitch)), picks))
     array = resize(array, axis, start, cut.count * cut.pitch)
     array = array.reshape(*array.shape[:axis], cut.count, cut.pitch, *array.shape[axis + 1 :])
+    if len(cut.picks) == cut.pitch:
+        return array
     return lax.slice_in_dim(array, 0, cut.picks[-1] - start + 1, cut.picks.step, axis + 1)
 
 
@@ -34,8 +45,8 @@ def _take(array: jax.Array, rows: np.ndarray) -> jax.Array:
     """Row -1 is zeros. They are selected, not multiplied in, so no NaN comes of them."""
     if np.array_equal(rows.ravel(), np.arange(len(array))):
         return array.reshape(*rows.shape, *array.shape[1:])
-    rows = np.where(rows < 0, len(array), rows).astype(np.int32)
-    return jnp.take(array, rows, 0, mode="fill", fill_value=0)
+    padded = resize(array, 0, 0, len(array) + bool(rows.min() < 0))
+    return _pick(padded, 0, np.where(rows < 0, len(array), rows).astype(np.int32)[..., None])
 
 
 def lies_in_place(problem: Problem, axis: int, cut: Cut) -> bool:

@@ -88,8 +88,8 @@ class Search:
         """An outline does not tell whether a kernel of ours would run. So these are the best if
         none does, and the best if one does."""
         o = survey.outline()
-        handicap, chosen = self._handicap(o), set()
-        rates = [0.0]
+        handicap, chosen = self._handicap(o), set[int]()
+        rates: list[Figure] = [0.0]
         if self.dtype.itemsize == 2:
             rates.append(np.where(np.maximum(o.inputs, o.outputs) <= 32, _HOPED_RATE, 1))
         for rate in rates:

@@ -14,7 +14,7 @@ from .rewrite import Rewrite, swapped
 
 # What it costs to start an engine, another kernel, a member of a stack, and a lone group.
 _ENGINE_US, _KERNEL_US, _MEMBER_US, _GROUP_US = 7.0, 2.0, 4.0, 10.0
-_BYTES_PER_US = 4.6e6
+_BYTES_PER_US, _PRODUCTS_PER_US_WITHOUT_TENSOR_CORES = 4.6e6, 1e7
 # XLA's copies of 16-bit tensors are limited by their index arithmetic.
 _COPIED_ELEMENTS_PER_US, _COPIED_BYTES_PER_US = 7.5e5, 1.9e6
 _MATRIX_PRODUCT = 0.75  # The time of a step if there is a single tap, against any other.
@@ -75,7 +75,7 @@ def _idling(pass_: Pass, o: Outline) -> Figure:
     return np.hypot(1, _MULTIPROCESSORS / tiles)
 
 
-def _cudnn(pass_: Pass, o: Outline, dtype: np.dtype) -> Figure:
+def _cudnn(pass_: Pass, rank: int, o: Outline, dtype: np.dtype) -> Figure:
     inputs, outputs, width = o.inputs, o.outputs, dtype.itemsize
     sides = ((o.elements("x"), inputs), (o.elements("y"), outputs))
     padding = sum(
@@ -87,6 +87,8 @@ def _cudnn(pass_: Pass, o: Outline, dtype: np.dtype) -> Figure:
         # cuDNN reads groups where they lie if some tile of its channels holds whole ones.
         least = 64 if pass_ is Pass.WGRAD and width > 2 else 4
         in_place = (inputs == outputs) & (inputs >= least) & (128 % inputs == 0)
+        if rank == 3:  # For others it may have nothing with tensor cores.
+            step = np.maximum(step, inputs * outputs / _PRODUCTS_PER_US_WITHOUT_TENSOR_CORES)
         tile = np.maximum(inputs, 128 // width)
         tiled = _dense_step(pass_, tile, tile, width) * inputs / tile
         step = np.where(
@@ -109,7 +111,7 @@ def copies(outer: Problem, o: Outline, dtype: np.dtype) -> Figure:
 
 def estimate(pass_: Pass, outer: Problem, o: Outline, dtype: np.dtype, rate: Figure) -> Figure:
     """The faster of cuDNN and a kernel of ours with that `rate`, in products for a microsecond."""
-    total = _cudnn(Pass(swapped(pass_.result, o.swaps)), o, dtype)
+    total = _cudnn(Pass(swapped(pass_.result, o.swaps)), outer.rank, o, dtype)
     if np.any(rate):
         total = np.minimum(total, _with_memory(o.steps * o.inputs * o.outputs / rate, o, dtype))
     if pass_ is Pass.WGRAD and dtype.itemsize == 2:

@@ -27,7 +27,7 @@ class Survey:
         self.shape = (len(multiples), *map(len, choices))
 
     def __getitem__(self, index: int) -> Blocks:
-        multiple, *places = np.unravel_index(index, self.shape)
+        multiple, *places = map(int, np.unravel_index(index, self.shape))
         axes = [axis[place] for axis, place in zip(self._choices, places, strict=True)]
         return Blocks(self._problem, axes, self._multiples[multiple])
 

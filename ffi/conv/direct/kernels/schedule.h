@@ -1,0 +1,78 @@
+// How the direct kernels divide a pass. Each is a matrix product whose operands come straight from
+// the L1 cache:
+//
+//   pass           rows                       columns           terms
+//   fprop, dgrad   the result's positions     its channels      taps and the source's channels
+//   wgrad          taps and x's channels      y's channels      y's positions
+#pragma once
+
+namespace jcc::direct {
+
+constexpr int Pieces(int length, int piece) { return (length + piece - 1) / piece; }
+constexpr int Gcd(int a, int b) { return b ? Gcd(b, a % b) : a; }
+
+// As in the forward pass.
+struct Axis {
+  int size, out, window, stride, dilation, low;
+
+  constexpr bool is_padded() const {
+    return low > 0 || (out - 1) * stride + (window - 1) * dilation >= size;
+  }
+  // The input gradient takes x's positions by their remainder over the stride, or phase. Only taps
+  // that lie so far apart reach one phase.
+  constexpr int tap_step() const { return stride / Gcd(stride, dilation); }
+};
+
+struct Schedule {
+  bool dgrad, wgrad, outputs_last;
+  int batch, groups, inputs, outputs, element_bytes;
+  Axis axes[3];
+
+  // A thread's tile. It reads `depth` adjacent channels at once, which in a weight gradient all
+  // belong to one row.
+  int rows, columns, depth;
+  // A block's threads, from the fastest-moving index on. The first and the last kind share out a
+  // tile's terms: the source's channels, and the taps or positions.
+  int channel_lanes, column_lanes, row_lanes, term_lanes;
+  int splits;  // At most so many blocks share out a weight gradient's terms.
+
+  constexpr int source_channels() const { return dgrad ? outputs : inputs; }
+  constexpr int column_channels() const { return dgrad ? inputs : outputs; }
+  constexpr int vectors() const { return source_channels() / depth; }
+  // How many of its columns a thread reads or writes at once.
+  constexpr int access() const { return Gcd(Gcd(columns, column_channels()), 16 / element_bytes); }
+  // Whether a weight's neighbour in memory is in the next column, or else in the next term.
+  constexpr bool weights_lie_across() const { return outputs_last != dgrad; }
+
+  constexpr int window() const { return axes[0].window * axes[1].window * axes[2].window; }
+  constexpr int taps(int i) const { return Pieces(axes[i].window, dgrad ? axes[i].tap_step() : 1); }
+  constexpr int taps() const { return taps(0) * taps(1) * taps(2); }
+  constexpr int phases(int i) const {
+    return !dgrad ? 1 : axes[i].stride < axes[i].size ? axes[i].stride : axes[i].size;
+  }
+  constexpr int phases() const { return phases(0) * phases(1) * phases(2); }
+  constexpr int side(int i) const {
+    return dgrad ? Pieces(axes[i].size, axes[i].stride) : axes[i].out;
+  }
+  // Of y, or of one phase of x.
+  constexpr int positions() const { return batch * side(0) * side(1) * side(2); }
+
+  constexpr int all_rows() const { return wgrad ? window() * vectors() : positions(); }
+  constexpr int row_blocks() const { return Pieces(all_rows(), rows * row_lanes); }
+  constexpr int group_tiles() const { return Pieces(column_channels(), columns); }
+  constexpr int column_blocks() const { return Pieces(groups * group_tiles(), column_lanes); }
+  constexpr long long blocks() const { return 1LL * row_blocks() * column_blocks() * phases(); }
+
+  constexpr int sharers() const { return channel_lanes * term_lanes; }
+  constexpr int threads() const { return sharers() * column_lanes * row_lanes; }
+  constexpr int lines() const { return wgrad ? rows * depth : rows; }  // Of sums, in a thread.
+  constexpr int products() const { return rows * columns * depth; }    // In one step.
+  // Steps whose loads should be in flight together.
+  constexpr int unrolled() const {
+    const int by_work = 512 / products(), by_registers = 96 / ((rows + columns) * depth);
+    const int steps = by_work < by_registers ? by_work : by_registers;
+    return steps < 1 ? 1 : steps > 16 ? 16 : steps;
+  }
+};
+
+}  // namespace jcc::direct

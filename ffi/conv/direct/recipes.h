@@ -1,0 +1,15 @@
+// Any pass in one launch, with float32 arithmetic instead of the tensor cores.
+#pragma once
+
+#include "conv/family.h"
+#include "conv/inquiry.h"
+
+namespace jcc::direct {
+
+extern const Family kFamily;
+
+// Takes cuDNN's place where that has no engine for the dtype, whatever the layer's size. The
+// problem has no tally.
+Candidates StandIn(const Inquiry& inquiry);
+
+}  // namespace jcc::direct

@@ -1,0 +1,20 @@
+// A plan as a record that belongs to no device, and back.
+#pragma once
+
+#include <memory>
+
+#include "runtime/device.h"
+#include "runtime/disk/entry.h"
+#include "runtime/plan.h"
+#include "runtime/request.h"
+
+namespace jcc {
+
+// Without a key.
+disk::Entry RecordOf(const Plan& plan);
+
+// During a turn. It neither times nor compiles. Throws Failure.
+std::unique_ptr<Plan> Rebuild(Request request, disk::Entry record, Plan::Origin origin,
+                              Device& device);
+
+}  // namespace jcc
