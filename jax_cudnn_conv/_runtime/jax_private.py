@@ -117,15 +117,25 @@ def mark_compiler_options() -> None:
     trace_ctx.trace.__class__ = _MarkingTrace
 
 
+class _Callbacks(list[Any]):
+    """Only the partitioner calls them, so a compiled program is whole without them."""
+
+    def __reduce__(self) -> Any:
+        return list, ()
+
+
 def with_numbered_devices(ctx: Any) -> Any:
     """A lowering context in which `custom_partitioning` works, with all devices along one axis.
 
     It insists on a list of devices, but only counts them. So any one of them can fill the list.
+    It also leaves callbacks with the executable, which must not keep that from being serialised.
     """
     count = ctx.module_context.axis_context.num_devices
     mesh = jax.sharding.AbstractMesh((count,), ("devices",))
     context = ShardingContext(count, (jax.local_devices()[0],) * count, mesh)
-    return ctx.replace(module_context=ctx.module_context.replace(axis_context=context))
+    ctx.module_context.add_keepalive(callbacks := _Callbacks())
+    module = ctx.module_context.replace(axis_context=context, keepalives=callbacks)
+    return ctx.replace(module_context=module)
 
 
 def tiles_of(sharding: Any, ndim: int) -> np.ndarray:

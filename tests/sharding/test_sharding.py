@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import serialize_executable
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -351,3 +352,14 @@ def test_an_abstract_mesh_lowers_for_cuda(kind):
     program = lower_for_cuda(three_passes(jcc.cudnn_conv2d), x, w, x)
     assert program.count("@CustomSPMDPartitioning" if kind is AUTO else "@jax_cudnn_conv") == 3
     assert "stablehlo.convolution" not in program
+
+
+@both_kinds
+def test_a_compiled_program_can_be_serialised(calls, rng, kind):
+    mesh, data = make_mesh(kind, data=4), tensors(rng, CASE)
+    placed = place(mesh, data, (DATA, P(), DATA))
+    compiled = jax.jit(three_passes(layer(CASE))).lower(*placed).compile()
+    stored, devices = serialize_executable.serialize(compiled), list(mesh.devices.flat)
+    loaded = serialize_executable.deserialize_and_load(*stored, "cpu", devices)
+    assert_close(loaded(*placed), CASE.passes(*data))
+    assert {call["x"][0] for call in calls} == {3}
