@@ -12,10 +12,7 @@ venv=${VENV:-.venv}
 source "$venv/bin/activate"
 
 extras=${1:-flax}
-if driver=$(nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null); then
-  # CUDA 13 needs driver 580.
-  if [ "${driver%%.*}" -ge 580 ]; then extras+=,cuda13; else extras+=,cuda12; fi
-fi
+extras+=$(scripts/cuda_extra.sh)
 
 # Building takes minutes, so it is skipped while nothing that goes into it has changed.
 state=$({ pwd; find ffi CMakeLists.txt pyproject.toml -type f | sort | xargs cat; } | cksum)
