@@ -50,10 +50,11 @@ def three_passes(layer: Layer, tensors: Tensors) -> Tensors:
     return y.flatten(-2), dx[real].flatten(-2), dw.flatten(-2)
 
 
-def error(actual: torch.Tensor, expected: torch.Tensor) -> float:
+def error(actual: torch.Tensor, expected: torch.Tensor, least_size: float = 0) -> float:
     """The largest error of any element, as a share of its own size plus the typical size."""
     parts = [tensor.flatten().split(_PART) for tensor in (actual, expected)]
     typical = math.sqrt(sum(part.double().square().sum() for part in parts[1]) / expected.numel())
+    typical = max(typical, least_size)
     shares = (
         (a.double() - e).abs() / (e.double().abs() + typical) for a, e in zip(*parts, strict=True)
     )

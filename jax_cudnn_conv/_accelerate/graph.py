@@ -19,6 +19,7 @@ class Graph:
         self.calls: dict[int, JaxprEqn] = {}  # The `jit` that an equation was taken out of.
         self.constants: dict[Var, Any] = {}  # Of those.
         self.users: dict[Any, list[int]] = collections.defaultdict(list)
+        self.counts = collections.Counter(equation.primitive for equation in equations)
         self._indices = {var: i for i, equation in enumerate(equations) for var in equation.outvars}
         for index, atoms in enumerate([*(equation.invars for equation in equations), results]):
             for atom in atoms:

@@ -29,7 +29,8 @@ class LaxConvolution:
     # for an input gradient, and whether `vmap` made the groups.
     flipped: bool = False
     mapped: bool = False
-    hooked: bool = False  # As in `Problem`.
+    transposes: bool = False  # These two are as in `Problem`.
+    hooked: bool = False
 
     def __call__(
         self, lhs: jax.Array, rhs: jax.Array, prologue: Prologue | None = None
@@ -81,7 +82,9 @@ class LaxConvolution:
         groups = math.prod(self._group_counts)
         problem: Problem = make_problem(batch, kernel, groups, precision, **per_axis)
         hooked = self.hooked and pass_ is Pass.FPROP  # No bias follows a gradient.
-        problem = dataclasses.replace(problem, members=groups if self.mapped else 1, hooked=hooked)
+        problem = dataclasses.replace(
+            problem, members=groups if self.mapped else 1, hooked=hooked, transposes=self.transposes
+        )
         arrays = {str(role): array for role, array in tensors.items()}
         return prologue.defer(
             next(iter(tensors)), pass_, problem, self._result.dtype, self.options, **arrays

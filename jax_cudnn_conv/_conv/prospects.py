@@ -14,6 +14,12 @@ _LEAST_HOOKED_BYTES = 8 << 20  # Smaller layers stay with us, to run in a CUDA g
 _AMPERE = 80
 
 
+def _needs_no_transposes_in_xla(problem: Problem, dtype: np.dtype) -> bool:
+    """For 16 bits in 1-D and 2-D, XLA goes channels-last as well."""
+    is_product = problem.taps == problem.groups == max(problem.along("stride")) == 1
+    return problem.transposes and is_product and (problem.rank == 3 or dtype.itemsize > 2)
+
+
 def _hides_a_bias(call: Call, problem: Problem, dtype: np.dtype) -> bool:
     return (
         problem.hooked
@@ -34,6 +40,8 @@ def why_no_gain(call: Call, rewrite: Rewrite, dtype: np.dtype) -> str:
         return ""
     if (compute_capability() or _AMPERE) < _AMPERE and not problem.is_depthwise:
         return "before compute capability 8.0, only depthwise layers can be expected to gain"
+    if _needs_no_transposes_in_xla(problem, dtype):
+        return "XLA runs a lone channels-first layer of one tap as it lies, and we would transpose"
     if str(rewrite) or kernels.portable_offers(pass_, problem, dtype):
         return ""
     if _hides_a_bias(call, problem, dtype):

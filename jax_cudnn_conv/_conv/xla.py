@@ -60,7 +60,14 @@ def run(pass_: Pass, problem: Problem, a: jax.Array, b: jax.Array, dtype: np.dty
         # The adjoint kernel slides over y, spread out by the stride.
         reach = [extent(axis.window, axis.dilation) - 1 for axis in problem.axes]
         padding = [(r - x.low, r - x.least_high) for r, x in zip(reach, problem.axes, strict=True)]
-        kernel = adjoint_kernel(a, problem.groups)
+        if problem.groups == 1:  # XLA knows an input gradient by the reversal just before it.
+            outputs, inputs, *window = layout.rhs_spec
+            kernel, layout = (
+                lax.rev(a, window),
+                layout._replace(rhs_spec=(inputs, outputs, *window)),
+            )
+        else:
+            kernel = adjoint_kernel(a, problem.groups)
         return conv(b, kernel, ones, padding, strides, dilation, layout, problem.groups)
     # y slides over x as the kernel, summing over the batch, so stride and dilation trade places.
     x, w, y = ((second, first, *spatial) for first, second, *spatial in layout)

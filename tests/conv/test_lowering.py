@@ -121,6 +121,15 @@ def test_a_pass_with_no_prospect_of_a_gain_is_left_to_xla_unless_that_is_forbidd
             assert len(handler_calls(layer, *types)) == 1
 
 
+def test_a_channels_first_matrix_product_is_ours_only_where_transposes_can_cancel():
+    def layer(x, w):
+        return jax.lax.conv(x, w, (1, 1, 1), "VALID")
+
+    types = [jax.ShapeDtypeStruct(s, "bfloat16") for s in ((2, 32, 9, 9, 9), (32, 32, 1, 1, 1))]
+    assert not handler_calls(jcc.accelerate(layer), *types)
+    assert len(handler_calls(jcc.accelerate(lambda x, w: layer(layer(x, w), w)), *types)) == 2
+
+
 def test_fallback_is_an_error_on_request_and_only_for_cuda():
     x, w = jnp.ones((1, 4, 5, 2), jnp.int32), jnp.ones((3, 3, 2, 2), jnp.int32)
     assert "stablehlo.convolution" in lower_for_cuda(jcc.cudnn_conv2d, x, w)

@@ -29,9 +29,15 @@ def _is_mapped(graph: Graph, equation: JaxprEqn) -> bool:
     )
 
 
+def _transposes(graph: Graph, equation: JaxprEqn) -> bool:
+    """Between two layers of ours, the transposes cancel."""
+    is_first = equation.params["dimension_numbers"].lhs_spec[:2] == (0, 1)
+    return is_first and graph.counts[equation.primitive] == 1
+
+
 def start(graph: Graph, index: int, options: Options) -> Chain:
     equation = graph.equations[index]
-    hints = _is_flipped(graph, equation), _is_mapped(graph, equation)
+    hints = _is_flipped(graph, equation), _is_mapped(graph, equation), _transposes(graph, equation)
     (lhs, rhs), (lhs_spec, _, out_spec) = equation.invars, equation.params["dimension_numbers"]
     return Chain(
         LaxConvolution(equation, options, *hints), Source.of(lhs, lhs_spec[2:]), rhs, options,

@@ -81,6 +81,8 @@ def _cudnn(pass_: Pass, rank: int, o: Outline, dtype: np.dtype) -> Figure:
     padding = sum(
         (c * width % VECTOR_BYTES > 0) * 2 * _copy(n / c * round_up(c, 8), dtype) for n, c in sides
     )
+    # For a plain matrix product, cuDNN has engines that take any number of channels as they are.
+    padding = padding * ((o.taps > 1) | (o.phases > 1) | (o.groups > 1))
     extra = padding + 2 * _KERNEL_US * (pass_ is Pass.WGRAD)
     step = _dense_step(pass_, inputs, outputs, width)
     if o.groups > 1:
