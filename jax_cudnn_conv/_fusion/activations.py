@@ -99,6 +99,15 @@ class Fusable:
         assert rule is not None
         return rule(y, dz, self.slope)
 
+    def jvp(self, z: jax.Array, dz: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """In 16 bits, the terms of these derivatives would cancel to a few digits."""
+        if self.name not in ("silu", "gelu", "gelu_exact") or self.spelling or z.dtype.itemsize > 2:
+            return jax.jvp(self, (z,), (dz,))
+        # Without the barrier, XLA would keep float32 terms from the forward pass.
+        wide = jax.lax.optimization_barrier(z).astype(jnp.float32)
+        _, slope = jax.jvp(self, (wide,), (jnp.ones_like(wide),))
+        return self(z), dz * slope.astype(z.dtype)
+
     def keeping_sign(self, z: jax.Array) -> jax.Array:
         """As in a kernel, whose sums start from +0: -0 can only come of a negative input."""
         return self(jnp.where(z == 0, jnp.abs(z), z) if self.name == "leaky_relu" else z)

@@ -164,7 +164,7 @@ def _fused_jvp(
         if activation.derives_from_result:
             dy = activation.tangent(cast(y, wide), dz)
         else:
-            y, dy = jax.jvp(activation, (y,), (dz,))
+            y, dy = activation.jvp(y, dz)
         return cast(y, epilogue.dtype), cast(dy, epilogue.dtype)
 
 

@@ -171,7 +171,7 @@ def test_bad_arguments_name_their_cause(command, line, message):
 
 @pytest.mark.gpu
 def test_a_failure_of_the_handler_is_a_message(command):
-    status, _, err = command(f"{SMALL} --engine kernel")
+    status, _, err = command(f"{SMALL} --dtype float64 --engine kernel")
     assert status == 1
     assert "no engine can run it" in err
 

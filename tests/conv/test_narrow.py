@@ -18,9 +18,14 @@ def test_random_geometries(seed):
     rng = np.random.default_rng(2000 + seed)
     case = random_narrow_case(rng)
     data = tensors(rng, case, ["bfloat16", "float16"][seed % 2])
-    # A strided input gradient is left to cuDNN.
-    covered = slice(None, None, 1 if max(case.strides) == 1 else 2)
-    # With one group there may be rivals, which come after it.
-    with jcc.options(autotune=case.groups > 1):
-        results = run(lambda *d: three_passes(drop_in(case))(*d)[covered], *data, engines="narrow")
-    assert_close(results, case.passes(*data)[covered])
+    expected = case.passes(*data)
+    # They take no strided input gradient.
+    for index in range(0, 3, 1 if max(case.strides) == 1 else 2):
+
+        def one_pass(*data, index=index):
+            return three_passes(drop_in(case))(*data)[index]
+
+        (entry,) = jcc.explain(one_pass, *data)
+        best = next(c.engine for c in entry.candidates if "narrow" in c.engine)
+        with jcc.options(engine=best, rewrites=False):
+            assert_close(run(one_pass, *data, engines="narrow"), expected[index])

@@ -302,3 +302,12 @@ def test_a_bias_gradient_that_xla_would_not_split_is_summed_in_two_steps(rng, sh
     gradient = jax.jit(jax.grad(lambda bias: jnp.sum(convolve(x, w, bias=bias) * dy)))
     assert "optimization_barrier" in gradient.lower(bias).as_text()
     assert_close(gradient(bias), np.float64(dy).reshape(-1, 8).sum(0))
+
+
+@pytest.mark.parametrize("name", ["silu", "gelu", "gelu_exact"])
+def test_a_smooth_activations_derivative_is_rounded_once(name):
+    z = np.linspace(-3, 8, 4096).astype(jnp.bfloat16).reshape(1, -1, 1)
+    layer = partial(jcc.cudnn_conv1d, w=jnp.ones((1, 1, 1), z.dtype), activation=name)
+    slope = jax.grad(lambda z: layer(z).sum())(z)
+    exact = jax.grad(lambda z: ACTIVATIONS[name](z).sum())(np.float32(z))
+    np.testing.assert_allclose(np.float32(slope), exact, rtol=2**-8, atol=1e-5)

@@ -163,17 +163,21 @@ def run_bfloat16_as_a_t4(cache):
     check_passes(rng, DEPTHWISE, "bfloat16", engines="kernel")
     shapes = ((4, 16, 16, 64), (3, 3, 64, 64), (64,))
     x, w, b = (normal(rng, shape, "bfloat16") for shape in shapes)
-    y = Conv(x.shape, w.shape, None, ((1, 1), (1, 1))).forward(x, w) + b
+    y = Conv(x.shape, w.shape, None, ((1, 1), (1, 1))).forward(x, w)
 
+    def normalised(y):
+        return (y - y.mean((0, 1, 2), keepdims=True)) / y.var((0, 1, 2), keepdims=True) ** 0.5
+
+    @jcc.accelerate
     def block(x, w, b):
-        y = jcc.cudnn_conv2d(x, w, b).astype(jnp.float32)
-        return jcc.cudnn_conv2d(x, w, b, activation="relu"), y.mean((0, 1, 2))
+        y = jcc.cudnn_conv2d(x, w).astype(jnp.float32)
+        return jcc.cudnn_conv2d(x, w, b, activation="relu"), normalised(y).astype(x.dtype)
 
-    rectified, mean = run(block, x, w, b, engines="stand_in")
-    assert_close(rectified, np.maximum(y, 0))
-    assert_close(mean, y.mean((0, 1, 2)), "bfloat16")
+    assert_close(run(block, x, w, b, engines="stand_in"), (np.maximum(y + b, 0), normalised(y)))
     with jcc.options(fallback="error"):
-        return [entry.stored for entry in jcc.explain(block, x, w, b)]
+        report = jcc.explain(block, x, w, b)
+    assert "a norm's sums" in report[0].taken_in
+    return [entry.stored for entry in report]
 
 
 @pytest.mark.gpu
