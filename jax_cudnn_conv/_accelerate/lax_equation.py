@@ -26,9 +26,9 @@ class LaxConvolution:
     equation: JaxprEqn
     options: Options | None = None
     # What the surrounding program can tell: whether it has just reversed the window, as lax does
-    # for an input gradient, and whether `vmap` made the groups.
+    # for an input gradient, and how many members of a `vmap` the groups stand for.
     flipped: bool = False
-    mapped: bool = False
+    members: int = 1
     transposes: bool = False  # These two are as in `Problem`.
     hooked: bool = False
 
@@ -83,7 +83,7 @@ class LaxConvolution:
         problem: Problem = make_problem(batch, kernel, groups, precision, **per_axis)
         hooked = self.hooked and pass_ is Pass.FPROP  # No bias follows a gradient.
         problem = dataclasses.replace(
-            problem, members=groups if self.mapped else 1, hooked=hooked, transposes=self.transposes
+            problem, members=self.members, hooked=hooked, transposes=self.transposes
         )
         arrays = {str(role): array for role, array in tensors.items()}
         return prologue.defer(

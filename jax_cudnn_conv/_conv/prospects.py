@@ -9,6 +9,7 @@ from . import kernels
 from .call import Call
 from .problem import Pass, Problem
 from .rewrites import Rewrite
+from .rewrites.cost import FEW_TAPS
 
 _LEAST_HOOKED_BYTES = 8 << 20  # Smaller layers stay with us, to run in a CUDA graph.
 _AMPERE = 80
@@ -33,6 +34,16 @@ def _hides_a_bias(call: Call, problem: Problem, dtype: np.dtype) -> bool:
     )
 
 
+def _xla_runs_groups_badly(pass_: Pass, problem: Problem) -> bool:
+    """It misses cuDNN's engines for the weight gradients of single examples. In 3-D it goes
+    channels-first, and with a long window it takes the slower of two passes."""
+    if pass_ is Pass.WGRAD and problem.members > 1 and problem.has_plain_groups:
+        return True
+    if problem.rank == 3:
+        return problem.has_plain_groups and problem.taps <= FEW_TAPS
+    return max(problem.along("window")) > FEW_TAPS
+
+
 def why_no_gain(call: Call, rewrite: Rewrite, dtype: np.dtype) -> str:
     """Empty if we may gain, or if an option shows that the user wants the handler."""
     pass_, problem = call.pass_, rewrite.outer
@@ -53,7 +64,8 @@ def why_no_gain(call: Call, rewrite: Rewrite, dtype: np.dtype) -> str:
     if pass_ is Pass.DGRAD and problem.groups == 1 and max(problem.along("stride")) > 1:
         return ""  # For a transposed layer, XLA would multiply stuffed zeros.
     channels = (problem.in_channels, problem.out_channels)
-    is_ragged = any(count * dtype.itemsize % VECTOR_BYTES for count in channels)
-    if is_ragged or (problem.rank == 3 and not problem.has_plain_groups):
+    if any(count * dtype.itemsize % VECTOR_BYTES for count in channels):
         return "cuDNN takes such channels badly, and neither a kernel nor a rewrite of ours helps"
+    if problem.groups > 1 and not _xla_runs_groups_badly(pass_, problem):
+        return "neither a kernel nor a rewrite of ours helps with such groups"
     return ""

@@ -128,7 +128,8 @@ def options(**changes: Unpack[OptionChanges]) -> Iterator[None]:
       workspace_limit: The most bytes of scratch memory for one pass, or None to go by its size.
       fallback: What happens in a program for CUDA where this library would hand a convolution on to
         XLA: "error" raises, and "allow" does so. It cannot see one that never reaches the library,
-        such as a call of lax outside `accelerate`. `explain` lists those too.
+        such as a call of lax outside `accelerate`. `explain` lists those too. A pass that XLA
+        would only get for want of a gain runs on the handler under "error".
       rewrites: Whether thin layers, narrow groups and the like may run in another shape. That is
         faster, but can carry a NaN or an infinity to neighbours within one example.
       fusion: Whether a bias, a residual and an activation may run in the convolution's kernel. If

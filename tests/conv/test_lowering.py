@@ -96,7 +96,8 @@ def test_cudnn_has_room_to_copy_float32_and_groups(rng, dtype, groups, batch):
 )
 def test_there_is_no_large_workspace_where_a_good_engine_needs_none(case):
     types = [jax.ShapeDtypeStruct(shape, "float32") for shape in (case.x, case.w)]
-    (call,) = handler_calls(jcc.accelerate(drop_in(case)), *types)
+    with jcc.options(fallback="error"):
+        (call,) = handler_calls(drop_in(case), *types)
     assert int(re.search(r"workspace_bytes = (\d+)", call)[1]) < 32 << 20
 
 
@@ -106,6 +107,7 @@ def test_there_is_no_large_workspace_where_a_good_engine_needs_none(case):
         (Conv((8, 30, 30, 16), (3, 3, 16, 16)), "float64", "without tensor cores"),
         (Conv((64, 56, 56, 128), (3, 3, 128, 128)), "float32", "without tensor cores"),
         (Conv((8, 600, 150), (129, 150, 150)), "bfloat16", "cuDNN takes such channels badly"),
+        (Conv((16, 30, 30, 512), (3, 3, 128, 512), groups=4), "bfloat16", "with such groups"),
     ],
 )
 def test_a_pass_with_no_prospect_of_a_gain_is_left_to_xla_unless_that_is_forbidden(

@@ -312,6 +312,31 @@ def test_the_rule_never_leaves_cudnn_members_narrow_enough_to_merge(batch, chann
     assert "members = 6 " in text or max(inputs, outputs // 6) >= 16
 
 
+@pytest.mark.parametrize(
+    ("axes", "members"),
+    [([0], 3), ([0, 0], 15), ([None], 1), ([None, 0], 5), ([0, None], 3), ([0, None, 0], 21)],
+)
+def test_accelerate_tells_the_members_of_a_vmap_from_a_layers_own_groups(axes, members):
+    """`axes` has the kernel's for each `vmap`, from the innermost out."""
+
+    def layer(x, w):
+        return jax.lax.conv_general_dilated(x, w, (1,), "SAME", feature_group_count=8)
+
+    x, w = jnp.ones((2, 32, 20)), jnp.ones((32, 4, 3))
+    for axis, size in zip(axes, (3, 5, 7), strict=False):
+        layer = jax.vmap(layer, (0, axis))
+        x, w = jnp.stack([x] * size), w if axis is None else jnp.stack([w] * size)
+    equations = jax.make_jaxpr(jcc.accelerate(layer))(x, w).eqns
+    assert [e.params["problem"].members for e in equations if "problem" in e.params] == [members]
+
+
+def test_many_taps_in_3d_run_as_a_stack_since_cudnn_takes_such_groups_slowly():
+    case = Conv((1, 24, 24, 24, 44), (5, 5, 5, 44, 16))
+    shapes = (jax.ShapeDtypeStruct((3, *shape), "bfloat16") for shape in (case.x, case.w))
+    assert "members = 3 " in lower_for_cuda(jax.vmap(drop_in(case)), *shapes)
+
+
+@jcc.options(fallback="error")
 def test_the_rule_stacks_large_members_only_and_keeps_to_the_workspace_limit():
     def attributes(members, batch):
         case = Conv((batch, 40, 40, 64), (3, 3, 64, 64), None, SAME)

@@ -50,6 +50,8 @@ bool IsPromising(const Problem& p) {
   if (p.groups() == 1 && fewer >= 16 && inputs % vector == 0 && outputs % vector == 0) {
     return p.pass == Pass::kWgrad && p.dtype == DType::kF32 && microseconds <= 15;
   }
+  // cuDNN reads such groups where they lie, in one launch.
+  if (inputs == outputs && inputs >= 32 && 128 % inputs == 0) return microseconds <= 5;
   const double copying = (p.bytes(kX) + p.bytes(kY)) / 3e6;
   return fewer <= 8 || microseconds <= std::max(30.0, 2 * copying);
 }

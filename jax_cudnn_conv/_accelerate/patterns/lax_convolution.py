@@ -1,5 +1,7 @@
 """An equation of lax's convolution, as the pass of ours that it is."""
 
+from typing import Any
+
 from jax import lax
 from jax.extend.core import JaxprEqn
 
@@ -17,16 +19,35 @@ def _is_flipped(graph: Graph, equation: JaxprEqn) -> bool:
     return source is not None and sorted(source.params["dimensions"]) == sorted(window)
 
 
-def _is_mapped(graph: Graph, equation: JaxprEqn) -> bool:
+def _split_off(graph: Graph, value: Any, axis: int) -> int:
+    """Into how many parts the transposes and splits that follow a value cut one of its axes."""
+    parts = 1
+    while (index := graph.only_user(value)) is not None:
+        user = graph.equations[index]
+        if user.primitive not in (lax.transpose_p, lax.reshape_p):
+            break
+        old, new = shape_of(value), shape_of(value := user.outvars[0])
+        places = (i for i in range(len(old)) if new[:i] + new[i + 2 :] == old[:i] + old[i + 1 :])
+        if user.primitive is lax.transpose_p:
+            axis = user.params["permutation"].index(axis)
+        elif len(new) == len(old) + 1:
+            place = next(places, len(old))
+            parts *= new[place] if place == axis else 1
+            axis += place <= axis
+        else:
+            break
+    return parts
+
+
+def _members(graph: Graph, equation: JaxprEqn) -> int:
     """lax's `vmap` rule merges its axis into the input's groups, and splits it off the result."""
-    lhs, (result,) = equation.invars[0], equation.outvars
-    merge, index = graph.producer(lhs, "reshape"), graph.only_user(result)
-    if merge is None or index is None or graph.equations[index].primitive is not lax.reshape_p:
-        return False
-    rank = len(shape_of(lhs))
-    return (
-        min(len(shape_of(merge.invars[0])), len(shape_of(graph.equations[index].outvars[0]))) > rank
-    )
+    lhs, (result,), params = equation.invars[0], equation.outvars, equation.params
+    merge = graph.producer(lhs, "reshape")
+    if merge is None or len(shape_of(merge.invars[0])) <= len(shape_of(lhs)):
+        return 1
+    parts = _split_off(graph, result, params["dimension_numbers"].out_spec[1])
+    groups = params["feature_group_count"] * params["batch_group_count"]
+    return parts if isinstance(parts, int) and parts and groups % parts == 0 else groups
 
 
 def _transposes(graph: Graph, equation: JaxprEqn) -> bool:
@@ -37,7 +58,7 @@ def _transposes(graph: Graph, equation: JaxprEqn) -> bool:
 
 def start(graph: Graph, index: int, options: Options) -> Chain:
     equation = graph.equations[index]
-    hints = _is_flipped(graph, equation), _is_mapped(graph, equation), _transposes(graph, equation)
+    hints = _is_flipped(graph, equation), _members(graph, equation), _transposes(graph, equation)
     (lhs, rhs), (lhs_spec, _, out_spec) = equation.invars, equation.params["dimension_numbers"]
     return Chain(
         LaxConvolution(equation, options, *hints), Source.of(lhs, lhs_spec[2:]), rhs, options,

@@ -12,6 +12,7 @@ from .blocking import MAX_STRIDE
 from .outline import Figure, Outline, outline_of
 from .rewrite import Rewrite, swapped
 
+FEW_TAPS = 32  # The most that cuDNN's newest engines take well.
 # What it costs to start an engine, another kernel, a member of a stack, and a lone group.
 _ENGINE_US, _KERNEL_US, _MEMBER_US, _GROUP_US = 7.0, 2.0, 4.0, 10.0
 _BYTES_PER_US, _PRODUCTS_PER_US_WITHOUT_TENSOR_CORES = 4.6e6, 1e7
@@ -19,6 +20,8 @@ _BYTES_PER_US, _PRODUCTS_PER_US_WITHOUT_TENSOR_CORES = 4.6e6, 1e7
 _COPIED_ELEMENTS_PER_US, _COPIED_BYTES_PER_US = 7.5e5, 1.9e6
 _MATRIX_PRODUCT = 0.75  # The time of a step if there is a single tap, against any other.
 _WIDENED = 1.1  # The time of our dense weight gradient, against cuDNN's.
+# XLA joins a copy to the caller's transpose, and then no longer reads or writes whole lines.
+_ASKEW = 2.0
 _MULTIPROCESSORS, _TILE = 132, 128  # A tile has so many positions, and up to so many channels.
 
 
@@ -55,7 +58,7 @@ def _slowdown(pass_: Pass, o: Outline) -> Figure:
     if pass_ is Pass.DGRAD:
         is_plain = (o.groups == 1) & (o.longest_dilation == 1)
         factor = np.where(is_plain & (o.phases > 1), 1.6, o.phases)
-    is_awkward = (o.taps > 32) | (o.longest_stride > MAX_STRIDE)
+    is_awkward = (o.taps > FEW_TAPS) | (o.longest_stride > MAX_STRIDE)
     factor = factor * np.where(is_awkward, 2.5 if pass_ is Pass.WGRAD else 1.8, 1)
     # With very long windows, cuDNN often has no tensor-core engine at all for these.
     lacks_engines = (o.longest_window > 64) & ((pass_ is Pass.FPROP) == (o.groups > 1))
@@ -89,7 +92,8 @@ def _cudnn(pass_: Pass, rank: int, o: Outline, dtype: np.dtype) -> Figure:
         # cuDNN reads groups where they lie if some tile of its channels holds whole ones.
         least = 64 if pass_ is Pass.WGRAD and width > 2 else 4
         in_place = (inputs == outputs) & (inputs >= least) & (128 % inputs == 0)
-        if rank == 3:  # For others it may have nothing with tensor cores.
+        if rank == 3:  # For all others it may have nothing with tensor cores.
+            in_place = in_place & (o.taps <= FEW_TAPS)
             step = np.maximum(step, inputs * outputs / _PRODUCTS_PER_US_WITHOUT_TENSOR_CORES)
         tile = np.maximum(inputs, 128 // width)
         tiled = _dense_step(pass_, tile, tile, width) * inputs / tile
@@ -105,7 +109,8 @@ def _cudnn(pass_: Pass, rank: int, o: Outline, dtype: np.dtype) -> Figure:
 
 def copies(outer: Problem, o: Outline, dtype: np.dtype) -> Figure:
     """XLA's, around the call. cuDNN's layout takes a copy of the kernel anyway."""
-    total = sum((o.copies[r] | (r == "w")) * _copy(o.moved(outer, r), dtype) for r in ROLES)
+    activations = sum(o.copies[role] * _copy(o.moved(outer, role), dtype) for role in ("x", "y"))
+    total = _copy(o.moved(outer, "w"), dtype) + activations * (_ASKEW if outer.transposes else 1)
     if o.stack == 1 and outer.members > 1:  # Those of `vmap`, which a stack cancels.
         total += _copy(outer.elements("x"), dtype) + _copy(outer.elements("y"), dtype)
     return total
