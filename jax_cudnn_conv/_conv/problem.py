@@ -135,6 +135,10 @@ class Problem:
         return self.in_channels == 1 or (self.out_channels == 1 and self.groups > 1)
 
     @property
+    def is_matrix_product(self) -> bool:
+        return self.taps == self.groups == max(self.along("stride")) == 1
+
+    @property
     def has_plain_groups(self) -> bool:
         """Whether cuDNN's fast engines read the groups where they lie."""
         width = self.in_channels

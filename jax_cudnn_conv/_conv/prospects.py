@@ -17,8 +17,8 @@ _AMPERE = 80
 
 def _needs_no_transposes_in_xla(problem: Problem, dtype: np.dtype) -> bool:
     """For 16 bits in 1-D and 2-D, XLA goes channels-last as well."""
-    is_product = problem.taps == problem.groups == max(problem.along("stride")) == 1
-    return problem.transposes and is_product and (problem.rank == 3 or dtype.itemsize > 2)
+    stays_first = problem.rank == 3 or dtype.itemsize > 2
+    return problem.transposes and problem.is_matrix_product and stays_first
 
 
 def _hides_a_bias(call: Call, problem: Problem, dtype: np.dtype) -> bool:

@@ -55,7 +55,8 @@ def _copies(pass_: Pass, problem: Problem, dtype: np.dtype) -> int:
     """Many of cuDNN's engines copy the activations to pad their channels to whole vectors, to
     gather a group's channels, or to round or rearrange float32."""
     ours = kernels.portable_offers(pass_, problem, dtype)
-    if ours and problem.is_depthwise and (problem.groups > 1 or problem.out_channels == 1):
+    is_channelwise = problem.is_depthwise and (problem.groups > 1 or problem.out_channels == 1)
+    if ours and (is_channelwise or problem.is_matrix_product):
         return 0
     channels = (problem.in_channels, problem.out_channels)
     vector = max(VECTOR_BYTES // dtype.itemsize, 4)

@@ -91,7 +91,8 @@ def test_cudnn_has_room_to_copy_float32_and_groups(rng, dtype, groups, batch):
         Conv((200, 400_000, 1), (90, 1, 8)),
         Conv((512, 96, 96, 128), (3, 3, 128, 128)),
         Conv((2, 64, 64, 4096), (3, 3, 64, 4096), groups=64),
-        Conv((2048, 256, 256, 3), (1, 1, 3, 5)),
+        Conv((2048, 256, 256, 3), (2, 1, 3, 5)),
+        Conv((8, 256, 256, 64), (1, 1, 64, 3)),
     ],
 )
 def test_there_is_no_large_workspace_where_a_good_engine_needs_none(case):
