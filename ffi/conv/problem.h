@@ -33,6 +33,13 @@ struct Problem {
 
   int rank() const { return static_cast<int>(strides.size()); }
   int64_t groups() const { return x.back() / w.back(); }
+  int64_t inputs() const { return w.back(); }  // These two are of one group.
+  int64_t outputs() const { return w.front() / groups(); }
+  bool is_depthwise() const { return inputs() == 1 || (outputs() == 1 && groups() > 1); }
+  // How many channels an element of the result sums over.
+  int64_t summed_channels() const {
+    return pass == Pass::kFprop ? inputs() : pass == Pass::kDgrad ? outputs() : 1;
+  }
   Sizes shape(Tensor tensor) const;
   Sizes stored_shape(Tensor tensor) const;
   DType dtype_of(Tensor tensor) const;

@@ -62,10 +62,8 @@ def run(pass_: Pass, problem: Problem, a: jax.Array, b: jax.Array, dtype: np.dty
         padding = [(r - x.low, r - x.least_high) for r, x in zip(reach, problem.axes, strict=True)]
         if problem.groups == 1:  # XLA knows an input gradient by the reversal just before it.
             outputs, inputs, *window = layout.rhs_spec
-            kernel, layout = (
-                lax.rev(a, window),
-                layout._replace(rhs_spec=(inputs, outputs, *window)),
-            )
+            kernel = lax.rev(a, window)
+            layout = layout._replace(rhs_spec=(inputs, outputs, *window))
         else:
             kernel = adjoint_kernel(a, problem.groups)
         return conv(b, kernel, ones, padding, strides, dilation, layout, problem.groups)

@@ -6,21 +6,11 @@ import pytest
 
 from jax_cudnn_conv._fusion.activations import NAMES
 
-from ..helpers.handler_model import (
-    RESULT,
-    WIDENED,
-    call_handler,
-    compute,
-    dtype_of,
-    epilogue_of,
-    operand_roles,
-    plan_report,
-    stored_shape,
-)
+from ..helpers.handler_model import RESULT, WIDENED, call_handler, epilogue_of, plan_report
 from ..helpers.random_cases import random_direct_case
-from ..helpers.recipes import check_compiles, check_on_the_cpu, kernels
+from ..helpers.recipes import check_compiles, check_on_the_cpu, kernels, operands_and_result
 from ..helpers.reference import Conv
-from ..helpers.support import assert_close, check_passes, normal
+from ..helpers.support import assert_close, check_passes
 from ..helpers.sweeps import seeds
 
 
@@ -59,11 +49,7 @@ def test_a_tensor_of_over_2_to_the_31_elements_gets_wide_indices(pass_):
 def test_random_layers_on_every_schedule(seed):
     rng, dtypes = np.random.default_rng([seed, 21]), ["float32", "bfloat16", "float16"]
     for attributes, proposed in drawn(rng, dtypes, jax.devices()[0].core_count):
-        operands = [
-            normal(rng, stored_shape(attributes, role), dtype_of(attributes, role))
-            for role in operand_roles(attributes)
-        ]
-        expected = compute(attributes | {"result_dtype": "float64"}, *operands)
+        operands, expected = operands_and_result(rng, attributes)
         assert proposed
         for recipe in proposed:
             attributes["engine"] = recipe["name"]

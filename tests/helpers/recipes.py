@@ -41,15 +41,20 @@ def check_compiles(kernel, architecture):
     ] == []
 
 
+def operands_and_result(rng, attributes):
+    """Random ones, and what they should give, in float64."""
+    operands = [
+        normal(rng, stored_shape(attributes, role), dtype_of(attributes, role))
+        for role in operand_roles(attributes)
+    ]
+    return operands, compute(attributes | {"result_dtype": "float64"}, *operands)
+
+
 def check_on_the_cpu(tmp_path, rng, attributes, proposed):
     assert proposed
-    roles = operand_roles(attributes)
-    operands = [
-        normal(rng, stored_shape(attributes, role), dtype_of(attributes, role)) for role in roles
-    ]
-    expected = compute(attributes | {"result_dtype": "float64"}, *operands)
+    operands, expected = operands_and_result(rng, attributes)
     slot = SLOTS.index(RESULT[attributes["pass"]])
-    tensors = dict(zip(map(SLOTS.index, roles), operands, strict=True))
+    tensors = dict(zip(map(SLOTS.index, operand_roles(attributes)), operands, strict=True))
     tensors[slot] = expected.astype(result_dtype(attributes))
     for kind in by_kind(proposed):
         recipe = kind[rng.integers(len(kind))]

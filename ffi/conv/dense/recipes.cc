@@ -5,6 +5,7 @@
 
 #include "base/arithmetic.h"
 #include "base/error.h"
+#include "conv/axis.h"
 #include "conv/dense/kernels/schedule.h"
 
 namespace jcc::dense {
@@ -18,20 +19,13 @@ constexpr int kBlockBytes = 99 << 10, kMultiprocessorBytes = 200 << 10;
 constexpr int kLeastStages = 3, kMaxStages = 6;
 constexpr int64_t kMaxSize = 1 << 30;  // Keeps every position and row within an int.
 
-Axis MakeAxis(const Problem& p, int i) {
-  if (i < 0) return {1, 1, 1, 1, 1, 0};
-  auto at = [&](const Sizes& sizes, int axis) { return static_cast<int>(sizes[axis]); };
-  return {at(p.x, i + 1),   at(p.y, i + 1),    at(p.w, i + 1),
-          at(p.strides, i), at(p.dilation, i), at(p.pad_low, i)};
-}
-
 Schedule Untiled(const Problem& p) {
   Schedule s{};
   s.batch = p.x.front();
   s.groups = p.groups();
   s.inputs = p.w.back();
   s.outputs_last = p.outputs_last;
-  for (int i = 0; i < 3; ++i) s.axes[i] = MakeAxis(p, p.rank() - 3 + i);
+  for (int i = 0; i < 3; ++i) s.axes[i] = AxisOf(p, i);
   s.rows.length = Elements(p.w) / p.w.front();
   s.outputs.length = p.w.front() / p.groups();
   return s;
@@ -69,11 +63,6 @@ std::vector<Schedule> AllSchedules(Schedule s) {
     }
   }
   return all;
-}
-
-std::string Initializer(const Axis& a) {
-  return Concat("{.size = ", a.size, ", .out = ", a.out, ", .window = ", a.window,
-                ", .stride = ", a.stride, ", .dilation = ", a.dilation, ", .low = ", a.low, "}");
 }
 
 std::string Initializer(const Side& side) {

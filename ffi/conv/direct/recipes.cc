@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "conv/axis.h"
 #include "conv/direct/schedules.h"
 #include "runtime/kernel_engines.h"
 
@@ -35,13 +36,11 @@ bool CanRun(const Problem& p) {
 
 // Where the tensor cores would be mostly empty, or cuDNN's launches cost more than the arithmetic.
 bool IsPromising(const Problem& p) {
-  const int64_t inputs = p.w.back(), outputs = p.w.front() / p.groups();
+  const int64_t inputs = p.inputs(), outputs = p.outputs();
   const int64_t fewer = std::min(inputs, outputs);
   const double microseconds = 1.0 * p.positions() * Elements(p.w) / kBestRate;
   // The depthwise kernels are only slow at summing over many channels.
-  if (inputs == 1 || (outputs == 1 && p.groups() > 1)) {
-    return (p.pass == Pass::kFprop ? inputs : p.pass == Pass::kDgrad ? outputs : 1) > 4;
-  }
+  if (p.is_depthwise()) return p.summed_channels() > 4;
   if (p.exact) {
     const bool is_strided = p.pass == Pass::kDgrad && std::ranges::max(p.strides) > 1;
     return fewer <= (p.groups() > 1 ? 32 : 16) || is_strided || microseconds <= 40;
@@ -59,11 +58,6 @@ bool IsPromising(const Problem& p) {
 std::optional<Offer> MakeOffer(const Problem& p) {
   if (!CanRun(p) || !IsPromising(p)) return std::nullopt;
   return Offer{p.pass == Pass::kWgrad ? PartialSumBytes(p, 1) : 0, true, kUsualRate};
-}
-
-std::string Initializer(const Axis& a) {
-  return Concat("{.size = ", a.size, ", .out = ", a.out, ", .window = ", a.window,
-                ", .stride = ", a.stride, ", .dilation = ", a.dilation, ", .low = ", a.low, "}");
 }
 
 std::string Initializer(const Schedule& s) {

@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "base/arithmetic.h"
+#include "conv/axis.h"
 
 namespace jcc::direct {
 namespace {
@@ -24,12 +25,7 @@ Schedule Untiled(const Problem& p) {
   s.inputs = p.w.back();
   s.outputs = p.w.front() / p.groups();
   s.element_bytes = ByteWidth(p.dtype);
-  for (Axis& axis : s.axes) axis = {1, 1, 1, 1, 1, 0};
-  for (int i = 0; i < p.rank(); ++i) {
-    auto at = [&](const Sizes& sizes, int skipped) { return static_cast<int>(sizes[i + skipped]); };
-    s.axes[3 - p.rank() + i] = {at(p.x, 1),       at(p.y, 1),        at(p.w, 1),
-                                at(p.strides, 0), at(p.dilation, 0), at(p.pad_low, 0)};
-  }
+  for (int i = 0; i < 3; ++i) s.axes[i] = AxisOf(p, i);
   s.splits = 1;
   return s;
 }

@@ -6,19 +6,12 @@
 // block sums over y's positions, which are numbered in one line, a step of `depth` at a time.
 #pragma once
 
+#include "conv/kernels/axis.h"
+
 namespace jcc::dense {
 
 constexpr int kSlab = 16;
 constexpr int kElementBytes = 2, kChunkBytes = 16, kChunk = kChunkBytes / kElementBytes;
-
-// Tap r links position t of y with position t * stride + r * dilation - low of x.
-struct Axis {
-  int size, out, window, stride, dilation, low;
-
-  constexpr bool overhangs() const {
-    return low > 0 || (out - 1) * stride + (window - 1) * dilation - low >= size;
-  }
-};
 
 // How a tile's rows, or its outputs, are dealt out.
 struct Side {

@@ -45,7 +45,7 @@ INLINE inline bool IsInside(const Point& corner, const Point& move) {
   ForEachAxis([&]<typename A>(A) INLINE {
     constexpr Axis a = A::axis;
     const unsigned at = corner.at[A::i] + move.at[A::i];
-    if constexpr (a.is_padded()) inside &= at < a.size;
+    if constexpr (a.overhangs()) inside &= at < a.size;
   });
   return inside;
 }
