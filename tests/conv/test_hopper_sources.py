@@ -77,6 +77,14 @@ def test_each_special_way_is_right_on_the_cpu(tmp_path, rng, case, pass_, settin
     )
 
 
+@pytest.mark.parametrize("window", [1, 3], ids=["empty phases", "uneven phases"])
+def test_a_small_layer_gives_each_phase_a_block(tmp_path, rng, window):
+    case = Conv((1, 9, 9, 32), (window, window, 32, 128), (2, 2))
+    attributes, proposed = proposals(case, "dgrad", "bfloat16")
+    assert [recipe["steps"] % 4 for recipe in proposed] == [0] * len(proposed)
+    check_on_the_cpu(tmp_path, rng, attributes, proposed)
+
+
 @pytest.mark.parametrize("size", [(5, 4, 4), (3, 16, 16), (3, 7, 9)])
 @pytest.mark.parametrize("window", [1, 3])
 def test_a_bias_for_each_example_is_right_on_the_cpu(tmp_path, rng, size, window):

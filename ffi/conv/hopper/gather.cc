@@ -149,6 +149,19 @@ void EachSchedule(Gather g, auto visit) {
   }
 }
 
+// If there is a multiprocessor for each job, none need take several phases. The longest then
+// counts.
+Candidate Spread(Candidate c, int multiprocessors) {
+  Gather& g = c.g;
+  if (g.phases_together == 1 || 1ll * g.rounds() * g.phases > multiprocessors) return c;
+  const int most = std::ranges::max(c.window->parts, {}, &Window::Part::taps).taps;
+  const double share = 1.0 * most * g.phases / g.taps;
+  g.phases_together = 1;
+  c.load.patches *= share;
+  c.load.taps *= share;
+  return c;
+}
+
 std::string Constants(const Gather& g, const Window& window) {
   std::vector<Phase> phases;
   std::vector<Patch> patches;
@@ -203,8 +216,8 @@ std::vector<jit::Recipe> ProposeGathers(const Problem& p, int multiprocessors) {
   for (int halo = 0; const Window& window : windows) {
     for (const Candidate& tiled : Tiled(p, window)) {
       EachSchedule(tiled.g, [&](const Gather& g) {
-        list.Offer({halo, g.channels}, Cycles(g, tiled.load, multiprocessors),
-                   {g, &window, tiled.load});
+        const Candidate c = Spread({g, &window, tiled.load}, multiprocessors);
+        list.Offer({halo, g.channels}, Cycles(c.g, c.load, multiprocessors), c);
       });
     }
     ++halo;

@@ -17,6 +17,7 @@ constexpr int64_t kMaxTaps = 512;  // Their tables lie in constant memory.
 // These keep every coordinate, job and weight within an int, and every stride within a tensor map.
 constexpr int64_t kMaxReach = 1 << 20, kMaxPixels = 1 << 29, kMaxWeights = 1 << 28;
 constexpr int64_t kMaxElements = int64_t{1} << 34;
+constexpr int64_t kSmallResult = 1 << 20, kLongSum = 4096;
 
 bool TakesTypes(const Problem& p) {
   if (p.dtype == DType::kF64 || p.exact) return false;
@@ -70,13 +71,17 @@ std::optional<Offer> MakeOffer(const Problem& p) {
   const bool mostly_writes = WindowOf(p).volume() == 1 && p.pass != Pass::kWgrad &&
                              !p.epilogue.tally &&
                              2 * p.bytes(p.result()) > p.bytes(kX) + p.bytes(kY);
+  // Some of its engines split long sums among the multiprocessors that a small result leaves idle.
+  const Sizes& result = p.shape(p.result());
+  const bool would_split = p.pass != Pass::kWgrad && Elements(result) < kSmallResult &&
+                           Elements(p.w) / result.back() >= kLongSum;
   return Offer{.least_workspace = p.pass == Pass::kWgrad
                                       ? MostSplitBytes(p)
                                       : std::max(copy, TallyBytes(p, kTallyPixels)),
                .leads = true,
                .products_per_microsecond = 0,
                .architecture = kArchitecture,
-               .is_favourite = !mostly_writes};
+               .is_favourite = !mostly_writes && !would_split};
 }
 
 std::vector<jit::Recipe> Propose(const Problem& p, int multiprocessors) {

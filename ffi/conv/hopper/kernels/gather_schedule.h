@@ -37,7 +37,7 @@ struct Gather {
   int inputs, outputs;  // The source's channels and the result's.
   int element_bytes, result_bytes;
   int phases, taps;
-  int phases_together;  // How many a block takes in a row. All, if some have more work.
+  int phases_together;  // How many a block takes in a row. All, to even out their work.
   int alike_taps;       // How many each patch has, if they all have the same shifts. Or else 0.
   int weights_across;   // Whether neighbouring weights in memory are for neighbouring results.
 
