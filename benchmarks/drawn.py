@@ -2,28 +2,20 @@
 
 import argparse
 import json
-import multiprocessing
 import os
-import queue
 import statistics
 import sys
-import time
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
-
-import jax
 
 from .helpers.drawn_layer import draw
 from .helpers.duel import Duel
-from .helpers.hard_cases import HARD_CASES, contest_of
+from .helpers.hard_cases import HARD_CASES, Contest, contest_of
 from .helpers.report import print_header, print_row
 from .helpers.results import Row
-from .helpers.timing import start_profiler
+from .helpers.rounds import in_rounds
 
 _LEAST_SPEED, _NEGLIGIBLE_US = 0.9, 3
-_ROUND_SECONDS = 150
 
 
 def _cases(text: str) -> list[int | str]:
@@ -40,54 +32,12 @@ def _cases(text: str) -> list[int | str]:
         ) from None
 
 
-def _work(cases: Any, rows: Any, barrier: Any, gpu: Any) -> None:
-    """All processes tune for a while. Then they time in turns, with the GPU otherwise idle."""
-    try:
-        if jax.default_backend() != "gpu":
-            sys.exit("this benchmark needs an NVIDIA GPU")
-        start_profiler()
-        is_last = False
-        while not is_last:
-            duels, end = {}, time.monotonic() + _ROUND_SECONDS
-            while time.monotonic() < end and (case := cases.get()) is not None:
-                contest = HARD_CASES.get(case) or contest_of(draw(case))
-                try:
-                    duels[case] = Duel(contest)
-                except jax.errors.JaxRuntimeError as error:
-                    rows.put({"case": case, "name": contest.name, "failure": str(error)})
-            if case is None:
-                cases.put(None)
-            barrier.wait()
-            is_last = cases.qsize() == 1
-            for case, duel in duels.items():
-                with gpu:
-                    rows.put({"case": case, "gpu": jax.devices()[0].device_kind} | duel.measure())
-            barrier.wait()
-    finally:
-        barrier.abort()
+def _duel(case: int | str) -> Callable[[], Row]:
+    return Duel(_contest(case)).measure
 
 
-def _run(cases: Sequence[int | str], jobs: int) -> Iterator[Row]:
-    os.environ["XLA_PYTHON_CLIENT_ALLOCATOR"] = "platform"  # The processes share the memory.
-    context = multiprocessing.get_context("spawn")
-    with context.Manager() as manager, ProcessPoolExecutor(jobs, context) as pool:
-        waiting, rows = manager.Queue(), manager.Queue()
-        for case in (*cases, None):
-            waiting.put(case)
-        shared = waiting, rows, manager.Barrier(jobs), manager.Lock()
-        workers = [pool.submit(_work, *shared) for _ in range(jobs)]
-        left = len(cases)
-        while left:
-            try:
-                yield rows.get(timeout=1)
-                left -= 1
-            except queue.Empty:
-                if all(worker.done() for worker in workers):
-                    raise ExceptionGroup("a process failed", _failures(workers)) from None
-
-
-def _failures(workers: Sequence[Any]) -> list[Exception]:
-    return [RuntimeError(error) for worker in workers if (error := worker.exception())]
+def _contest(case: int | str) -> Contest:
+    return HARD_CASES[case] if isinstance(case, str) else contest_of(draw(case))
 
 
 def _speed(row: Row) -> float:
@@ -101,7 +51,7 @@ def _is_slower(row: Row) -> bool:
 def _report(rows: Sequence[Row], worst: int) -> bool:
     failed = [row for row in rows if "failure" in row]
     for row in failed:
-        print(f"{row['case']}, {row['name']}, failed: {row['failure']}\n")
+        print(f"{row['case']}, {_contest(row['case']).name}, failed: {row['failure']}\n")
     if not (rows := [row for row in rows if "failure" not in row]):
         return False
     print_header("Case", "Layer", "Speed", "XLA / ours, us", "XLA / ours, MiB", "Values differ by")
@@ -137,7 +87,7 @@ def main() -> int:
         parser.error("give some cases, or a log that has some, and at least one job")
     if missing := [case for case in wanted if case not in rows]:
         with open(args.log or os.devnull, "a") as log:
-            for row in _run(missing, min(args.jobs, len(missing))):
+            for row in in_rounds(_duel, missing, args.jobs):
                 rows[row["case"]] = row
                 print(json.dumps(row), file=log, flush=True)
     return 0 if _report([rows[case] for case in wanted], args.worst) else 1

@@ -12,7 +12,7 @@ from jax_cudnn_conv import accelerate
 
 from .hard_cases import Contest
 from .reference import TOLERANCE, error
-from .timing import gpu_time
+from .timing import gpu_time, start_profiler
 
 _KINK_MARGIN, _RARE = 0.1, 0.01
 _AS_GOOD = 1.25  # Of two equally precise results, the largest errors differ by about so much.
@@ -28,6 +28,7 @@ class Duel:
     """Making one compiles and tunes. It keeps no arrays, so that many can wait to be timed."""
 
     def __init__(self, contest: Contest) -> None:
+        start_profiler()
         self._contest = contest
         # Either side may be off by the suite's tolerance.
         self._tolerance = 2 * TOLERANCE[contest.dtype]

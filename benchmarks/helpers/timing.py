@@ -1,5 +1,6 @@
 """One clock for JAX and PyTorch: how long a call keeps the GPU busy, by CUPTI's records."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -43,6 +44,7 @@ def gpu_time(call: Callable[[], Any]) -> tuple[float, list[tuple[str, float]]]:
     raise RuntimeError(f"the profiler saw {len(events)} GPU events in {_SAMPLES} equal calls")
 
 
+@functools.cache
 def start_profiler() -> None:
     """Its first use takes seconds."""
     gpu_time(lambda: torch.zeros(1, device="cuda"))
