@@ -15,10 +15,16 @@ _LEAST_HOOKED_BYTES = 8 << 20  # Smaller layers stay with us, to run in a CUDA g
 _AMPERE = 80
 
 
-def _needs_no_transposes_in_xla(problem: Problem, dtype: np.dtype) -> bool:
-    """For 16 bits in 1-D and 2-D, XLA goes channels-last as well."""
-    stays_first = problem.rank == 3 or dtype.itemsize > 2
-    return problem.transposes and problem.is_matrix_product and stays_first
+def _has_ragged_channels(problem: Problem, dtype: np.dtype) -> bool:
+    channels = (problem.in_channels, problem.out_channels)
+    return any(count * dtype.itemsize % VECTOR_BYTES for count in channels)
+
+
+def _needs_fewer_transposes_in_xla(problem: Problem, dtype: np.dtype) -> bool:
+    """For 16 bits in 1-D and 2-D, XLA goes channels-last as well, and spares only the kernel's
+    transposes. There we gain more than that if it has to pad the channels."""
+    pads = problem.rank < 3 and dtype.itemsize == 2 and _has_ragged_channels(problem, dtype)
+    return problem.transposes and problem.is_matrix_product and not pads
 
 
 def _hides_a_bias(call: Call, problem: Problem, dtype: np.dtype) -> bool:
@@ -51,8 +57,8 @@ def why_no_gain(call: Call, rewrite: Rewrite, dtype: np.dtype) -> str:
         return ""
     if (compute_capability() or _AMPERE) < _AMPERE and not problem.is_depthwise:
         return "before compute capability 8.0, only depthwise layers can be expected to gain"
-    if _needs_no_transposes_in_xla(problem, dtype):
-        return "XLA runs a lone channels-first layer of one tap as it lies, and we would transpose"
+    if _needs_fewer_transposes_in_xla(problem, dtype):
+        return "XLA runs a lone channels-first layer of one tap with fewer transposes than we would"
     if str(rewrite) or kernels.portable_offers(pass_, problem, dtype):
         return ""
     if _hides_a_bias(call, problem, dtype):
@@ -63,8 +69,7 @@ def why_no_gain(call: Call, rewrite: Rewrite, dtype: np.dtype) -> str:
         return "without tensor cores, cuDNN is faster in the layouts and ways that XLA uses"
     if pass_ is Pass.DGRAD and problem.groups == 1 and max(problem.along("stride")) > 1:
         return ""  # For a transposed layer, XLA would multiply stuffed zeros.
-    channels = (problem.in_channels, problem.out_channels)
-    if any(count * dtype.itemsize % VECTOR_BYTES for count in channels):
+    if _has_ragged_channels(problem, dtype):
         return "cuDNN takes such channels badly, and neither a kernel nor a rewrite of ours helps"
     if problem.groups > 1 and not _xla_runs_groups_badly(pass_, problem):
         return "neither a kernel nor a rewrite of ours helps with such groups"

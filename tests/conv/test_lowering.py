@@ -124,11 +124,13 @@ def test_a_pass_with_no_prospect_of_a_gain_is_left_to_xla_unless_that_is_forbidd
             assert len(handler_calls(layer, *types)) == 1
 
 
-def test_a_channels_first_matrix_product_is_ours_only_where_transposes_can_cancel():
+@pytest.mark.parametrize("rank", [2, 3])
+def test_a_channels_first_matrix_product_is_ours_only_where_transposes_can_cancel(rank):
     def layer(x, w):
-        return jax.lax.conv(x, w, (1, 1, 1), "VALID")
+        return jax.lax.conv(x, w, (1,) * rank, "VALID")
 
-    types = [jax.ShapeDtypeStruct(s, "bfloat16") for s in ((2, 32, 9, 9, 9), (32, 32, 1, 1, 1))]
+    shapes = (2, 32, *[9] * rank), (32, 32, *[1] * rank)
+    types = [jax.ShapeDtypeStruct(shape, "bfloat16") for shape in shapes]
     assert not handler_calls(jcc.accelerate(layer), *types)
     assert len(handler_calls(jcc.accelerate(lambda x, w: layer(layer(x, w), w)), *types)) == 2
 
