@@ -6,7 +6,7 @@ option(JAX_CUDNN_CONV_WERROR "Treat compiler warnings as errors" OFF)
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
@@ -45,7 +45,7 @@ file(CONFIGURE OUTPUT generated/build_id.h @ONLY
      CONTENT "constexpr char kBuildId[] = \"@SKBUILD_PROJECT_VERSION@+@SOURCE_DIGEST@\";\n")
 
 list(FILTER NATIVE_FILES INCLUDE REGEX "\\.cc$")
-nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOMINSIZE ${NATIVE_FILES})
+nanobind_add_module(_native STABLE_ABI NB_SUPPRESS_WARNINGS NOMINSIZE ${NATIVE_FILES})
 target_include_directories(_native PRIVATE ffi "${CMAKE_CURRENT_BINARY_DIR}/generated")
 target_include_directories(_native SYSTEM PRIVATE
   "${XLA_INCLUDE}" "${CUDA_INCLUDE}" "${CUDNN_INCLUDE}" "${FRONTEND_INCLUDE}")
