@@ -8,7 +8,8 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from .helpers.drawn_layer import draw
+from jax_cudnn_conv._cli.check.drawn_layer import draw
+
 from .helpers.duel import Duel
 from .helpers.hard_cases import HARD_CASES, Contest, contest_of
 from .helpers.report import print_header, print_row

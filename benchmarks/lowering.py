@@ -14,8 +14,8 @@ import jax
 import psutil
 
 from jax_cudnn_conv import accelerate
+from jax_cudnn_conv._cli.check.drawn_layer import draw
 
-from .helpers.drawn_layer import draw
 from .helpers.hard_cases import HARD_CASES, Contest, contest_of
 from .helpers.report import print_header, print_row
 from .models import MODELS, function

@@ -4,6 +4,7 @@ The Flax layers are in `jax_cudnn_conv.linen` and `jax_cudnn_conv.nnx`.
 """
 
 from ._accelerate import accelerate
+from ._api.compare import compare
 from ._api.drop_ins import conv_general_dilated, conv_transpose
 from ._api.explain import explain
 from ._api.functions import (
@@ -26,6 +27,7 @@ _other_rules.register()
 __all__ = [
     "accelerate",
     "batch_norm",
+    "compare",
     "conv_general_dilated",
     "conv_transpose",
     "convs_saveable",

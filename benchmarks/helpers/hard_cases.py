@@ -7,7 +7,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 
-from .drawn_layer import DrawnLayer
+from jax_cudnn_conv._cli.check.drawn_layer import DrawnLayer
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,6 +13,7 @@
 #include "runtime/disk/entry.h"
 #include "runtime/disk/key.h"
 #include "runtime/disk/location.h"
+#include "runtime/plan_cache.h"
 
 namespace jcc {
 namespace {
@@ -68,6 +69,10 @@ NB_MODULE(_native, m) {
   });
   m.def("plan_report", [](const std::string& target, int ordinal, const nb::dict& attributes) {
     return PlanReport(kOperations.at(target).read, ordinal, attributes);
+  });
+  m.def("tuning_progress", [] {
+    const auto [tuned, waiting] = TuningProgress();
+    return nb::make_tuple(tuned, waiting);
   });
   m.def("pretended_capability", &cuda::PretendedCapability);
   m.def("kernel_offers", &KernelOffers);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <mutex>
+#include <set>
 
 namespace jcc {
 namespace {
@@ -47,6 +48,16 @@ std::vector<Request> RequestsAfter(const Request& request,
     }
   }
   return upcoming;
+}
+
+size_t CountRequests(const std::function<bool(const Request&)>& wanted) {
+  auto& [mutex, requests] = TheBacklog();
+  const std::lock_guard lock(mutex);
+  std::set<std::string_view> keys;
+  for (const Request* request : requests) {
+    if (wanted(*request)) keys.insert(request->key);
+  }
+  return keys.size();
 }
 
 }  // namespace jcc

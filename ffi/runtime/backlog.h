@@ -26,4 +26,7 @@ class BacklogEntry {
 std::vector<Request> RequestsAfter(const Request& request,
                                    const std::function<bool(const Request&)>& wanted);
 
+// How many distinct requests of all the programs are `wanted`.
+size_t CountRequests(const std::function<bool(const Request&)>& wanted);
+
 }  // namespace jcc

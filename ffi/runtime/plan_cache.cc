@@ -1,5 +1,8 @@
 #include "runtime/plan_cache.h"
 
+#include <algorithm>
+#include <atomic>
+
 #include "base/idle_cache.h"
 #include "base/pioneers.h"
 #include "runtime/backlog.h"
@@ -30,9 +33,21 @@ Pioneers<Plan>& ThePioneers() {
   return *pioneers;
 }
 
+std::atomic<int64_t> tunings_begun = 0, tunings_ended = 0;
+std::atomic<int> tuning_ordinal = 0;
+
+struct CountedTuning {
+  explicit CountedTuning(int ordinal) {
+    tuning_ordinal = ordinal;
+    ++tunings_begun;
+  }
+  ~CountedTuning() { ++tunings_ended; }
+};
+
 std::shared_ptr<const Plan> LoadOrTune(const Request& request, Device& device,
                                        const Allocate& allocate) {
   if (auto stored = disk::LoadPlan(request, device)) return stored;
+  const CountedTuning counted(device.ordinal);
   const std::vector<Request> upcoming = RequestsAfter(request, [&](const Request& next) {
     return !FindPlan(device.ordinal, next) && !disk::HasPlan(next, device);
   });
@@ -54,6 +69,14 @@ std::shared_ptr<const Plan> Adopt(const Plan& twin, const Request& request, Devi
 }  // namespace
 
 size_t CountPlans() { return TheCache().size(); }
+
+Progress TuningProgress() {
+  const int64_t ended = tunings_ended, running = tunings_begun - ended;
+  if (!running) return {ended, 0};
+  const int64_t untuned =
+      CountRequests([](const Request& request) { return !FindPlan(tuning_ordinal, request); });
+  return {ended, std::max(untuned, running)};
+}
 
 std::shared_ptr<const Plan> FindPlan(int ordinal, const Request& request) {
   return TheCache().Find(ordinal, request.key);

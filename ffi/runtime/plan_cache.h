@@ -11,6 +11,12 @@ namespace jcc {
 
 size_t CountPlans();
 
+struct Progress {
+  int64_t tuned;    // By this process so far.
+  int64_t waiting;  // While a request is being tuned, it and those that follow. Otherwise none.
+};
+Progress TuningProgress();
+
 // Null if the request has not been tuned on this device, or its plan has been evicted.
 std::shared_ptr<const Plan> FindPlan(int ordinal, const Request& request);
 

@@ -8,7 +8,7 @@ import collections
 import contextlib
 import functools
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 from typing import Any
 
@@ -47,23 +47,22 @@ def _store_in_slot(slot: Any, holder: Any, value: Any) -> None:
         ) from None
 
 
-def _places(holder: Any) -> Iterator[tuple[Store, Any]]:
-    """What it holds, and how to replace each."""
+def _places(holder: Any) -> Iterator[tuple[Hashable, Store, Any]]:
+    """What it holds, with the name of each place and how to fill it."""
     if isinstance(holder, types.FunctionType):
         for cell in holder.__closure__ or ():
             if cell != types.CellType():  # Only an empty cell equals an empty one.
-                yield partial(setattr, cell, "cell_contents"), cell.cell_contents
+                yield id(cell), partial(setattr, cell, "cell_contents"), cell.cell_contents
         return
-    if isinstance(holder, dict):
-        yield from ((partial(holder.__setitem__, k), v) for k, v in list(dict.items(holder)))
-    if isinstance(holder, list | collections.deque):
-        yield from ((partial(holder.__setitem__, i), v) for i, v in enumerate(list(holder)))
+    if isinstance(holder, dict | list | collections.deque):
+        items = dict.items(holder) if isinstance(holder, dict) else enumerate(holder)
+        yield from (((id(holder), k), partial(holder.__setitem__, k), v) for k, v in list(items))
     with contextlib.suppress(AttributeError):  # Unlike `vars`, this runs none of its code.
         yield from _places(object.__getattribute__(holder, "__dict__"))
     cls: Any = type(holder)
     for slot in _slots(cls):
         with contextlib.suppress(AttributeError):  # It was never filled.
-            yield partial(_store_in_slot, slot, holder), slot.__get__(holder)
+            yield (id(holder), slot), partial(_store_in_slot, slot, holder), slot.__get__(holder)
 
 
 def _items(value: Any) -> list[Any]:
@@ -73,18 +72,36 @@ def _items(value: Any) -> list[Any]:
     return [inner for item in value for inner in _items(item)]
 
 
-def find_escapes(roots: list[Any], is_escaping: Callable[[Any], bool]) -> list[tuple[Store, Any]]:
-    """The places that can be reached from `roots`, and hold such a value or a tuple with one."""
-    found, waiting = [], list(roots)
+def _reachable(roots: list[Any]) -> Iterator[tuple[Hashable, Store, Any]]:
+    waiting = list(roots)
     seen: dict[int, Any] = {}  # Keeps each alive, so that no other gets its id.
     while waiting:
         holder = waiting.pop()
         if isinstance(holder, _NOT_ENTERED) or id(holder) in seen:
             continue
         seen[id(holder)] = holder
-        for store, value in _places(holder):
-            items = _items(value)
-            if any(map(is_escaping, items)):
-                found.append((store, value))
-            waiting += items
-    return found
+        for name, store, value in _places(holder):
+            yield name, store, value
+            waiting += _items(value)
+
+
+def find_escapes(roots: list[Any], is_escaping: Callable[[Any], bool]) -> list[tuple[Store, Any]]:
+    """The places that can be reached from `roots`, and hold such a value or a tuple with one."""
+    return [(store, v) for _, store, v in _reachable(roots) if any(map(is_escaping, _items(v)))]
+
+
+@contextlib.contextmanager
+def undoing_escapes(roots: list[Any]) -> Iterator[None]:
+    """Afterwards, puts back what tracers have replaced, as in a Keras model's variables."""
+    before = {name: (store, value) for name, store, value in _reachable(roots)}
+    try:
+        yield
+    finally:
+        for name, _, value in _reachable(roots):
+            store, old = before.get(name, (None, value))
+            if (
+                store
+                and old is not value
+                and any(isinstance(v, jax.core.Tracer) for v in _items(value))
+            ):
+                store(old)

@@ -9,6 +9,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Primitive, Var
 
 from .._fusion.primitive import is_convolution
+from .._norm.primitives import MOMENTS
 from .._runtime.options import Options, options_of
 from .chain import Chain, Source
 from .graph import Graph
@@ -51,6 +52,8 @@ def _what_follows(graph: Graph, chain: Chain, is_called: bool) -> str:
         # A cast tells less than what it is for, which is often a norm's sums.
         is_cast = user.primitive is lax.convert_element_type_p
         for step in (is_cast and _users(graph, user.outvars[0])) or [user]:
+            if step.primitive is MOMENTS:  # A norm has its own entry in `explain`.
+                return ""
             if not is_convolution(step.primitive):
                 names.append(
                     step.params["name"] if step.primitive.name == "jit" else step.primitive.name

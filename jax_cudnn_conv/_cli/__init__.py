@@ -12,7 +12,7 @@ from .._conv.plan import NATIVE_DTYPES
 from .._fusion.activations import NAMES
 from .._runtime.options import Options, current_options, options
 from .._version import __version__
-from . import cache, reports, values
+from . import cache, check, reports, values
 from .layer import Layer
 
 _PROGRAM = "python -m jax_cudnn_conv"
@@ -35,6 +35,7 @@ def _add_layer_arguments(parser: argparse.ArgumentParser) -> None:
     add("--strides", type=values.per_axis, metavar="N[,N]")
     add("--padding", type=values.padding, help="SAME (the default), VALID, 3 or 0:1,0:1")
     add("--dilation", type=values.per_axis, metavar="N[,N]")
+    add("--upsample", type=values.per_axis, metavar="N[,N]", help="repeat x's positions first")
     add("--groups", type=int, metavar="N")
     add("--transposed", action="store_true", help="as in cudnn_conv_transpose2d: O is x's channels")
     add("--output-padding", type=values.per_axis, metavar="N[,N]", help="of a transposed layer")
@@ -92,6 +93,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     _add_layer_arguments(layer_parser)
+    add = commands.add_parser(
+        "check",
+        help="test drawn layers and norms on this GPU, and print a report to paste",
+        description="Runs layers and norms of many kinds through accelerate, with all gradients, "
+        "and compares them with plain JAX on the CPU. The exit status is 0 if all agree.",
+    ).add_argument
+    add("--minutes", type=values.minutes, default=3.0, help="how long to go on (default: 3)")
+    add("--cases", type=values.at_least(1), metavar="N", help="run so many, however long they take")
+    add("--seed", type=values.at_least(0), default=0, help="of the first case (default: 0)")
     cache_parser = commands.add_parser(
         "cache",
         help="show or clear the tuning cache",
@@ -115,6 +125,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if arguments.command == "cache":
             return cache.run(arguments.action, arguments.dir)
+        if arguments.command == "check":
+            return check.run(arguments.seed, arguments.minutes, arguments.cases)
         if arguments.command == "layer":
             return _run_layer(layer_parser, vars(arguments))
         return reports.sample_layers()

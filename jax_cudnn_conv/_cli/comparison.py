@@ -1,8 +1,5 @@
 """Checks and times each pass of a layer beside lax."""
 
-import math
-import statistics
-import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -10,15 +7,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._api.compare.measuring import milliseconds, prepare
 from .._api.explain import explain
 from .._api.explain.explanation import Explanation
 from .._runtime.options import options
+from .._runtime.progress import progress
 from .layer import PASSES, Function, Layer, Tensors
-from .progress import progress
 
 # Of the result's norm. Both sides round, and float32 may use TF32.
 _MAX_DIFFERENCE = {"bfloat16": 1e-2, "float16": 2e-3, "float32": 2e-3, "float64": 1e-10}
-_ROUNDS, _ROUND_SECONDS = 3, 0.03
+_ROUND_SECONDS = 0.02
 
 
 class Comparison(NamedTuple):
@@ -31,18 +29,8 @@ class Comparison(NamedTuple):
 
 def _measure(function: Function, tensors: Tensors) -> tuple[jax.Array, float]:
     """The result, and the microseconds for one of many calls in a row."""
-    compiled = jax.jit(function)
-
-    def seconds(calls: int) -> float:
-        start = time.perf_counter()
-        for _ in range(calls):
-            last = compiled(tensors)
-        last.block_until_ready()
-        return (time.perf_counter() - start) / calls
-
-    result = compiled(tensors).block_until_ready()
-    calls = math.ceil(_ROUND_SECONDS / seconds(1))
-    return result, 1e6 * statistics.median(seconds(calls) for _ in range(_ROUNDS))
+    step = prepare(function, [tensors])
+    return step.call(), 1e3 * milliseconds(step.call, round_seconds=_ROUND_SECONDS)[0]
 
 
 @jax.jit
@@ -59,7 +47,7 @@ def compare(layer: Layer, label: str = "") -> Iterator[Comparison]:
     passes = zip(PASSES, layer.our_passes(), layer.lax_passes(), strict=True)
     for number, (name, ours, theirs) in enumerate(passes, 1):
         step = f"{label}{name} ({number} of {len(PASSES)})"
-        with progress(f"{step}: tuning ours"), options(fallback="error"):
+        with progress(f"{step}: ours"), options(fallback="error"):
             result, our_time = _measure(ours, tensors)
             explanation = explain(ours, tensors)
         with progress(f"{step}: XLA is tuning its own, which can take a minute"):

@@ -39,6 +39,7 @@ class Layer:
     bias: bool = False
     residual: bool = False
     activation: str | None = None
+    upsample: Sizes = 1
 
     def __str__(self) -> str:
         """Without the fields that have their defaults."""
@@ -57,6 +58,8 @@ class Layer:
             )
         if self.output_padding is not None and not self.transposed:
             raise ValueError("--output-padding is for --transposed layers.")
+        if self.upsample != 1 and self.transposed:
+            raise ValueError("--upsample is not for --transposed layers.")
         if 0 in self._y:
             raise ValueError(f"the result would have the shape {self._y}, and so no elements.")
 
@@ -93,7 +96,7 @@ class Layer:
         self, x: jax.Array, w: jax.Array, fused: bool = False, **terms: jax.Array
     ) -> jax.Array:
         names = ["layout", "strides", "padding", "dilation", "groups", "precision"]
-        names += ["output_padding"] * self.transposed + ["activation"] * fused
+        names += ["output_padding" if self.transposed else "upsample"] + ["activation"] * fused
         function = getattr(functions, f"cudnn_conv{'_transpose' * self.transposed}{self._rank}d")
         return function(x, w, **terms, **{name: getattr(self, name) for name in names})
 
@@ -114,6 +117,8 @@ class Layer:
     def _convolve_in_lax(self, x: jax.Array, w: jax.Array) -> jax.Array:
         rank, first = self._rank, self.layout == "NCHW"
         strides, dilation = (per_axis("layer", "", s, rank) for s in (self.strides, self.dilation))
+        for axis, factor in enumerate(per_axis("layer", "", self.upsample, rank), 1 + first):
+            x = jnp.repeat(x, factor, axis)
         sizes, window = (x.shape[2:], w.shape[2:]) if first else (x.shape[1:-1], w.shape[:-2])
         extents = list(map(extent, window, dilation))
         pads = resolve_padding(parse_padding("layer", self.padding, rank), sizes, extents, strides)

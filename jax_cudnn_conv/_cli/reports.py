@@ -23,10 +23,16 @@ _SAMPLES = {
     "U-Net transposed 2x2": Layer((16, 64, 64, 256), (2, 2, 128, 256), strides=2, transposed=True),
     "3-D U-Net 3x3x3": Layer((2, 64, 64, 64, 32), (3, 3, 3, 32, 32)),
 }
-_VARIABLES = ("XLA_FLAGS", "NVIDIA_TF32_OVERRIDE", "JAX_DEFAULT_MATMUL_PRECISION")
+_THROUGH_LAX = "so this runs through lax, and its times say nothing about a GPU"
+_VARIABLES = (
+    "XLA_FLAGS",
+    "NVIDIA_TF32_OVERRIDE",
+    "JAX_DEFAULT_MATMUL_PRECISION",
+    "JAX_CUDNN_CONV_CAPABILITY",
+)
 
 
-def _print_machine() -> bool:
+def print_machine(without_gpu: str = _THROUGH_LAX) -> bool:
     """Returns whether JAX runs on an NVIDIA GPU."""
     device = jax.local_devices()[0]
     versions = {"jax_cudnn_conv": __version__, "Python": platform.python_version()}
@@ -36,14 +42,12 @@ def _print_machine() -> bool:
         versions["cuDNN"] = f"{number // 10000}.{number // 100 % 100}.{number % 100}"
     print(", ".join(f"{name} {version}" for name, version in versions.items()))
     runtime = device.client.platform_version.splitlines()[-1]
+    runtime += f", compute capability {device.compute_capability}" if is_cuda(device) else ""
     print(f"Device: {device.device_kind} ({runtime}), on {platform.system()} {platform.machine()}")
     for name in filter(os.environ.get, _VARIABLES):
         print(f"{name}={os.environ[name]}")
     if not is_cuda(device):
-        print(
-            f"JAX sees no NVIDIA GPU, so this runs through lax on the {device.platform.upper()},\n"
-            f"and its times say nothing about a GPU. If there is one, install the cuda13 extra."
-        )
+        print(f"JAX sees no NVIDIA GPU, {without_gpu}.\nIf there is one, install the cuda13 extra.")
     return is_cuda(device)
 
 
@@ -77,7 +81,7 @@ def _shrunk(layer: Layer) -> Layer:
 
 
 def sample_layers() -> int:
-    on_gpu = _print_machine()
+    on_gpu = print_machine()
     size = "in bfloat16" if on_gpu else "in float32, at reduced size"
     print(f"\nThe forward pass and both gradients together, {size}.", end="")
     _print_header("layer")
@@ -91,7 +95,7 @@ def sample_layers() -> int:
 
 
 def one_layer(layer: Layer) -> int:
-    _print_machine()
+    print_machine()
     print(f"Layer: {layer}")
     usual, chosen = (dataclasses.asdict(o.for_program) for o in (Options(), current_options()))
     if changed := [f"{name}={value}" for name, value in chosen.items() if value != usual[name]]:

@@ -81,6 +81,23 @@ def byte_count(text: str) -> int:
     return int(float(match[1]) * _UNITS[match[2] or ""])
 
 
+def at_least(least: int) -> Callable[[str], int]:
+    def read(text: str) -> int:
+        if not re.fullmatch(_NUMBER, plain := _plain(text)) or int(plain) < least:
+            raise ArgumentTypeError(f"expected a whole number of {least} or more, not {text!r}")
+        return int(plain)
+
+    return read
+
+
+def minutes(text: str) -> float:
+    """Three digits after the mark could be thousands."""
+    match = re.fullmatch(r"([0-9]+|[0-9]*[.,][0-9]{1,2})\s*(?:m|mins?|minutes?)?", _plain(text))
+    if not match or not (count := float(match[1].replace(",", "."))):
+        raise ArgumentTypeError(f"expected minutes above 0, like 3 or 0.5, not {text!r}")
+    return count
+
+
 def engine(text: str) -> str:
     """Every name that the tuner prints is in lower case."""
     return _plain(text)

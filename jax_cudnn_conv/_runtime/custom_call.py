@@ -10,6 +10,7 @@ import numpy as np
 
 from .library import default_device, is_cuda, native, watch_for_interruption
 from .options import Options, process_options
+from .progress import show_tuning
 
 VECTOR_BYTES = 16  # Engines want tensors to start at a multiple, and fast ones want channels so.
 
@@ -57,6 +58,7 @@ def call(
     native().check_call(target, attributes)  # So that it is refused before any compiling.
     if is_cuda(device := default_device()):
         native().anticipate(target, device.local_hardware_id, attributes)
+        show_tuning()
     watch_for_interruption()
     workspace = jax.ShapeDtypeStruct((workspace_bytes,), np.uint8)
     encoded = {name: encode(value) for name, value in attributes.items()}

@@ -1,7 +1,6 @@
 """`python -m jax_cudnn_conv`."""
 
 import re
-import shlex
 import shutil
 import subprocess
 import sys
@@ -9,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from jax_cudnn_conv import _cli, _native
+from jax_cudnn_conv import _native
 from jax_cudnn_conv._api import functions
 from jax_cudnn_conv._api.explain.records import Refusal
 from jax_cudnn_conv._cli import reports
@@ -20,18 +19,6 @@ from ..helpers.support import on_gpu
 
 ROOT = Path(__file__).parents[2]
 SMALL = "layer 2,9,9,8 3,3,8,16"
-
-
-@pytest.fixture
-def command(capsys):
-    def run(line):
-        try:
-            status = _cli.main(shlex.split(line))
-        except SystemExit as exit:
-            status = exit.code
-        return status, *capsys.readouterr()
-
-    return run
 
 
 def test_the_module_runs_as_a_program():
@@ -62,6 +49,7 @@ def test_without_a_command_it_compares_the_samples(command, monkeypatch):
         "2,20,8 4,1,8 --groups 8 --padding CAUSAL --dilation 2 --dtype float32 --precision highest",
         "2,5,5,8 4,4,6,8 --transposed --strides 2 --bias --activation relu",
         "2,5,8 3,6,8 --transposed --padding 1 --dilation 3 --output-padding 2",
+        "2,8,5,4 6,8,3,3 --layout NCHW --upsample 2,3",
         "1,4,5,6,2 2,3,3,2,4 --dtype float64 --padding 1",
     ],
 )
@@ -160,6 +148,12 @@ def test_a_wrong_result_is_reported(command, monkeypatch, factor):
         (f"{SMALL} --padding FULL", "padding must be one of"),
         (f"{SMALL} --strides 0", "strides must be an int of at least 1"),
         (f"{SMALL} --output-padding 1", "is for --transposed"),
+        (f"{SMALL} --transposed --upsample 2", "is not for --transposed"),
+        ("check --minutes 0", "expected minutes above 0"),
+        ("check --minutes 1,000", "expected minutes above 0"),
+        ("check --minutes 30s", "expected minutes above 0"),
+        ("check --cases 0", "a whole number of 1 or more"),
+        ("check --seed 1.5", "a whole number of 0 or more"),
         (f"{SMALL} --engine best", "option engine must be"),
     ],
 )

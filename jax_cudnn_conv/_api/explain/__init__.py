@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
+from ..._runtime.jax_private import dce_jaxpr
+from ..tracing import device_of, trace_call
 from .describing import describe, describe_neighbours
 from .explanation import Explanation
 from .sites import find_findings, find_sites
-from .tracing import device_of, trace
 
 
 def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
@@ -22,7 +23,8 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
       >>> [conv.pass_ for conv in report]
       ['wgrad']
     """
-    device, jaxpr = device_of((args, kwargs)), trace(fn, args, kwargs)
+    device, jaxpr = device_of((args, kwargs)), trace_call(fn, args, kwargs).jaxpr.jaxpr
+    jaxpr, _ = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
     report = Explanation(describe(site, device) for site in find_sites(jaxpr))
     report.neighbours = describe_neighbours(find_findings(jaxpr))
     return report

@@ -16,7 +16,6 @@ KINDS = ("dense", "stem", "head", "grouped", "depthwise", "transposed")
 _WIDTHS = (8, 16, 20, 24, 32, 32, 48, 50, 64, 64, 96, 128, 128, 192, 256, 256, 320, 384, 512, 768)
 _WINDOWS = {1: (1, 3, 3, 4, 5, 7, 9, 15, 31), 2: (1, 3, 3, 3, 3, 5, 7), 3: (1, 3, 3, 3, 5)}
 _LONGEST_SIDE = {1: 32768, 2: 512, 3: 96}
-_MOST_ELEMENTS, _MOST_FLOPS = 1 << 26, 1e11
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,6 +57,9 @@ class DrawnLayer:
         if self.mapped == "examples":
             return jax.vmap(lambda example: self._layer(example[None], *parameters)[0])(x)
         return (jax.vmap(self._layer) if self.mapped else self._layer)(x, *parameters)
+
+    def before_activation(self, *operands: jax.Array) -> jax.Array:
+        return dataclasses.replace(self, activation=None)(*operands)
 
     def _layer(self, x: jax.Array, w: jax.Array, bias: jax.Array | None = None) -> jax.Array:
         rank, reach = len(self.sizes), (self.window - 1) * self.dilation
@@ -122,16 +124,16 @@ def _form(rng: random.Random, kind: str, rank: int) -> dict[str, Any]:
     }  # fmt: skip
 
 
-def _is_affordable(layer: DrawnLayer) -> bool:
+def _is_affordable(layer: DrawnLayer, most_elements: int, most_flops: float) -> bool:
     x, w, *_ = map(math.prod, layer.shapes)
     growth = layer.stride ** len(layer.sizes)
     read = x // layer.inputs / (1 if layer.kind == "transposed" else growth)
     y = read * layer.outputs * (growth if layer.kind == "transposed" else 1)
     flops = 2 * read * layer.fan_in * layer.outputs
-    return max(x, y, 4 * w) <= _MOST_ELEMENTS and flops <= _MOST_FLOPS
+    return max(x, y, 4 * w) <= most_elements and flops <= most_flops
 
 
-def draw(seed: int) -> DrawnLayer:
+def draw(seed: int, most_elements: int = 1 << 26, most_flops: float = 1e11) -> DrawnLayer:
     """The kinds are equally likely. The batch and the sides are uniform in their logarithms."""
     rng = random.Random(seed)
 
@@ -158,5 +160,5 @@ def draw(seed: int) -> DrawnLayer:
             kind, between(1, 256), (between(least, _LONGEST_SIDE[rank]),) * rank,
             members=between(2, 16) if mapped == "ensemble" else 1, **form, **usage,
         )  # fmt: skip
-        if _is_affordable(layer):
+        if _is_affordable(layer, most_elements, most_flops):
             return layer

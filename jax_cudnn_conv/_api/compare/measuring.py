@@ -1,0 +1,51 @@
+"""A compiled function's first call, memory and wall time."""
+
+import dataclasses
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+
+_ROUNDS = 5
+# The host takes half a step to launch the first one, so short rounds would time the host.
+_ROUND_SECONDS = 0.4
+_MOST_CALLS = 200
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """A compiled function that has run once."""
+
+    call: Callable[[], Any]
+    first_call_seconds: float
+    bytes: int  # What XLA plans for it: arguments, results and temporaries.
+
+
+def prepare(fn: Callable[..., Any], arguments: Sequence[Any]) -> Step:
+    jax.block_until_ready(arguments)
+    start = time.perf_counter()
+    compiled = jax.jit(fn).lower(*arguments).compile()
+    jax.block_until_ready(compiled(*arguments))
+    seconds = time.perf_counter() - start
+    plan: Any = compiled.memory_analysis()
+    size = plan.argument_size_in_bytes + plan.output_size_in_bytes + plan.temp_size_in_bytes
+    return Step(partial(compiled, *arguments), seconds, size)
+
+
+def _seconds(call: Callable[[], Any], count: int) -> float:
+    start = time.perf_counter()
+    for _ in range(count):
+        last = call()
+    jax.block_until_ready(last)
+    return (time.perf_counter() - start) / count
+
+
+def milliseconds(*calls: Callable[[], Any], round_seconds: float = _ROUND_SECONDS) -> list[float]:
+    """For one of many calls in a row. They take turns, so that a drifting clock favours none."""
+    counts = [min(math.ceil(round_seconds / _seconds(call, 1)), _MOST_CALLS) for call in calls]
+    rounds = [list(map(_seconds, calls, counts)) for _ in range(_ROUNDS)]
+    return [1e3 * statistics.median(times) for times in zip(*rounds, strict=True)]

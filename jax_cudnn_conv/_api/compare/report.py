@@ -1,0 +1,183 @@
+"""What `compare` has found, as values, and as text for a terminal or a notebook."""
+
+import collections
+import dataclasses
+import html
+import math
+import textwrap
+from collections.abc import Iterator, Mapping, Sequence
+
+from ..explain.explanation import Explanation
+from ..explain.records import format_bytes
+from .differences import Difference
+
+_COLUMNS, _FIGURE_COLUMNS = 80, 13
+_NOTICEABLE = 1.03  # Repeated timings differ by about so much.
+_LEAST_BUSY = 0.8  # Of the wall time.
+_CHAOTIC = 0.1  # Of the values' norm.
+_SHOWN = 3
+
+_Table = list[Sequence[str]]  # Its first row is the header.
+
+
+@dataclasses.dataclass(frozen=True)
+class Measured:
+    milliseconds: float
+    first_call_seconds: float
+    bytes: int  # that XLA plans for arguments, results and temporaries
+
+
+@dataclasses.dataclass(frozen=True)
+class Trial:
+    plain: Measured
+    accelerated: Measured
+    differences: tuple[Difference, ...]
+
+    @property
+    def speedup(self) -> float:
+        return self.plain.milliseconds / self.accelerated.milliseconds
+
+
+def _figure(value: float | None) -> str:
+    return "-" if value is None else f"{value:.1e}"
+
+
+def _time(milliseconds: float) -> str:
+    return f"{milliseconds:.0f} ms" if milliseconds >= 100 else f"{milliseconds:.3g} ms"
+
+
+def _difference_row(name: str, d: Difference) -> list[str]:
+    name += "" if d.agrees else " (TOO FAR)"
+    return [name, *map(_figure, (d.plain, d.accelerated, d.between))]
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Comparison:
+    device: str
+    on_gpu: bool
+    forward: Trial
+    with_gradients: Trial | None
+    parameters: str  # what the gradients are for
+    plain_breakdown: Mapping[str, float]  # milliseconds on the GPU, by kind of kernel
+    breakdown: Mapping[str, float]  # the same through `accelerate`
+    explanation: Explanation  # these three are with gradients, if those were taken
+    notes: tuple[str, ...]
+
+    @property
+    def speedup(self) -> float:
+        """With gradients, if those were taken."""
+        return (self.with_gradients or self.forward).speedup
+
+    @property
+    def agrees(self) -> bool:
+        """Whether no array is further from float32 than rounding explains."""
+        return all(d.agrees for d in self._differences())
+
+    @property
+    def verdict(self) -> str:
+        if not self.agrees:
+            return (
+                "Do not turn it on yet: some values are further from float32 than XLA's own "
+                "rounding explains. Please report this."
+            )
+        if not self.on_gpu:
+            return "This ran without an NVIDIA GPU, so its times say nothing about one."
+        what = "with gradients" if self.with_gradients else "the call"
+        speed = (
+            f"{what}{', it' * bool(self.with_gradients)} runs at {self.speedup:.2f}x XLA's speed"
+        )
+        if self.speedup < _NOTICEABLE:
+            return f"Leave it off: {speed}."
+        if any(d.plain is None or math.isnan(d.excess) for d in self._differences()):
+            return f"It is faster: {speed}. But its values could not be judged."
+        return f"Turn it on: {speed}, and its values differ only by rounding."
+
+    def _trials(self) -> dict[str, Trial]:
+        first = {"with gradients": self.with_gradients} if self.with_gradients else {}
+        return first | {"forward": self.forward}
+
+    def _differences(self) -> list[Difference]:
+        return [d for trial in self._trials().values() for d in trial.differences]
+
+    def _costs(self) -> _Table:
+        table: _Table = [(f"on {self.device}", "plain", "accelerated", "gain")]
+        for name, trial in self._trials().items():
+            both = plain, fast = trial.plain, trial.accelerated
+            table += [
+                (name, *(_time(m.milliseconds) for m in both), f"{trial.speedup:.2f}x"),
+                ("  first call", *(f"{m.first_call_seconds:.1f} s" for m in both), ""),
+                ("  memory", format_bytes(plain.bytes), format_bytes(fast.bytes), ""),
+            ]
+        return table
+
+    def _values(self) -> _Table:
+        table: _Table = [
+            ("relative difference from float32", "plain", "accelerated", "between them")
+        ]
+        for trial, kind in ((self.forward, "results"), (self.with_gradients, "gradients")):
+            if trial is None:
+                continue
+            whole, *each = (d for d in trial.differences if d.kind == kind)
+            table.append(_difference_row(kind, whole))
+            table += [_difference_row(f"  {d.name}", d) for d in each[: _SHOWN * (len(each) > 1)]]
+        beside = self.with_gradients.differences if self.with_gradients else ()
+        wrong = [d for d in beside if d.kind == "results" and d.name and not d.agrees]
+        return table + [_difference_row(f"with gradients, {d.name}", d) for d in wrong[:_SHOWN]]
+
+    def _times(self) -> _Table:
+        total = sum(self.breakdown.values())
+        table: _Table = [("where the GPU's time goes, ms", "plain", "accelerated", "share")]
+        for kind in {**self.breakdown, **self.plain_breakdown}:
+            plain, fast = (times.get(kind, 0) for times in (self.plain_breakdown, self.breakdown))
+            table.append((kind, f"{plain:.2f}", f"{fast:.2f}", f"{fast / total:.0%}"))
+        return table
+
+    def _remarks(self) -> Iterator[str]:
+        if self.parameters:
+            yield f"Gradients are for {self.parameters}. The forward run reuses their tuning."
+        if any(math.isnan(d.excess) for d in self._differences()):
+            yield "Some values are not finite under plain XLA either. Try other inputs."
+        if any((d.plain or 0) > _CHAOTIC for d in self._differences() if not d.name):
+            yield (
+                "Rounding alone moves XLA's own values a long way, as in deep models with random "
+                "weights. For a sharper check, give it trained weights, or run it in float32."
+            )
+        step = (self.with_gradients or self.forward).accelerated.milliseconds
+        if self.on_gpu and not self.breakdown:
+            yield "There is no profile: one is being taken already, or CUPTI is not available."
+        elif self.on_gpu and (busy := sum(self.breakdown.values()) / step) < _LEAST_BUSY:
+            yield f"The GPU is busy for only {busy:.0%} of a step. A larger batch may gain more."
+        routes = collections.Counter(entry.on_cuda.route for entry in self.explanation)
+        if routes:
+            yield (
+                f"Of {routes.total()} convolution passes, {routes['xla']} are left to XLA. "
+                f"The report's `explanation` has each layer's time, and the reasons."
+            )
+        else:
+            yield "The function has no convolutions."
+        yield from self.notes
+
+    def _tables(self) -> list[_Table]:
+        return [self._costs(), self._values(), *([self._times()] if self.breakdown else [])]
+
+    def __repr__(self) -> str:
+        def line(text: str, *figures: str) -> str:
+            room = _COLUMNS - _FIGURE_COLUMNS * len(figures)
+            # The end of a name says more than its start.
+            text = text if len(text) <= room else "  ..." + text[5 - room :]
+            return (text.ljust(room) + "".join(f.rjust(_FIGURE_COLUMNS) for f in figures)).rstrip()
+
+        tables = ("\n".join(line(*row) for row in table) for table in self._tables())
+        remarks = "\n".join(textwrap.fill(remark, _COLUMNS) for remark in self._remarks())
+        return "\n\n".join((textwrap.fill(self.verdict, _COLUMNS), *tables, remarks))
+
+    def _repr_html_(self) -> str:
+        def tr(row: Sequence[str], tag: str) -> str:
+            first, *figures = map(html.escape, row)
+            style = f"text-align:left;padding-left:{2 if first.startswith(' ') else 0.5}em"
+            cells = "".join(f"<{tag}>{figure}</{tag}>" for figure in figures)
+            return f'<tr><{tag} style="{style}">{first.strip()}</{tag}>{cells}</tr>\n'
+
+        rows = (tr(row, "td" if i else "th") for t in self._tables() for i, row in enumerate(t))
+        remarks = "".join(f"<p>{html.escape(remark)}</p>" for remark in self._remarks())
+        return f"<p><b>{html.escape(self.verdict)}</b></p><table>{''.join(rows)}</table>{remarks}"

@@ -1,0 +1,87 @@
+"""Runs a function in float32 at the highest precision, whatever dtypes it asks for inside."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, jaxprs_in_params
+
+from ..._accelerate.graph import bind, context_of, opened
+
+_FLOAT32 = np.dtype(np.float32)
+# The function has been differentiated already, so a call means no more than its body.
+_CALLS = ("jit", "closed_call", "remat2", "checkpoint", "custom_jvp_call", "custom_vjp_call")
+_LOOPS_AND_BRANCHES = ("scan", "while", "cond")
+_READ_BITS = ("bitcast_convert_type", "ffi_call", "pure_callback", "io_callback")
+
+
+def _is_narrow(dtype: Any) -> bool:
+    return isinstance(dtype, np.dtype) and dtype.name in ("bfloat16", "float16")
+
+
+def _widen(value: Any) -> Any:
+    is_array = isinstance(aval := jax.typeof(value), jax.core.ShapedArray)
+    return jnp.asarray(value, _FLOAT32) if is_array and _is_narrow(aval.dtype) else value
+
+
+def _as_declared(values: Sequence[Any], atoms: Sequence[Any]) -> list[Any]:
+    return [
+        jnp.asarray(value, atom.aval.dtype)
+        if isinstance(atom.aval, jax.core.ShapedArray) and _is_narrow(atom.aval.dtype)
+        else value
+        for value, atom in zip(values, atoms, strict=True)
+    ]
+
+
+def _wide_inside(value: Any) -> Any:
+    """A parameter whose jaxprs keep their types, and so round only what leaves them."""
+    if isinstance(value, tuple) and any(isinstance(part, ClosedJaxpr) for part in value):
+        return tuple(map(_wide_inside, value))
+    if not isinstance(value, ClosedJaxpr):
+        return value
+    jaxpr, _ = opened(value)
+    inside = jax.make_jaxpr(lambda *xs: _as_declared(_evaluate(value, xs), jaxpr.outvars))
+    return inside(*(var.aval for var in jaxpr.invars))
+
+
+def _run(equation: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
+    name, params = equation.primitive.name, equation.params
+    if name in _CALLS:
+        return _evaluate(params["call_jaxpr" if "call_jaxpr" in params else "jaxpr"], operands)
+    if name in _LOOPS_AND_BRANCHES:
+        changes = {key: _wide_inside(value) for key, value in params.items()}
+        return bind(equation, _as_declared(operands, equation.invars), **changes)
+    uses_references = any(
+        not isinstance(atom.aval, jax.core.ShapedArray)
+        for atom in (*equation.invars, *equation.outvars)
+    )
+    if name in _READ_BITS or uses_references or any(True for _ in jaxprs_in_params(params)):
+        return bind(equation, _as_declared(operands, equation.invars))
+    if name == "reduce_precision":  # `jax.checkpoint` rounds what it saves.
+        return list(operands)
+    changes = {key: _FLOAT32 for key, value in params.items() if _is_narrow(value)}
+    if name in ("conv_general_dilated", "dot_general"):
+        changes["precision"] = (lax.Precision.HIGHEST,) * 2
+    return bind(equation, operands, **changes)
+
+
+def _evaluate(closed: Any, operands: Sequence[Any]) -> list[Any]:
+    jaxpr, constants = opened(closed)
+    values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*constants, *operands), strict=True))
+
+    def read(atom: Any) -> Any:
+        return _widen(atom.val if isinstance(atom, Literal) else values[atom])
+
+    for equation in jaxpr.eqns:
+        with context_of(equation):
+            results = _run(equation, list(map(read, equation.invars)))
+        values.update(zip(equation.outvars, results, strict=True))
+    return list(map(read, jaxpr.outvars))
+
+
+def widened(function: Callable[..., list[jax.Array]]) -> Callable[..., list[jax.Array]]:
+    """Casting its arguments would not do, as a model casts them to its own dtype."""
+    return lambda *arrays: _evaluate(jax.make_jaxpr(function)(*arrays), arrays)
