@@ -1,14 +1,11 @@
 """Times whole models beside plain XLA: training step, inference, first call and memory."""
 
 import argparse
-import dataclasses
 import math
-import multiprocessing
 import sys
-import time
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -16,8 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_cudnn_conv
+from jax_cudnn_conv._api.compare.measuring import milliseconds, prepare
 
+from .helpers import results
 from .helpers.report import print_header, print_row
+from .helpers.results import Row
+from .helpers.rounds import in_rounds
 from .helpers.wall_time import wall_time
 from .networks.autoencoder import EquinoxModel
 from .networks.linen_models import LINEN_MODELS, LinenModel
@@ -29,18 +30,16 @@ MODELS: dict[str, Any] = {
     **NORMALISED_MODELS,
 }
 _TORCH = "torch.compile"
-# The host takes half a step to launch the first one, so short rounds would time the host.
-_ROUND_SECONDS = 0.4
 _TOLERANCE = 0.05  # Of the output's norm. Every layer rounds to bfloat16 anew.
+_FIGURES = {
+    "training_ms": "Training, ms",
+    "inference_ms": "Inference, ms",
+    "first_call_s": "First call, s",
+    "training_mib": "Training, MiB",
+    "inference_mib": "Inference, MiB",
+}
 
-
-@dataclasses.dataclass(frozen=True)
-class Step:
-    """A compiled function that has run once."""
-
-    call: Callable[[], Any]
-    first_call_s: float
-    bytes: int  # What XLA plans for it: arguments, results and temporaries.
+Case = tuple[str, str]  # A model and a way.
 
 
 def inputs(model: Any) -> tuple[Any, jax.Array]:
@@ -68,98 +67,99 @@ def function(model: Any, way: str, training: bool) -> Callable[..., Any]:
     return jax.value_and_grad(lambda p, x: jnp.mean(apply(p, x).astype(jnp.float32) ** 2))
 
 
-def prepare(fn: Callable[..., Any], arguments: tuple[Any, ...]) -> Step:
-    jax.block_until_ready(arguments)
-    start = time.perf_counter()
-    compiled = jax.jit(fn).lower(*arguments).compile()
-    jax.block_until_ready(compiled(*arguments))
-    seconds = time.perf_counter() - start
-    plan: Any = compiled.memory_analysis()
-    size = plan.argument_size_in_bytes + plan.output_size_in_bytes + plan.temp_size_in_bytes
-    return Step(partial(compiled, *arguments), seconds, size)
-
-
-def milliseconds(call: Callable[[], Any]) -> float:
-    estimate = wall_time(call, calls=1) / 1e6
-    return wall_time(call, calls=math.ceil(_ROUND_SECONDS / estimate)) / 1e3
-
-
 def sample(tree: Any) -> np.ndarray:
     """Evenly spaced elements of every array."""
     flat = np.concatenate([np.asarray(a, np.float32).ravel() for a in jax.tree.leaves(tree)])
     return flat[:: flat.size // 100_000 | 1]
 
 
-def _measure(name: str, way: str) -> dict[str, Any]:
-    if jax.default_backend() != "gpu":
-        sys.exit("this benchmark needs an NVIDIA GPU")
-    model, device = MODELS[name], jax.devices()[0]
-    arguments = inputs(model)
-    first = prepare(function(model, way, model.trains), arguments)
-    peak = device.memory_stats()["peak_bytes_in_use"]
-    inference = prepare(function(model, way, False), arguments) if model.trains else first
-    return {
-        "device": device.device_kind,
-        "figures": [
-            milliseconds(first.call) if model.trains else None, milliseconds(inference.call),
-            first.first_call_s, first.bytes / 2**20 if model.trains else None,
-            inference.bytes / 2**20, peak / 2**20,
-        ],
-        "results": [sample(inference.call()), *([sample(first.call()[1])] if model.trains else [])],
-    }  # fmt: skip
-
-
-def _measure_torch(name: str, _: str) -> dict[str, Any]:
-    """The time of a training step, or for a model that is not trained, of inference."""
+def _prepare_torch(name: str) -> Callable[[], Row]:
+    """A training step, or for a model that is not trained, inference."""
     from .helpers.torch_steps import torch_step
     from .networks.torch_models import TORCH_MODELS
 
-    model, figures = MODELS[name], list[float | None]([None] * 6)
-    if name in TORCH_MODELS:
-        is_16_bit = jnp.dtype(model.dtype).itemsize == 2
-        step = torch_step(TORCH_MODELS[name](), model.input_shape, is_16_bit, model.trains)
-        figures[2] = wall_time(step, calls=1, rounds=1) / 1e6
-        figures[not model.trains] = milliseconds(step)
-    return {"figures": figures, "results": []}
+    if name not in TORCH_MODELS:
+        return lambda: {"samples": []}
+    model = MODELS[name]
+    is_16_bit = jnp.dtype(model.dtype).itemsize == 2
+    step = torch_step(TORCH_MODELS[name](), model.input_shape, is_16_bit, model.trains)
+    row = {"first_call_s": wall_time(step, calls=1, rounds=1) / 1e6, "samples": []}
+    return lambda: row | {"training_ms" if model.trains else "inference_ms": milliseconds(step)[0]}
 
 
-def _in_a_new_process(name: str, way: str) -> dict[str, Any]:
-    """So that nothing has been tuned before."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_measure_torch if way == _TORCH else _measure, name, way).result()
+def _prepare(case: Case) -> Callable[[], Row]:
+    name, way = case
+    if way == _TORCH:
+        return _prepare_torch(name)
+    model = MODELS[name]
+    arguments = inputs(model)
+    steps = {
+        kind: prepare(function(model, way, kind == "training"), arguments)
+        for kind in ["training"] * model.trains + ["inference"]
+    }
+    row: Row = {f"{kind}_mib": step.bytes / 2**20 for kind, step in steps.items()}
+    row["first_call_s"] = next(iter(steps.values())).first_call_seconds
+    row["samples"] = [sample(steps["inference"].call())]
+    if model.trains:
+        row["samples"].append(sample(steps["training"].call()[1]))
+    return lambda: row | {f"{kind}_ms": milliseconds(s.call)[0] for kind, s in steps.items()}
+
+
+def _measure(cases: Sequence[Case], jobs: int) -> Iterator[Row]:
+    """In their order. With one job, each has a new process, in which nothing has been tuned."""
+    for group in [cases] if jobs > 1 else [[case] for case in cases]:
+        rows = {row["case"]: row for row in in_rounds(_prepare, group, jobs)}
+        yield from (rows[case] for case in group)
+
+
+def _report(row: Row, xla: Row) -> bool:
+    """Prints it, and returns whether it is right."""
+    if "failure" in row:
+        print_row(*row["case"], f"failed: {row['failure']}")
+        return False
+    cells = [f"{row[key]:.4g}" if key in row else "" for key in _FIGURES]
+    errors = []
+    if row is not xla and "failure" not in xla:
+        cells = [
+            cell and f"{cell} ({xla[key] / row[key]:.2f})"
+            for cell, key in zip(cells, _FIGURES, strict=True)
+        ]
+        pairs = zip(row["samples"], xla["samples"], strict=False)
+        errors = [np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs]
+    print_row(*row["case"], *cells, *[*(f"{error:.0e}" for error in errors), "", ""][:2])
+    return all(error < _TOLERANCE for error in errors[:1]) and math.isfinite(sum(errors))
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.models", description=__doc__)
-    parser.add_argument("models", nargs="*", help=f"of {', '.join(MODELS)} (default: all)")
-    ours = LinenModel.ways[1:]
-    parser.add_argument("--ways", nargs="+", choices=ours, default=ours)
-    parser.add_argument("--torch", action="store_true", help=f"add {_TORCH}, for six of the models")
+    add, ours = parser.add_argument, LinenModel.ways[1:]
+    add("models", nargs="*", help=f"of {', '.join(MODELS)} (default: all)")
+    add("--ways", nargs="+", choices=ours, default=ours)
+    add("--torch", action="store_true", help=f"add {_TORCH}, for six of the models")
+    add("--jobs", type=int, default=1, help="processes that tune side by side, and so for longer")
+    add("--json", type=Path, help="also write the figures here")
     args = parser.parse_args()
     if unknown := set(args.models) - set(MODELS):
         parser.error(f"there is no model {unknown.pop()!r}")
+    cases = [
+        (name, way)
+        for name in dict.fromkeys(args.models or MODELS)
+        for way in ["XLA", *(w for w in MODELS[name].ways if w in args.ways)]
+        + [_TORCH] * args.torch
+    ]
 
-    print_header(
-        "Model", "Way", "Training, ms", "Inference, ms", "First call, s", "Training, MiB",
-        "Inference, MiB", "First call, MiB", "Outputs differ by", "Gradients differ by",
-    )  # fmt: skip
-    right = True
-    for name in args.models or MODELS:
-        xla = _in_a_new_process(name, "XLA")
-        print_row(
-            name, "XLA", *(f"{figure:.4g}" if figure else "" for figure in xla["figures"]), "", ""
-        )
-        for way in [way for way in MODELS[name].ways if way in args.ways] + [_TORCH] * args.torch:
-            result = _in_a_new_process(name, way)
-            figures = zip(result["figures"], xla["figures"], strict=True)
-            errors = [
-                np.linalg.norm(a - b) / np.linalg.norm(b)
-                for a, b in zip(result["results"], xla["results"], strict=False)
-            ]
-            cells = [f"{a:.4g} ({b / a:.2f})" if a else "" for a, b in figures]
-            print_row("", way, *cells, *[*(f"{error:.0e}" for error in errors), "", ""][:2])
-            right &= all(error < _TOLERANCE for error in errors[:1]) and np.isfinite(sum(errors))
-    print(f"\n{xla['device']}. In brackets: XLA's figure over that one.")
+    print_header("Model", "Way", *_FIGURES.values(), "Outputs differ by", "Gradients differ by")
+    right, records = True, dict[str, Row]()
+    for row in _measure(cases, args.jobs):
+        name, way = row["case"]
+        if way == "XLA":
+            xla = row
+        right &= _report(row, xla)
+        record = records.setdefault(name, {"name": name, "device": row.get("gpu")})
+        record[way] = {key: row[key] for key in _FIGURES if key in row}
+        if args.json:
+            results.save([*records.values()], args.json)
+    print(f"\n{record['device']}. In brackets: XLA's figure over that one.")
     return 0 if right else 1
 
 

@@ -1,6 +1,8 @@
 """Tunes many cases side by side, and then times them one at a time, with the GPU otherwise idle."""
 
 import collections
+import contextlib
+import ctypes
 import faulthandler
 import multiprocessing
 import os
@@ -17,6 +19,7 @@ from .results import Row
 Prepare = Callable[[Any], Callable[[], Row]]  # Compiles and tunes a case, and returns its timing.
 
 _ROUND_SECONDS = 150
+_RELEASE_THRESHOLD = 4  # Of the driver's CUmemPool_attribute.
 _prepared: dict[Hashable, Callable[[], Row]] = {}  # In a worker's process.
 
 
@@ -34,8 +37,30 @@ def _prepare(prepare: Prepare, case: Hashable) -> None:
     _prepared[case] = prepare(case)
 
 
+@contextlib.contextmanager
+def _keeping_memory() -> Iterator[None]:
+    """As JAX's usual allocator does. Mapping it again after each wait would add to wall times."""
+    driver, pool = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
+
+    def keep(size: int) -> None:
+        amount = ctypes.byref(ctypes.c_uint64(size))
+        if status := (
+            driver.cuDeviceGetDefaultMemPool(ctypes.byref(pool), 0)
+            or driver.cuMemPoolSetAttribute(pool, _RELEASE_THRESHOLD, amount)
+            or driver.cuMemPoolTrimTo(pool, ctypes.c_size_t(0))
+        ):
+            raise RuntimeError(f"the driver refused a memory pool's threshold with error {status}")
+
+    keep(2**63)
+    try:
+        yield
+    finally:
+        keep(0)
+
+
 def _measure(case: Hashable) -> Row:
-    return {"case": case, "gpu": jax.devices()[0].device_kind} | _prepared.pop(case)()
+    with _keeping_memory():
+        return {"case": case, "gpu": jax.devices()[0].device_kind} | _prepared.pop(case)()
 
 
 class _Worker:
@@ -53,7 +78,7 @@ class _Worker:
         self.pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start)
 
     def _fail(self, case: Hashable, error: Exception) -> None:
-        self._failed.append({"case": case, "failure": str(error)})
+        self._failed.append({"case": case, "failure": f"{type(error).__name__}: {error}"})
         if isinstance(error, BrokenProcessPool):
             self._restart()
 
@@ -67,7 +92,7 @@ class _Worker:
             try:
                 self.pool.submit(_prepare, prepare, case).result()
                 self._ready.append(case)
-            except RuntimeError as error:
+            except Exception as error:
                 self._fail(case, error)
 
     def measure(self) -> Iterator[Row]:
@@ -75,7 +100,7 @@ class _Worker:
             case = self._ready.pop()
             try:
                 yield self.pool.submit(_measure, case).result()
-            except RuntimeError as error:
+            except Exception as error:
                 self._fail(case, error)
         while self._failed:
             yield self._failed.pop()

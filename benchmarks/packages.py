@@ -1,0 +1,60 @@
+"""Runs `compare` on models from other people's packages: step times, and gradients."""
+
+import argparse
+import dataclasses
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from jax_cudnn_conv._api.compare import prepare_comparison
+from jax_cudnn_conv._api.compare.report import Comparison
+
+from .helpers import results
+from .helpers.results import Row
+from .helpers.rounds import in_rounds
+from .networks.packages import PACKAGE_MODELS
+
+
+def _record(report: Comparison) -> Row:
+    """With the keys of `benchmarks.models`."""
+    row: Row = {"text": repr(report), "agrees": report.agrees, "XLA": {}, "accelerate": {}}
+    for kind, trial in (("training", report.with_gradients), ("inference", report.forward)):
+        if trial is None:
+            raise ValueError(f"it ran without gradients: {report.notes}")
+        for way, measured in (("XLA", trial.plain), ("accelerate", trial.accelerated)):
+            row[way] |= {f"{kind}_ms": measured.milliseconds, f"{kind}_mib": measured.bytes / 2**20}
+        row.setdefault(
+            "differences", [dataclasses.asdict(d) for d in trial.differences if not d.name]
+        )
+    return row
+
+
+def _prepare(name: str) -> Callable[[], Row]:
+    function, *arguments = PACKAGE_MODELS[name]()
+    measure = prepare_comparison(function, tuple(arguments), {})
+    return lambda: _record(measure())
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.packages", description=__doc__)
+    add = parser.add_argument
+    add("models", nargs="*", help=f"of {', '.join(PACKAGE_MODELS)} (default: all)")
+    add("--jobs", type=int, default=1, help="processes that tune side by side, and so for longer")
+    add("--json", type=Path, help="also write the figures here")
+    args = parser.parse_args()
+    if unknown := set(args.models) - set(PACKAGE_MODELS):
+        parser.error(f"there is no model {unknown.pop()!r}")
+
+    right, records = True, []
+    for row in in_rounds(_prepare, dict.fromkeys(args.models or PACKAGE_MODELS), args.jobs):
+        name = row.pop("case")
+        print(f"## {name}\n\n{row.get('failure') or row.pop('text')}\n", flush=True)
+        right &= row.get("agrees", False)
+        if args.json and "failure" not in row:
+            records.append({"name": name, "device": row.pop("gpu")} | row)
+            results.save(records, args.json)
+    return 0 if right else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
