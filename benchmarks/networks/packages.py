@@ -23,7 +23,7 @@ def diffusers_vae() -> Call:
         down_block_types=("DownEncoderBlock2D",) * 4, up_block_types=("UpDecoderBlock2D",) * 4,
         block_out_channels=(128, 256, 512, 512), layers_per_block=2, dtype=jnp.bfloat16,
     )  # fmt: skip
-    x = _data(8, 3, 256, 256)
+    x = _data(4, 3, 256, 256)
     return model.apply, jax.eval_shape(model.init, jax.random.key(0), x), x
 
 
@@ -50,7 +50,7 @@ def equimo_convnext() -> Call:
     def batched(model: Any, x: jax.Array) -> jax.Array:
         return jax.vmap(partial(model, key=jax.random.key(1)))(x.astype("bfloat16"))
 
-    return batched, eqx.filter_eval_shape(build), _data(128, 3, 224, 224)
+    return batched, eqx.filter_eval_shape(build), _data(64, 3, 224, 224)
 
 
 def pdequinox_unet() -> Call:
@@ -91,7 +91,7 @@ def keras_efficientnet() -> Call:
     return (
         partial(model.stateless_call, training=True),
         *jax.device_put(values),
-        _data(128, 224, 224, 3),
+        _data(64, 224, 224, 3),
     )
 
 

@@ -51,6 +51,11 @@ def unit_of_rounding(jaxpr: Jaxpr) -> float:
     return max(_LEAST_UNIT, *_units(jaxpr), 0)
 
 
+def _norm(array: np.ndarray) -> float:
+    """NumPy's own would wake BLAS's threads for each of a model's thousands of arrays."""
+    return math.sqrt(np.sum(abs(array) ** 2))
+
+
 def _norms(plain: np.ndarray, fast: np.ndarray, precise: np.ndarray) -> list[float]:
     """Of the values, and of the three differences. A gradient that should be zero is all noise,
     so its size is the largest of the three."""
@@ -59,9 +64,9 @@ def _norms(plain: np.ndarray, fast: np.ndarray, precise: np.ndarray) -> list[flo
     is_kept = np.isfinite(plain) | (plain != fast)
     plain, fast, precise = (np.asarray(a)[is_kept].astype(wide) for a in (plain, fast, precise))
     with np.errstate(all="ignore"):
-        size = np.fmax.reduce([np.linalg.norm(a) for a in (plain, fast, precise)])
+        size = np.fmax.reduce([_norm(a) for a in (plain, fast, precise)])
         gaps = (fast - plain, fast - precise, plain - precise)
-        return [float(size), *(float(np.linalg.norm(gap)) for gap in gaps)]
+        return [float(size), *(_norm(gap) for gap in gaps)]
 
 
 def _judged(

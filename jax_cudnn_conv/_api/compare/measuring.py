@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-_ROUNDS = 5
+_ROUNDS = 3
 # The host takes half a step to launch the first one, so short rounds would time the host.
 _ROUND_SECONDS = 0.4
 _MOST_CALLS = 200
