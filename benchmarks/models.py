@@ -5,7 +5,6 @@ import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -16,7 +15,7 @@ import jax_cudnn_conv
 from jax_cudnn_conv._api.compare.measuring import milliseconds, prepare
 
 from .helpers import results
-from .helpers.report import print_header, print_row
+from .helpers.report import parse_models, print_header, print_row
 from .helpers.results import Row
 from .helpers.rounds import in_rounds
 from .helpers.wall_time import wall_time
@@ -133,17 +132,12 @@ def _report(row: Row, xla: Row) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.models", description=__doc__)
     add, ours = parser.add_argument, LinenModel.ways[1:]
-    add("models", nargs="*", help=f"of {', '.join(MODELS)} (default: all)")
     add("--ways", nargs="+", choices=ours, default=ours)
     add("--torch", action="store_true", help=f"add {_TORCH}, for six of the models")
-    add("--jobs", type=int, default=1, help="processes that tune side by side, and so for longer")
-    add("--json", type=Path, help="also write the figures here")
-    args = parser.parse_args()
-    if unknown := set(args.models) - set(MODELS):
-        parser.error(f"there is no model {unknown.pop()!r}")
+    args, names = parse_models(parser, MODELS)
     cases = [
         (name, way)
-        for name in dict.fromkeys(args.models or MODELS)
+        for name in names
         for way in ["XLA", *(w for w in MODELS[name].ways if w in args.ways)]
         + [_TORCH] * args.torch
     ]

@@ -4,12 +4,12 @@ import argparse
 import dataclasses
 import sys
 from collections.abc import Callable
-from pathlib import Path
 
 from jax_cudnn_conv._api.compare import prepare_comparison
 from jax_cudnn_conv._api.compare.report import Comparison
 
 from .helpers import results
+from .helpers.report import parse_models
 from .helpers.results import Row
 from .helpers.rounds import in_rounds
 from .networks.packages import PACKAGE_MODELS
@@ -37,16 +37,10 @@ def _prepare(name: str) -> Callable[[], Row]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.packages", description=__doc__)
-    add = parser.add_argument
-    add("models", nargs="*", help=f"of {', '.join(PACKAGE_MODELS)} (default: all)")
-    add("--jobs", type=int, default=1, help="processes that tune side by side, and so for longer")
-    add("--json", type=Path, help="also write the figures here")
-    args = parser.parse_args()
-    if unknown := set(args.models) - set(PACKAGE_MODELS):
-        parser.error(f"there is no model {unknown.pop()!r}")
+    args, names = parse_models(parser, PACKAGE_MODELS)
 
     right, records = True, []
-    for row in in_rounds(_prepare, dict.fromkeys(args.models or PACKAGE_MODELS), args.jobs):
+    for row in in_rounds(_prepare, names, args.jobs):
         name = row.pop("case")
         print(f"## {name}\n\n{row.get('failure') or row.pop('text')}\n", flush=True)
         right &= row.get("agrees", False)

@@ -372,3 +372,12 @@ def test_a_nan_stays_in_its_group_and_results_repeat(rng):
         np.testing.assert_array_equal(np.isnan(result), expected)
     np.testing.assert_array_equal(dx, again[1][0])
     assert_close(y[0], NORMS["linen group"](x, p)[0])
+
+
+def test_explain_does_not_list_a_norm_as_an_unknown_neighbour():
+    key = jax.random.key(0)
+    block = eqx.nn.Sequential(
+        [eqx.nn.Conv2d(8, 8, 3, use_bias=False, key=key), eqx.nn.GroupNorm(2, 8)]
+    )
+    report = explain(accelerate(jax.vmap(block)), jnp.ones((4, 8, 12, 12)))
+    assert (report[0].not_joined, [norm.taken for norm in report.neighbours]) == ((), [True])

@@ -139,8 +139,8 @@ class Comparison:
             yield "Some values are not finite under plain XLA either. Try other inputs."
         if any((d.plain or 0) > _CHAOTIC for d in self._differences() if not d.name):
             yield (
-                "Rounding alone moves XLA's own values a long way, as in deep models with random "
-                "weights. For a sharper check, give it trained weights, or run it in float32."
+                "Rounding alone moves XLA's own values a long way, as it does in deep models with "
+                "ReLUs or random weights. For a sharper check, compare the model in float32."
             )
         step = (self.with_gradients or self.forward).accelerated.milliseconds
         if self.on_gpu and not self.breakdown:

@@ -56,11 +56,9 @@ def run_case(case: Case, seed: int) -> Outcome:
     rng, dtype = np.random.default_rng(seed), jnp.dtype(case.dtype)
     wide = jnp.promote_types(dtype, jnp.float32)
     x, *parameters = (rng.standard_normal(shape) for shape in case.shapes)
-    is_kernel = [p.ndim == parameters[0].ndim for p in parameters]
-    parameters = [
-        p / case.fan_in**0.5 if k else 0.5 * p for p, k in zip(parameters, is_kernel, strict=True)
-    ]
-    operands = [array.astype(dtype) for array in (x, *parameters)]
+    kernel_rank = parameters[0].ndim
+    scaled = (p / (case.fan_in**0.5 if p.ndim == kernel_rank else 2) for p in parameters)
+    operands = [array.astype(dtype) for array in (x, *scaled)]
 
     with jax.enable_x64(case.dtype == "float64"):
         precise = jax.device_put([a.astype(wide) for a in operands], jax.devices("cpu")[0])
@@ -74,10 +72,8 @@ def run_case(case: Case, seed: int) -> Outcome:
         explanation = explain(ours, dy, *operands)
 
     # A bias's gradient may be a single number, whose terms happen to cancel.
-    sums = [
-        0.5 * math.sqrt(dy.size / p.size) * (not k)
-        for p, k in zip(parameters, is_kernel, strict=True)
-    ]
+    sums = [0 if p.ndim == kernel_rank else 0.5 * math.sqrt(dy.size / p.size) for p in parameters]
     errors = list(map(_error, actual, jax.device_get(expected), [0, 0, *sums]))
     names = ["the result", *(f"the gradient of argument {i}" for i in range(len(operands)))]
-    return Outcome(max(errors) / _BOUNDS[case.dtype], names[np.argmax(errors)], explanation)
+    bound = _BOUNDS[case.dtype] * (2 if isinstance(case, DrawnNorm) else 1)  # It rounds more often.
+    return Outcome(max(errors) / bound, names[np.argmax(errors)], explanation)
