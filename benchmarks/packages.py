@@ -5,7 +5,9 @@ import dataclasses
 import sys
 from collections.abc import Callable
 
-from jax_cudnn_conv._api.compare import prepare_comparison
+import jax
+
+from jax_cudnn_conv._api.compare import compare, prepare_comparison
 from jax_cudnn_conv._api.compare.report import Comparison
 
 from .helpers import results
@@ -30,14 +32,30 @@ def _record(report: Comparison) -> Row:
 
 
 def _prepare(name: str) -> Callable[[], Row]:
-    function, *arguments = PACKAGE_MODELS[name]()
+    function, *arguments = PACKAGE_MODELS[name]("bfloat16")
     measure = prepare_comparison(function, tuple(arguments), {})
     return lambda: _record(measure())
 
 
+def _agrees_in_float32(name: str) -> bool:
+    """In 16 bits, rounding alone can move a deep model's gradients by their whole norm."""
+    function, *arguments = PACKAGE_MODELS[name]("float32")
+    two_examples = [
+        a.update(shape=(2, *a.shape[1:])) if isinstance(a, jax.ShapeDtypeStruct) else a
+        for a in arguments
+    ]
+    with jax.default_matmul_precision("highest"):
+        report = compare(function, *two_examples)
+    print(f"## {name}\n\n{report}\n", flush=True)
+    return report.agrees
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.packages", description=__doc__)
+    parser.add_argument("--float32", action="store_true", help="check values only; needs no GPU")
     args, names = parse_models(parser, PACKAGE_MODELS)
+    if args.float32:
+        return 0 if all(list(map(_agrees_in_float32, names))) else 1
 
     right, records = True, []
     for row in in_rounds(_prepare, names, args.jobs):

@@ -1,4 +1,4 @@
-"""Models from other people's packages, unedited. Each gives a call for `compare`."""
+"""Models from other people's packages, unedited. Each takes a dtype, and gives a call."""
 
 import os
 from collections.abc import Callable
@@ -15,46 +15,46 @@ def _data(*shape: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, jnp.float32)
 
 
-def diffusers_vae() -> Call:
+def diffusers_vae(dtype: str) -> Call:
     """Stable Diffusion's autoencoder, in linen."""
     from diffusers import FlaxAutoencoderKL
 
     model: Any = FlaxAutoencoderKL(
         down_block_types=("DownEncoderBlock2D",) * 4, up_block_types=("UpDecoderBlock2D",) * 4,
-        block_out_channels=(128, 256, 512, 512), layers_per_block=2, dtype=jnp.bfloat16,
+        block_out_channels=(128, 256, 512, 512), layers_per_block=2, dtype=jnp.dtype(dtype),
     )  # fmt: skip
     x = _data(4, 3, 256, 256)
     return model.apply, jax.eval_shape(model.init, jax.random.key(0), x), x
 
 
-def diffuse_unet() -> Call:
+def diffuse_unet(dtype: str) -> Call:
     """A diffusion U-Net with dropout, and attention at its two lowest resolutions, in nnx."""
     from diffuse.neural_network import CondUNet2D
     from flax import nnx
 
     model = nnx.eval_shape(
-        lambda: CondUNet2D(attention_resolutions=(4, 8), dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+        lambda: CondUNet2D(attention_resolutions=(4, 8), dtype=jnp.dtype(dtype), rngs=nnx.Rngs(0))
     )
     return model, _data(64, 64, 64, 3), _data(64, 1)
 
 
-def equimo_convnext() -> Call:
-    """ConvNeXt-T in Equinox, with weights in bfloat16."""
+def equimo_convnext(dtype: str) -> Call:
+    """ConvNeXt-T in Equinox, with its weights in that dtype too."""
     import equinox as eqx
     from equimo.vision.models.convnext import convnext_tiny
 
     def build() -> Any:
         model = convnext_tiny(num_classes=1000, key=jax.random.key(0))
-        return jax.tree.map(lambda a: a.astype("bfloat16") if eqx.is_inexact_array(a) else a, model)
+        return jax.tree.map(lambda a: a.astype(dtype) if eqx.is_inexact_array(a) else a, model)
 
     def batched(model: Any, x: jax.Array) -> jax.Array:
-        return jax.vmap(partial(model, key=jax.random.key(1)))(x.astype("bfloat16"))
+        return jax.vmap(partial(model, key=jax.random.key(1)))(x.astype(dtype))
 
     return batched, eqx.filter_eval_shape(build), _data(64, 3, 224, 224)
 
 
-def pdequinox_unet() -> Call:
-    """A U-Net with periodic borders and group norms, in Equinox and float32."""
+def pdequinox_unet(_: str) -> Call:
+    """A U-Net with periodic borders and group norms, in Equinox. It knows only float32."""
     import equinox as eqx
     from pdequinox.arch import ClassicUNet
 
@@ -62,14 +62,14 @@ def pdequinox_unet() -> Call:
     return lambda model, x: jax.vmap(model)(x), model, _data(32, 2, 128, 128)
 
 
-def _haiku(name: str) -> Call:
+def _haiku(name: str, dtype: str) -> Call:
     """Under the policy for mixed precision of Haiku's own ImageNet example."""
     import haiku as hk
     import jmp
 
     network = getattr(hk.nets, name)
-    hk.mixed_precision.set_policy(network, jmp.get_policy("p=f32,c=bf16,o=f32"))
-    hk.mixed_precision.set_policy(hk.BatchNorm, jmp.get_policy("p=f32,c=f32,o=bf16"))
+    hk.mixed_precision.set_policy(network, jmp.get_policy(f"p=f32,c={dtype},o=f32"))
+    hk.mixed_precision.set_policy(hk.BatchNorm, jmp.get_policy(f"p=f32,c=f32,o={dtype}"))
     model: Any = hk.without_apply_rng(
         hk.transform_with_state(lambda x: network(num_classes=1000)(x, is_training=True))
     )
@@ -77,13 +77,13 @@ def _haiku(name: str) -> Call:
     return model.apply, *jax.eval_shape(model.init, jax.random.key(0), x), x
 
 
-def keras_efficientnet() -> Call:
-    """EfficientNet-B0 under Keras's policy `mixed_bfloat16`."""
+def keras_efficientnet(dtype: str) -> Call:
+    """EfficientNet-B0 under Keras's policy for mixed precision."""
     os.environ["KERAS_BACKEND"] = "jax"
     import keras
 
     keras.utils.set_random_seed(0)
-    keras.config.set_dtype_policy("mixed_bfloat16")
+    keras.config.set_dtype_policy(dtype if dtype == "float32" else f"mixed_{dtype}")
     with jax.default_device(jax.devices("cpu")[0]):  # It compiles an initialiser for each shape.
         model = keras.applications.EfficientNetB0(weights=None, classifier_activation=None)
     variables = (model.trainable_variables, model.non_trainable_variables)
@@ -95,7 +95,7 @@ def keras_efficientnet() -> Call:
     )
 
 
-PACKAGE_MODELS: dict[str, Callable[[], Call]] = {
+PACKAGE_MODELS: dict[str, Callable[[str], Call]] = {
     "diffusers_vae": diffusers_vae,
     "diffuse_unet": diffuse_unet,
     "equimo_convnext": equimo_convnext,
