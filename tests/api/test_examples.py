@@ -1,7 +1,8 @@
-"""The examples in the docstrings, the README and docs/ run, and give what they show."""
+"""The examples in the docstrings, the README and docs/ give what they show, and the links work."""
 
 import doctest
 import importlib
+import os
 import pkgutil
 import re
 from pathlib import Path
@@ -43,4 +44,17 @@ def examples(page):
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_pages(page):
     """A page's examples build on each other, and assert what they claim."""
-    exec(compile("\n".join(examples(page)), str(page), "exec"), {"__name__": "example"})
+    with jax.numpy_rank_promotion("allow"):  # As users have it. Keras needs it.
+        exec(compile("\n".join(examples(page)), str(page), "exec"), {"__name__": "example"})
+
+
+@pytest.mark.parametrize(
+    "page", [*PAGES, *sorted(ROOT.glob("notebooks/*.ipynb"))], ids=os.path.basename
+)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!http)([\w./]*)#?([\w-]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
