@@ -25,6 +25,9 @@ def _run(path: Path, save: bool) -> bool:
         print(error, file=sys.stderr)
         return False
     if save:
+        for cell in notebook.cells:  # A progress line that has cleared itself leaves blanks.
+            if "outputs" in cell:
+                cell.outputs = [out for out in cell.outputs if out.get("text", "-").strip()]
         nbformat.write(notebook, path)
     return True
 
