@@ -5,6 +5,8 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+from jax import lax
 from jax.interpreters import mlir
 
 from .._runtime.jax_private import with_numbered_devices
@@ -38,6 +40,17 @@ def _local_sums(tally: Tally, options: Options, values: jax.Array, *known: jax.A
     return handler.call(tally, options, [values], known)[-1]
 
 
+def _as_stored(array: jax.Array) -> jax.Array:
+    info = jnp.finfo(array.dtype)
+    return lax.reduce_precision(array, info.nexp, info.nmant) if info.bits == 16 else array
+
+
+def _gated(tally: Tally, values: jax.Array, *known: jax.Array) -> jax.Array:
+    """XLA may make an operand anew here and skip its rounding. The kernel has summed the rounded
+    one, and the two parts of x's gradient cancel only if they are of the same numbers."""
+    return tally.gated(*map(_as_stored, (values, *known))).astype(values.dtype)
+
+
 def gated_and_sums(
     tally: Tally, options: Options, values: Sequence[jax.Array], known: Sequence[jax.Array]
 ) -> list[jax.Array]:
@@ -47,10 +60,7 @@ def gated_and_sums(
     if stores and not handler.obstacle(tally, values[0], known[0], options, Mode.WHOLE):
         return handler.call(tally, options, values, known, stores=True)
     total = sum(values[1:], values[0])
-    return [
-        tally.gated(total, *known).astype(total.dtype),
-        _local_sums(tally, options, total, *known),
-    ]
+    return [_gated(tally, total, *known), _local_sums(tally, options, total, *known)]
 
 
 def lower_for_cuda(
@@ -72,7 +82,7 @@ def lower_for_cuda(
         sums = on_shards(ShardedTally(tally, options, x.shape, _local_sums), values, *known)
         if not known:
             return [sums]
-        gated = explicit.with_automatic_axes(partial(tally.gated), ctx.avals_out[0])(values, *known)
-        return [gated.astype(values.dtype), sums]
+        gated = explicit.with_automatic_axes(partial(_gated, tally), ctx.avals_out[0])
+        return [gated(values, *known), sums]
 
     return lower(run, with_numbered_devices(ctx) if mode is Mode.AUTOMATIC else ctx, operands)
