@@ -15,9 +15,9 @@ from jax import lax
 
 import jax_cudnn_conv as jcc
 from jax_cudnn_conv._api import compare as comparing
-from jax_cudnn_conv._api.compare import measuring
+from jax_cudnn_conv._api.compare import measuring, values
 from jax_cudnn_conv._api.compare.breakdown import read_profile
-from jax_cudnn_conv._api.compare.differences import Label, compare_arrays
+from jax_cudnn_conv._api.compare.differences import Gaps, Label
 from jax_cudnn_conv._api.compare.report import Measured
 from jax_cudnn_conv._api.compare.subject import Subject
 from jax_cudnn_conv._api.compare.widening import widened
@@ -169,13 +169,33 @@ def test_a_wrong_value_is_told_from_rounding(monkeypatch, call, fault, kinds):
     )
 
 
+def test_an_error_that_hangs_on_one_rounding_is_not_taken_for_a_fault(monkeypatch, rng):
+    def model(params, x):
+        rounded = lax.reduce_precision(params["a"].astype("bfloat16"), 8, 7).astype("float32")
+        return (1 + 100 * lax.stop_gradient(rounded - params["a"])) * x.astype("float32")
+
+    def rounding_elsewhere(function):
+        return lambda a, x: function(a + 2**-8, x)
+
+    monkeypatch.setattr(comparing, "accelerate", rounding_elsewhere)
+    # The plain way hits this number, and the other is as far from it as can be.
+    call = {"a": jnp.float32(1.5)}, normal(rng, (100,))
+    report = jcc.compare(model, *call)
+    assert report.agrees
+    assert "pooled over 8 runs" in report.notes[0]
+    monkeypatch.setattr(values, "_RUNS_IN_DOUBT", 1)
+    assert not jcc.compare(model, *call).agrees
+
+
 def test_one_small_wrong_array_is_found_among_large_right_ones(rng):
     exact = [rng.standard_normal(size) for size in (10**5, 64, 64)]
     exact[2] *= 0  # As for a bias before a batch norm.
     plain, fast = ([a + 1e-3 * rng.standard_normal(a.size) for a in exact] for _ in range(2))
     fast[1] *= 1.1
     labels = [Label("gradients", name, 0) for name in ("large", "wrong", "zero")]
-    found = compare_arrays(labels, plain, fast, dict(zip(labels, exact, strict=True)), 2**-11)
+    gaps = Gaps(labels, 2**-11)
+    gaps.add(plain, fast, dict(zip(labels, exact, strict=True)))
+    found = gaps.differences()
     assert [d.name for d in found if not d.agrees] == [found[1].name] == ["wrong"]
 
 
@@ -202,7 +222,7 @@ def test_without_a_reference_it_says_so(monkeypatch, call):
     def exhausted(*_):
         raise RuntimeError("Out of memory\nand a long log")
 
-    monkeypatch.setattr(comparing, "_float32_values", exhausted)
+    monkeypatch.setattr(values, "widened", lambda _: exhausted)
     report = jcc.compare(layer, *call)
     assert report.notes == ("There is no run in float32: Out of memory",)
     assert "could not be judged" in on_a_gpu(report, 1, 2).verdict

@@ -3,34 +3,17 @@
 from collections.abc import Callable
 from typing import Any
 
-import jax
-import numpy as np
-
 from ..._accelerate import accelerate
 from ..._runtime.library import is_cuda
 from ..._runtime.progress import progress
 from ..explain import explain
 from ..tracing import device_of
 from .breakdown import break_down
-from .differences import Difference, compare_arrays, unit_of_rounding
+from .differences import Difference
 from .measuring import Step, milliseconds, prepare
 from .report import Comparison, Measured, Trial
 from .subject import Program, Subject
-from .widening import widened
-
-
-def _values(step: Step) -> list[np.ndarray]:
-    """On the host, to leave the device's memory to the next program."""
-    return jax.device_get(step.call())
-
-
-def _float32_values(subject: Subject, program: Program) -> list[np.ndarray]:
-    # It runs only once, and XLA would take longer to tune it than all the rest.
-    wide = widened(program.around(subject.function))
-    jitted = jax.jit(
-        lambda *xs: wide(*subject.nudged(xs)), compiler_options={"xla_gpu_autotune_level": 0}
-    )
-    return jax.device_get(jitted(*program.arguments))
+from .values import judge_values
 
 
 def _trial(plain: Step, fast: Step, differences: tuple[Difference, ...]) -> Trial:
@@ -55,20 +38,10 @@ def prepare_comparison(
 ) -> Callable[[], Comparison]:
     """Compiles, tunes and judges the values. What it returns needs an idle GPU, and times."""
     device, subject = device_of((args, kwargs)), Subject(fn, args, kwargs)
-    fullest, notes = subject.programs[0], [*subject.notes]
+    fullest = subject.programs[0]
     steps = {program.name: _prepare_both(subject, program) for program in subject.programs}
-    try:
-        with progress("compare: the reference in float32"):
-            precise = dict(zip(fullest.labels, _float32_values(subject, fullest), strict=True))
-    except Exception as error:  # It needs twice the memory, and a foreign kernel may refuse.
-        notes.append(f"There is no run in float32: {str(error).strip().partition(chr(10))[0]}")
-        precise = {}
-    with progress("compare: the values"):
-        differences, unit = {}, unit_of_rounding(subject.jaxpr)
-        for program in subject.programs:
-            plain, fast = map(_values, steps[program.name])
-            differences[program.name] = compare_arrays(program.labels, plain, fast, precise, unit)
-        explanation = explain(fullest.around(accelerate(subject.function)), *fullest.arguments)
+    differences, notes = judge_values(subject, steps)
+    explanation = explain(fullest.around(accelerate(subject.function)), *fullest.arguments)
 
     def measure() -> Comparison:
         with progress("compare: timing"):
@@ -78,7 +51,7 @@ def prepare_comparison(
             device=device.device_kind, on_gpu=is_cuda(device), forward=trials["forward"],
             with_gradients=trials.get("with gradients"), parameters=subject.parameters,
             plain_breakdown=shares[0], breakdown=shares[1], explanation=explanation,
-            notes=tuple(notes),
+            notes=(*subject.notes, *notes),
         )  # fmt: skip
 
     return measure

@@ -81,26 +81,39 @@ def _judged(
     return Difference(kind, name, between, fast, plain, excess)
 
 
-def compare_arrays(
-    labels: Sequence[Label],
-    plain: Sequence[np.ndarray],
-    fast: Sequence[np.ndarray],
-    precise: Mapping[Label, np.ndarray],
-    unit: float,
-) -> tuple[Difference, ...]:
-    """For each kind, all its arrays together, and then each alone, the worst first."""
-    differences = []
-    for kind in dict.fromkeys(label.kind for label in labels):
-        arrays = [row for row in zip(labels, plain, fast, strict=True) if row[0].kind == kind]
+class Gaps:
+    """How far a program's arrays are apart, pooled over the runs that are added."""
+
+    def __init__(self, labels: Sequence[Label], unit: float) -> None:
+        self._labels, self._unit = labels, unit
+        self._norms = np.zeros((len(labels), 4))
+        self._sizes, self._is_precise = [0] * len(labels), False
+
+    def add(
+        self,
+        plain: Sequence[np.ndarray],
+        fast: Sequence[np.ndarray],
+        precise: Mapping[Label, np.ndarray],
+    ) -> None:
+        arrays = zip(self._labels, plain, fast, strict=True)
         norms = [_norms(a, b, precise.get(label, a)) for label, a, b in arrays]
-        sizes = [a.size for _, a, _ in arrays]
-        margins = [_MARGIN + _LUCK / max(size, 1) for size in (sum(sizes), *sizes)]
-        together = [math.hypot(*column) for column in zip(*norms, strict=True)]
-        whole = _judged(kind, "", together, unit, margins[0], bool(precise))
-        usual = max(unit, whole.plain or 0)
-        each = [
-            _judged(kind, label.name, own, usual, margin, bool(precise))
-            for (label, *_), own, margin in zip(arrays, norms, margins[1:], strict=True)
-        ]
-        differences += [whole, *sorted(each, key=lambda d: (d.excess, d.between), reverse=True)]
-    return tuple(differences)
+        self._norms = np.hypot(self._norms, norms)
+        self._sizes, self._is_precise = [a.size for a in plain], bool(precise)
+
+    def differences(self) -> tuple[Difference, ...]:
+        """For each kind, all its arrays together, and then each alone, the worst first."""
+        differences = []
+        for kind in dict.fromkeys(label.kind for label in self._labels):
+            rows = zip(self._labels, self._norms.tolist(), self._sizes, strict=True)
+            labels, norms, sizes = zip(*(row for row in rows if row[0].kind == kind), strict=True)
+            margins = [_MARGIN + _LUCK / max(size, 1) for size in (sum(sizes), *sizes)]
+            together = [math.hypot(*column) for column in zip(*norms, strict=True)]
+            whole = _judged(kind, "", together, self._unit, margins[0], self._is_precise)
+            usual = max(self._unit, whole.plain or 0)
+            each = [
+                _judged(kind, label.name, own, usual, margin, self._is_precise)
+                for label, own, margin in zip(labels, norms, margins[1:], strict=True)
+            ]
+            each.sort(key=lambda d: (d.excess, d.between), reverse=True)
+            differences += [whole, *each]
+        return tuple(differences)

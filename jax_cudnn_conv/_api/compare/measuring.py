@@ -5,7 +5,6 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import jax
@@ -20,9 +19,13 @@ _MOST_CALLS = 200
 class Step:
     """A compiled function that has run once."""
 
-    call: Callable[[], Any]
+    compiled: Callable[..., Any]
+    arguments: Sequence[Any]
     first_call_seconds: float
     bytes: int  # What XLA plans for it: arguments, results and temporaries.
+
+    def call(self) -> Any:
+        return self.compiled(*self.arguments)
 
 
 def prepare(fn: Callable[..., Any], arguments: Sequence[Any]) -> Step:
@@ -33,7 +36,7 @@ def prepare(fn: Callable[..., Any], arguments: Sequence[Any]) -> Step:
     seconds = time.perf_counter() - start
     plan: Any = compiled.memory_analysis()
     size = plan.argument_size_in_bytes + plan.output_size_in_bytes + plan.temp_size_in_bytes
-    return Step(partial(compiled, *arguments), seconds, size)
+    return Step(compiled, arguments, seconds, size)
 
 
 def _seconds(call: Callable[[], Any], count: int) -> float:

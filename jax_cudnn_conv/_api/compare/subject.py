@@ -129,6 +129,16 @@ class Subject:
             for i, a in enumerate(arguments)
         ]
 
+    def shaken(self, arguments: Sequence[Any], share: float) -> list[Any]:
+        """With each parameter moved by up to that share of itself, so that all rounds anew."""
+
+        def moved(array: jax.Array) -> jax.Array:
+            values = np.asarray(array) * (1 + self._rng.uniform(-share, share, array.shape))
+            sharding = array.sharding if array.committed else None
+            return jax.device_put(values.astype(array.dtype), sharding)
+
+        return [moved(a) if i in self._wrt else a for i, a in enumerate(arguments)]
+
     def _add_gradients(self, places: Sequence[Place], result_places: Sequence[Place]) -> str:
         """Returns why not."""
         (forward,) = self.programs

@@ -1,0 +1,61 @@
+"""Runs both ways beside float32, and several times if they seem to differ by more than rounding."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..._runtime.progress import progress
+from .differences import Difference, Gaps, Label, unit_of_rounding
+from .measuring import Step
+from .subject import Subject
+from .widening import widened
+
+# An array's error can hang on one or two roundings, as for the queries and keys of an untrained
+# attention layer. Then either way is three times as far off as the other in about one run of ten.
+_RUNS_IN_DOUBT = 8
+
+
+def _in_float32(subject: Subject) -> Callable[[Sequence[Any]], dict[Label, np.ndarray]]:
+    program = subject.programs[0]
+    wide = widened(program.around(subject.function))
+    # It runs only a few times, and XLA would take longer to tune it than all the rest.
+    jitted = jax.jit(
+        lambda *xs: wide(*subject.nudged(xs)), compiler_options={"xla_gpu_autotune_level": 0}
+    )
+    return lambda xs: dict(zip(program.labels, jax.device_get(jitted(*xs)), strict=True))
+
+
+def judge_values(
+    subject: Subject, steps: Mapping[str, tuple[Step, Step]]
+) -> tuple[dict[str, tuple[Difference, ...]], list[str]]:
+    """From each program's plain and accelerated step. Returns its differences, and notes."""
+    arguments, unit = subject.programs[0].arguments, unit_of_rounding(subject.jaxpr)
+    gaps = {program.name: Gaps(program.labels, unit) for program in subject.programs}
+
+    def add_run(arguments: Sequence[Any], precise: Mapping[Label, np.ndarray]) -> None:
+        for program in subject.programs:
+            own = arguments[: len(program.arguments)]
+            # On the host, to leave the device's memory to the next program.
+            plain, fast = (jax.device_get(step.compiled(*own)) for step in steps[program.name])
+            gaps[program.name].add(plain, fast, precise)
+
+    notes, reference = [], _in_float32(subject)
+    try:
+        with progress("compare: the reference in float32"):
+            precise = reference(arguments)
+    except Exception as error:  # It needs twice the memory, and a foreign kernel may refuse.
+        notes.append(f"There is no run in float32: {str(error).strip().partition(chr(10))[0]}")
+        precise = {}
+    with progress("compare: the values"):
+        add_run(arguments, precise)
+        if precise and not all(d.agrees for own in gaps.values() for d in own.differences()):
+            for _ in range(_RUNS_IN_DOUBT - 1):
+                shaken = subject.shaken(arguments, 2 * unit)
+                add_run(shaken, reference(shaken))
+            notes.append(
+                f"One run looked too far off, so the differences are pooled over {_RUNS_IN_DOUBT} "
+                f"runs, whose parameters are a rounding apart."
+            )
+    return {name: pooled.differences() for name, pooled in gaps.items()}, notes
