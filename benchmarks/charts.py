@@ -1,8 +1,8 @@
-"""Draws the layer benchmark's results. As a program, it saves the README's chart."""
+"""Draws the benchmarks' results. As a program, it saves one of the manual's two charts."""
 
 import argparse
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -17,6 +17,10 @@ from .helpers.results import Row
 COLOURS = {"ours": "#0b6e99", "XLA": "#d1731f", "PyTorch": "#555555"}
 _PASSES = ("Forward", "Input gradient", "Weight gradient")
 _RATIOS = (0.5, 1, 2, 5, 10, 20, 50, 100, 200, 500)
+_PUBLISHED_MODELS = {
+    "From published packages, unedited": results.PUBLISHED.with_name("packages.json"),
+    "Written for this benchmark": results.PUBLISHED.with_name("models.json"),
+}
 
 
 def _families(rows: Sequence[Row]) -> dict[str, list[Row]]:
@@ -107,6 +111,34 @@ def speedups_by_pass(rows: Sequence[Row]) -> Figure:
     return figure
 
 
+def _step(row: Row) -> tuple[float, str]:
+    """The gain in training, or for a model that is not trained in inference, and its label."""
+    kind = "training" if "training_ms" in row["XLA"] else "inference"
+    xla, ours = (row[way][f"{kind}_ms"] for way in ("XLA", "accelerate"))
+    remark = "" if kind == "training" else ", inference"
+    return xla / ours, f" {xla / ours:#.3g}x   {xla:.3g} → {ours:.3g} ms{remark}"
+
+
+def models(groups: Mapping[str, Sequence[Row]]) -> Figure:
+    sizes = [len(rows) for rows in groups.values()]
+    figure, panels = plt.subplots(
+        len(groups), figsize=(8, 1.2 + 0.26 * sum(sizes)), sharex=True, squeeze=False,
+        height_ratios=sizes, layout="constrained",
+    )  # fmt: skip
+    gains = [_step(row)[0] for rows in groups.values() for row in rows]
+    for axes, (title, rows) in zip(panels.flat, groups.items(), strict=True):
+        ordered = sorted(rows, key=_step)
+        ratios, labels = zip(*map(_step, ordered), strict=True)
+        names = [row["name"] for row in ordered]
+        bars = axes.barh(names, np.array(ratios) - 1, left=1, color=COLOURS["ours"])
+        axes.bar_label(bars, labels, fontsize=9)
+        axes.set(xscale="log", xlim=(min(*gains, 1), 4 * max(gains)), ymargin=0.02)
+        axes.set_title(title, loc="left", fontsize=10)
+        _show_ratios(axes, axes.xaxis)
+    figure.suptitle(f"Loss and gradients through accelerate, against XLA ({rows[0]['device']})")
+    return figure
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.charts", description=__doc__)
     parser.add_argument("picture", type=Path, help="the file to write")
@@ -116,8 +148,19 @@ def main() -> None:
         default=results.PUBLISHED,
         help="from benchmarks.layers, with both peers",
     )
+    parser.add_argument(
+        "--models",
+        nargs="*",
+        type=Path,
+        help="draw models instead: these files of benchmarks.models or .packages, or the published",
+    )
     args = parser.parse_args()
-    speedups(results.load(args.json)).savefig(args.picture, dpi=150)
+    if args.models is None:
+        figure = speedups(results.load(args.json))
+    else:
+        files = {path.stem: path for path in args.models} or _PUBLISHED_MODELS
+        figure = models({title: results.load(path) for title, path in files.items()})
+    figure.savefig(args.picture, dpi=150)
 
 
 if __name__ == "__main__":

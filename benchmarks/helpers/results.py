@@ -1,4 +1,4 @@
-"""The layer benchmark's results: a JSON list with one row for each layer."""
+"""A benchmark's results: a JSON list with one row for each layer or model."""
 
 import json
 from collections.abc import Sequence
