@@ -1,4 +1,5 @@
 // Runs a specialised kernel on the CPU, a block at a time, with a coroutine for each thread.
+#include <setjmp.h>
 #include <ucontext.h>
 
 #include MAIN_FILE
@@ -8,10 +9,23 @@ using namespace jcc;
 namespace {
 
 constexpr int kMaxThreads = 1024, kStackBytes = 1 << 16;
-ucontext_t scheduler, contexts[kMaxThreads];
-bool finished[kMaxThreads];
+jmp_buf scheduler, paused[kMaxThreads];
+enum { kNew, kPaused, kFinished } states[kMaxThreads];
 char stacks[kMaxThreads][kStackBytes];
 unsigned block_threads;
+
+// Runs a thread up to its next barrier. Only its start goes through a context, as a switch of those
+// makes a system call, which would be most of the time.
+void Resume(void (*entry)()) {
+  if (_setjmp(scheduler)) return;
+  if (states[threadIdx.x] == kPaused) _longjmp(paused[threadIdx.x], 1);
+  ucontext_t start;
+  getcontext(&start);
+  start.uc_stack = {stacks[threadIdx.x], 0, kStackBytes};
+  start.uc_link = nullptr;
+  makecontext(&start, entry, 0);
+  setcontext(&start);
+}
 
 // The last to arrive runs on at once, ahead of the others, which shows up a missing barrier.
 struct Barrier {
@@ -31,22 +45,16 @@ void Launch(long long blocks, unsigned threads, Kernel kernel) {
   block_barrier = {};
   void (*entry)() = [] {
     (*running)();
-    finished[threadIdx.x] = true;
+    states[threadIdx.x] = kFinished;
+    _longjmp(scheduler, 1);
   };
   for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {
-    for (unsigned t = 0; t < threads; ++t) {
-      getcontext(&contexts[t]);
-      contexts[t].uc_stack = {stacks[t], 0, kStackBytes};
-      contexts[t].uc_link = &scheduler;
-      makecontext(&contexts[t], entry, 0);
-      finished[t] = false;
-    }
-    // Each round runs every thread up to its next barrier.
+    for (unsigned t = 0; t < threads; ++t) states[t] = kNew;
     for (bool waiting = true; waiting;) {
       waiting = false;
       for (threadIdx.x = 0; threadIdx.x < threads; ++threadIdx.x) {
-        if (!finished[threadIdx.x]) swapcontext(&scheduler, &contexts[threadIdx.x]);
-        waiting |= !finished[threadIdx.x];
+        if (states[threadIdx.x] != kFinished) Resume(entry);
+        waiting |= states[threadIdx.x] != kFinished;
       }
     }
   }
@@ -54,7 +62,10 @@ void Launch(long long blocks, unsigned threads, Kernel kernel) {
 
 }  // namespace
 
-void Yield() { swapcontext(&contexts[threadIdx.x], &scheduler); }
+void Yield() {
+  states[threadIdx.x] = kPaused;
+  if (!_setjmp(paused[threadIdx.x])) _longjmp(scheduler, 1);
+}
 void __syncthreads() { block_barrier.Wait(block_threads); }
 void SyncWarp() { warp_barriers[threadIdx.x / 32].Wait(32); }
 void SyncWarpgroup() { warpgroup_barriers[threadIdx.x / 128].Wait(128); }
