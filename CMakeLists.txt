@@ -51,6 +51,10 @@ target_include_directories(_native SYSTEM PRIVATE
   "${XLA_INCLUDE}" "${CUDA_INCLUDE}" "${CUDNN_INCLUDE}" "${FRONTEND_INCLUDE}")
 target_compile_definitions(_native PRIVATE
   NV_CUDNN_FRONTEND_USE_DYNAMIC_LOADING CUDNN_FRONTEND_SKIP_JSON_LIB)
+# For most files, parsing these takes longer than the rest.
+target_precompile_headers(_native PRIVATE
+  <algorithm> <array> <atomic> <chrono> <cmath> <filesystem> <functional> <future> <list> <map>
+  <memory> <mutex> <numeric> <optional> <random> <ranges> <set> <span> <sstream> <string> <vector>)
 target_compile_options(_native PRIVATE
   -Wall -Wextra -Wshadow $<$<BOOL:${JAX_CUDNN_CONV_WERROR}>:-Werror>)
 target_link_libraries(_native PRIVATE ${CMAKE_DL_LIBS} Threads::Threads)
