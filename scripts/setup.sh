@@ -25,6 +25,7 @@ is_installed() {
 if ! is_installed; then
   echo "Installing jax_cudnn_conv[$extras] into $venv. The first time takes a few minutes."
   for stamp in "$stamps"-*; do [ "$(cat "$stamp" 2>/dev/null)" = "$state" ] || rm -f "$stamp"; done
-  python -m pip install --quiet --editable ".[$extras]"
+  # Most of what is installed is never imported. The rest is compiled on first use.
+  python -m pip install --quiet --no-compile --editable ".[$extras]"
   for extra in ${extras//,/ }; do echo "$state" > "$stamps-$extra"; done
 fi

@@ -25,7 +25,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--require-gpu", action="store_true", help="fail, rather than skip, tests that need a GPU"
     )
-    parser.addoption("--long", action="store_true", help="draw many random cases, not a few")
+    parser.addoption("--long", action="store_true", help="take many cases, not a few")
 
 
 def pytest_configure(config):

@@ -19,7 +19,7 @@ from jax_cudnn_conv import accelerate
 from ..helpers.random_cases import random_case
 from ..helpers.reference import Conv
 from ..helpers.support import ACTIVATIONS, assert_close, lower_for_cuda, normal, on_cpu, run
-from ..helpers.sweeps import seeds
+from ..helpers.sweeps import grid, seeds
 
 pytestmark = pytest.mark.usefixtures("exact")
 
@@ -92,8 +92,7 @@ NESTED = {
 }
 
 
-@pytest.mark.parametrize("side", ["forward", "under grad", "around grad", "under vmap"])
-@pytest.mark.parametrize("name", NESTED)
+@grid(side=["forward", "under grad", "around grad", "under vmap"], name=NESTED)
 def test_it_reaches_inside(data, name, side):
     fn, (x, w) = NESTED[name], data
     if side == "under vmap":
@@ -205,8 +204,7 @@ def test_the_gradients_of_a_transposed_layer_multiply_no_zeros(data):
     assert len({entry.shapes for entry in report}) == 1
 
 
-@pytest.mark.parametrize("axes", [(0, None), (None, 0), (0, 0)])
-@pytest.mark.parametrize("groups", [1, 2])
+@grid(axes=[(0, None), (None, 0), (0, 0)], groups=[1, 2])
 def test_around_vmap_and_grad(rng, axes, groups):
     shapes = ((2, 6, 7, 4), (3, 2, 4 // groups, 6))
     x, w = (normal(rng, (3,) * (axis == 0) + s) for s, axis in zip(shapes, axes, strict=True))
@@ -224,8 +222,7 @@ def test_members_of_an_inner_vmap_are_never_merged():
     assert [e.params["problem"].members for e in jaxpr.eqns if "problem" in e.params] == [32] * 3
 
 
-@pytest.mark.parametrize("mapped", [False, True])
-@pytest.mark.parametrize("name", ACTIVATIONS)
+@grid(mapped=[False, True], name=ACTIVATIONS)
 def test_every_activation_is_folded(data, name, mapped):
     def block(x, w):
         return ACTIVATIONS[name](x + conv(x, w) + w[:1, :1, :1])

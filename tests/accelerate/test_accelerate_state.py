@@ -26,6 +26,7 @@ from jax_cudnn_conv import accelerate
 from jax_cudnn_conv._accelerate import formulas, interpreter
 
 from ..helpers.support import assert_close, channels_last, lower_for_cuda, normal, on_cpu
+from ..helpers.sweeps import grid
 
 pytestmark = [pytest.mark.usefixtures("exact"), pytest.mark.jax_range]
 
@@ -354,8 +355,7 @@ def test_a_jit_is_opened_only_if_its_context_asks_for_nothing(context, epilogue)
     assert [entry.epilogue for entry in jcc.explain(accelerate(function), X, W)] == [epilogue]
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
-@pytest.mark.parametrize("entry", ["accelerate", "function"])
+@grid(dtype=["float16", "bfloat16", "float32"], entry=["accelerate", "function"])
 def test_the_slope_of_leaky_relu_where_its_result_is_zero(dtype, entry):
     least = float(jnp.finfo(dtype).tiny) * (1 / 64 if dtype == "float16" else 2)
     x = np.resize(np.array([-least, least, 0, -1]), (1, 4, 4, 8)).astype(jnp.dtype(dtype))

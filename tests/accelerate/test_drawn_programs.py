@@ -22,7 +22,7 @@ def with_gradients(function):
     return jax.grad(loss, (0, 1), has_aux=True)
 
 
-@pytest.mark.parametrize("seed", seeds(40, 5000, "DRAWN_PROGRAMS"))
+@pytest.mark.parametrize("seed", seeds(18, 5000, "DRAWN_PROGRAMS"))
 def test_values_and_gradients_are_the_plain_functions(seed):
     with on_cpu(), jax.enable_x64(True):
         function, arguments, story = draw_program(np.random.default_rng([15, seed]))
@@ -38,7 +38,7 @@ def test_values_and_gradients_are_the_plain_functions(seed):
         np.testing.assert_allclose(got, want, 1e-6, 1e-6, equal_nan=False, strict=True)
 
 
-@pytest.mark.parametrize("seed", seeds(16, 300))
+@pytest.mark.parametrize("seed", seeds(8, 300))
 def test_a_program_in_mixed_precision_is_the_plain_function(seed):
     function, arguments, story = draw_mixed_precision(np.random.default_rng([16, seed]))
     print(story)

@@ -18,6 +18,7 @@ from jax_cudnn_conv import accelerate, explain
 from jax_cudnn_conv._fusion.spellings import SPELLINGS
 
 from ..helpers.support import assert_close, channels_last, lower_for_cuda, normal, on_cpu, run
+from ..helpers.sweeps import grid
 
 pytestmark = pytest.mark.usefixtures("exact")
 
@@ -202,8 +203,7 @@ AFTER = {
 }
 
 
-@pytest.mark.parametrize("layer", ["plain", "transposed in groups"])
-@pytest.mark.parametrize("name", AFTER)
+@grid(layer=["plain", "transposed in groups"], name=AFTER)
 def test_scales_and_shifts_join(data, name, layer):
     taken, epilogue, after = AFTER[name]
 

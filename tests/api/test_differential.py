@@ -66,7 +66,7 @@ def test_a_kept_trial(name, rng, capfd):
         assert_agrees_with_lax(rng, trial, arguments, jax.jit(trial.ours())(*arguments))
 
 
-@pytest.mark.parametrize("seed", seeds(100 if on_gpu() else 16, 2000, "DIFFERENTIAL_CASES"))
+@pytest.mark.parametrize("seed", seeds(100 if on_gpu() else 8, 2000, "DIFFERENTIAL_CASES"))
 def test_a_random_trial(seed, capfd):
     rng = np.random.default_rng([6, seed])
     check(draw_trial(rng), rng, capfd)

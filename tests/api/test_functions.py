@@ -14,6 +14,7 @@ from jax_cudnn_conv import linen, nnx
 
 from ..helpers.reference import Conv
 from ..helpers.support import assert_close, check_passes, normal, run, tensors
+from ..helpers.sweeps import grid
 
 pytestmark = pytest.mark.usefixtures("exact")
 
@@ -60,8 +61,7 @@ def test_channels_first(rng, case):
     assert_close(y, channels_first(case.forward(x, w) + bias + residual))
 
 
-@pytest.mark.parametrize("layout", ["NHWC", "NCHW"])
-@pytest.mark.parametrize("batch", [(), (3, 2)])
+@grid(layout=["NHWC", "NCHW"], batch=[(), (3, 2)])
 def test_any_number_of_batch_axes(rng, batch, layout):
     case = Conv((math.prod(batch), 5, 7, 4), (3, 2, 4, 6))
     x, w, _ = tensors(rng, case)
@@ -142,8 +142,7 @@ def test_gradients_of_bias_and_residual(rng):
     assert_close(gradients, (dx, dw, active.sum((0, 1, 2)), active))
 
 
-@pytest.mark.parametrize("layout", ["NHWC", "NCHW"])
-@pytest.mark.parametrize("case", BY_RANK)
+@grid(layout=["NHWC", "NCHW"], case=BY_RANK)
 def test_transpose_is_the_input_gradient(rng, case, layout):
     x, w, y = tensors(rng, case)
     bias = normal(rng, case.x[-1:])

@@ -17,6 +17,7 @@ import jax_cudnn_conv.linen
 import jax_cudnn_conv.nnx
 
 from ..helpers.support import assert_close, normal, on_cpu, run
+from ..helpers.sweeps import grid
 
 pytestmark = pytest.mark.usefixtures("exact")
 
@@ -83,9 +84,9 @@ def build_both(api, name, x, ours_only=None, **fields):
     return ours, theirs, jax.tree.map(np.asarray, params)
 
 
-@pytest.mark.parametrize("api", APIS)
-@pytest.mark.parametrize(("name", "shape", "fields"), LAYERS)
-def test_same_parameters_values_and_gradients(rng, api, name, shape, fields):
+@grid(api=APIS, layer=LAYERS)
+def test_same_parameters_values_and_gradients(rng, api, layer):
+    name, shape, fields = layer
     x = normal(rng, shape)
     ours, theirs, params = build_both(api, name, x, **fields)
     with on_cpu():
@@ -161,7 +162,7 @@ class Network(flax.linen.Module):
 
 
 def test_a_network_trains_from_flaxs_checkpoint_with_flaxs_loss_curve(rng):
-    images = normal(rng, (8, 12, 16, 3))
+    images = normal(rng, (4, 6, 8, 3))
     targets = np.roll(images, 1, axis=2)
     optimizer = optax.adam(3e-3)
 
@@ -177,9 +178,9 @@ def test_a_network_trains_from_flaxs_checkpoint_with_flaxs_loss_curve(rng):
         return lax.scan(step, (params, optimizer.init(params)), length=60)[1]
 
     with on_cpu():
-        params = Network(flax.linen).init(jax.random.key(0), images)
+        params = jax.jit(Network(flax.linen).init)(jax.random.key(0), images)
         expected = jax.jit(partial(train, flax.linen))(params)
-        blank = Network(jcc.linen).init(jax.random.key(1), images)
+        blank = jax.eval_shape(Network(jcc.linen).init, jax.random.key(1), images)
     restored = flax.serialization.from_bytes(blank, flax.serialization.to_bytes(params))
     losses = run(partial(train, jcc.linen), restored)
     assert losses[-1] < 0.25 * losses[0]

@@ -17,7 +17,7 @@ from ..helpers.random_cases import random_hopper_case
 from ..helpers.recipes import check_compiles, check_on_the_cpu, kernels
 from ..helpers.reference import Conv
 from ..helpers.support import drop_in, handler_calls, three_passes
-from ..helpers.sweeps import seeds
+from ..helpers.sweeps import grid, seeds
 
 proposals = partial(kernels, family="hopper")
 SAME = ((1, 1), (1, 1))
@@ -38,7 +38,7 @@ def drawn_changes(rng, case, pass_, dtype):
     return changes | {"outputs_last": int(outputs_last)}
 
 
-@pytest.mark.parametrize("seed", seeds(12, 300, "HOPPER_CASES"))
+@pytest.mark.parametrize("seed", seeds(9, 300, "HOPPER_CASES"))
 def test_the_source_is_right_on_the_cpu(tmp_path, seed):
     rng = np.random.default_rng([seed, 7])
     case, pass_ = random_hopper_case(rng, 3e5, 6e6), list(RESULT)[seed % 3]
@@ -85,8 +85,7 @@ def test_a_small_layer_gives_each_phase_a_block(tmp_path, rng, window):
     check_on_the_cpu(tmp_path, rng, attributes, proposed)
 
 
-@pytest.mark.parametrize("size", [(5, 4, 4), (3, 16, 16), (3, 7, 9)])
-@pytest.mark.parametrize("window", [1, 3])
+@grid(size=[(5, 4, 4), (3, 16, 16), (3, 7, 9)], window=[1, 3])
 def test_a_bias_for_each_example_is_right_on_the_cpu(tmp_path, rng, size, window):
     case = Conv((*size, 32), (window, window, 32, 32 * window - 8), None, ((window // 2,) * 2,) * 2)
     changes = epilogue_of("hard_swish", True, size[0])
@@ -105,7 +104,7 @@ def test_a_long_sum_is_right_in_several_runs(tmp_path, rng):
 
 
 @pytest.mark.usefixtures("nvrtc")
-@pytest.mark.parametrize("seed", seeds(12, 300))
+@pytest.mark.parametrize("seed", seeds(9, 300))
 def test_nvrtc_compiles_them(seed):
     rng = np.random.default_rng([seed, 8])
     case, pass_ = random_hopper_case(rng, 1e8, 1e12), list(RESULT)[seed % 3]

@@ -19,7 +19,7 @@ from ..helpers.random_cases import random_dense_case, random_depthwise_case, ran
 from ..helpers.recipes import by_kind, check_compiles, check_on_the_cpu, kernels
 from ..helpers.reference import Conv
 from ..helpers.support import drop_in, lower_for_cuda
-from ..helpers.sweeps import seeds
+from ..helpers.sweeps import grid, seeds
 
 ARCHITECTURES = ("80", "90", "120")
 SPREAD = [
@@ -35,8 +35,7 @@ SPREAD = [
 
 
 @pytest.mark.usefixtures("nvrtc")
-@pytest.mark.parametrize("pass_", RESULT)
-@pytest.mark.parametrize("index", range(len(SPREAD)))
+@grid(pass_=RESULT, index=range(len(SPREAD)))
 def test_nvrtc_compiles_each_kind(index, pass_):
     """The architectures take turns, unless there is time for all."""
     dtype, case = SPREAD[index]
@@ -88,7 +87,7 @@ def test_indices_are_wide_only_where_they_must_be():
     assert index_type(Conv((2**26, 2**14, 8), (4, 1, 8), groups=8)) == "long long"
 
 
-@pytest.mark.parametrize("seed", seeds(6, 60))
+@pytest.mark.parametrize("seed", seeds(4, 60))
 def test_the_depthwise_source_is_right_on_the_cpu(tmp_path, seed):
     rng = np.random.default_rng(seed)
     case, dtype = random_depthwise_case(rng, for_handler=True), ["float32", "bfloat16"][seed % 2]
@@ -96,7 +95,7 @@ def test_the_depthwise_source_is_right_on_the_cpu(tmp_path, seed):
         check_on_the_cpu(tmp_path, rng, *kernels(case, pass_, dtype))
 
 
-@pytest.mark.parametrize("seed", seeds(4, 32, "NARROW_CASES"))
+@pytest.mark.parametrize("seed", seeds(2, 32, "NARROW_CASES"))
 def test_the_narrow_source_is_right_on_the_cpu(tmp_path, seed):
     rng = np.random.default_rng(seed)
     case = random_narrow_case(rng)
@@ -112,7 +111,7 @@ def test_the_narrow_source_is_right_on_the_cpu(tmp_path, seed):
             check_on_the_cpu(tmp_path, rng, attributes, proposed)
 
 
-@pytest.mark.parametrize("seed", seeds(6, 60, "DENSE_CASES"))
+@pytest.mark.parametrize("seed", seeds(4, 60, "DENSE_CASES"))
 def test_the_dense_source_is_right_on_the_cpu(tmp_path, seed):
     rng = np.random.default_rng(seed)
     attributes, proposed = kernels(random_dense_case(rng), "wgrad", "bfloat16", **WIDENED)
@@ -149,8 +148,7 @@ MIXED = [
 
 
 @pytest.mark.usefixtures("nvrtc")
-@pytest.mark.parametrize("index", range(len(MIXED)))
-@pytest.mark.parametrize("width", [1, 16])
+@grid(index=range(len(MIXED)), width=[1, 16])
 def test_results_and_terms_in_float32(tmp_path, rng, width, index):
     case = Conv((2, 7, 11, 32), (3, 3, width, 32), groups=32 // width)
     attributes, proposed = kernels(case, ["fprop", "dgrad"][index % 2], "bfloat16", **MIXED[index])

@@ -26,7 +26,7 @@ from ..helpers.support import (
     tensors,
     three_passes,
 )
-from ..helpers.sweeps import seeds
+from ..helpers.sweeps import grid, seeds
 
 SAME = ((1, 1), (1, 1))
 
@@ -50,13 +50,13 @@ THIN = {
 }
 
 
-@pytest.mark.parametrize(
-    ("options", "folds"),
-    [({}, True), ({"engine": "cudnn"}, False), ({"workspace_limit": 8 << 20}, False)],
+@grid(
+    setting=[({}, True), ({"engine": "cudnn"}, False), ({"workspace_limit": 8 << 20}, False)],
+    dtype=THIN,
 )
-@pytest.mark.parametrize("dtype", THIN)
-def test_terms_that_cancel_across_a_fold_are_rounded_once(rng, dtype, options, folds):
+def test_terms_that_cancel_across_a_fold_are_rounded_once(rng, dtype, setting):
     """The cotangent alternates in sign, so the sum over every other column is huge."""
+    options, folds = setting
     case, mean = THIN[dtype]
     x = (1 + normal(rng, case.x) / 2).astype(jnp.dtype(dtype))
     signs = np.resize([1, -1], case.y[2])[:, None]

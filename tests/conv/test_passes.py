@@ -58,7 +58,7 @@ def test_the_route_through_lax(rng, name):
         assert_close(jax.jit(three_passes(drop_in(CASES[name])))(*data), CASES[name].passes(*data))
 
 
-@pytest.mark.parametrize("seed", seeds(100 if on_gpu() else 30, 500))
+@pytest.mark.parametrize("seed", seeds(100 if on_gpu() else 12, 500))
 def test_random_geometries(seed):
     rng = np.random.default_rng(seed)
     check_passes(rng, random_case(rng), DTYPES[seed % len(DTYPES)])

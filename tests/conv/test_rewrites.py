@@ -31,7 +31,7 @@ from ..helpers.support import (
     tensors,
     three_passes,
 )
-from ..helpers.sweeps import seeds
+from ..helpers.sweeps import grid, seeds
 
 DTYPES = ["float32", "bfloat16", "float16"]
 SEEDS = seeds(3, 40, "REWRITE_CASES")
@@ -58,8 +58,7 @@ def case_for(kind, rng):
             return case
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("kind", KINDS)
+@grid(seed=SEEDS, kind=KINDS)
 def test_random_rewrites(force, kind, seed):
     rng = np.random.default_rng([seed, len(kind)])
     case, chosen = case_for(kind, rng), force(KINDS[kind], seed)
@@ -67,8 +66,7 @@ def test_random_rewrites(force, kind, seed):
     assert any(chosen)
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("spread", [1, 2])
+@grid(seed=SEEDS, spread=[1, 2])
 def test_an_epilogue_follows_a_result_that_is_only_reshaped(force, rng, spread, seed):
     case = Conv((2, 5, 32, 3), (3, 4, 3, 8), None, ((1, 1), (1, 1 + spread)), None, (1, spread))
     result = "y" if spread == 1 else "x"
@@ -88,8 +86,7 @@ def test_an_epilogue_follows_a_result_that_is_only_reshaped(force, rng, spread, 
     assert 'activation = "relu"' in lower_for_cuda(layer, x, w, residual)
 
 
-@pytest.mark.parametrize("whole_mesh", [True, False])
-@pytest.mark.parametrize("kind", [*KINDS, "stack"])
+@grid(whole_mesh=[True, False], kind=[*KINDS, "stack"])
 def test_under_shard_map_the_weight_gradient_is_summed_once(force, calls, rng, kind, whole_mesh):
     window = (2, 3) if kind == "matrix product" else (3, 5)
     case = Conv((8, 8, 18, 8), (*window, 4, 8), (2, 3), ((0, 0), (3, 0)), groups=2)
@@ -179,8 +176,7 @@ def test_a_stack_makes_no_graph_in_the_run_that_first_sees_its_buffers(force, rn
     assert made[0] == made[1] < made[-2] == made[-1]
 
 
-@pytest.mark.parametrize("mapped", ["x w y", "x y", "w y"])
-@pytest.mark.parametrize("kind", ["fold", "fold the adjoint", "unfold", "merge"])
+@grid(mapped=["x w y", "x y", "w y"], kind=["fold", "fold the adjoint", "unfold", "merge"])
 def test_a_nan_stays_in_its_member(force, rng, kind, mapped):
     groups = 4 if kind == "merge" else 2
     case = Conv(

@@ -13,6 +13,7 @@ import jax_cudnn_conv as jcc
 
 from ..helpers.reference import Conv
 from ..helpers.support import assert_close, drop_in, normal, on_cpu, run, tensors, three_passes
+from ..helpers.sweeps import grid
 
 pytestmark = [pytest.mark.usefixtures("exact"), pytest.mark.jax_range]
 
@@ -66,9 +67,11 @@ def test_second_order(rng, outer):
     check_against_lax(program, *tensors(rng, CASE)[:2])
 
 
-@pytest.mark.parametrize("groups", [1, 2])
-@pytest.mark.parametrize("mapped", list(itertools.product([False, True], repeat=3))[1:])
-@pytest.mark.parametrize("axes", [(0, 0, 0), (2, 4, 1), (4, 3, 3)])
+@grid(
+    groups=[1, 2],
+    mapped=list(itertools.product([False, True], repeat=3))[1:],
+    axes=[(0, 0, 0), (2, 4, 1), (4, 3, 3)],
+)
 def test_vmap_of_every_pass(rng, groups, mapped, axes):
     case = Conv((2, 7, 9, 6), (3, 2, 6 // groups, 4), (2, 1), ((1, 0), (1, 2)), groups=groups)
     members = [tensors(rng, case) for _ in range(3)]

@@ -22,6 +22,7 @@ from ..helpers.support import (
     tensors,
     three_passes,
 )
+from ..helpers.sweeps import grid
 
 SAME = ((1, 1), (1, 1))
 LAYERS = {
@@ -113,8 +114,7 @@ def test_without_room_for_copies_xla_makes_them(rng):
         assert_is_not_rounded(run(layer, x, w), case.forward(x, w))
 
 
-@pytest.mark.parametrize("entry", ["argument", "accelerate"])
-@pytest.mark.parametrize("name", ["dense", "depthwise", "narrow"])
+@grid(entry=["argument", "accelerate"], name=["dense", "depthwise", "narrow"])
 def test_a_float32_bias_joins_a_16_bit_layer(rng, name, entry):
     """The bias nearly cancels the sums, so rounding it to 16 bits would show."""
     case = LAYERS[name]

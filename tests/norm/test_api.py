@@ -59,7 +59,7 @@ def test_the_functions(rng, shape, groups, layout, activation, dtype):
     assert lower_for_cuda(jax.grad(lambda *a: ours(*a).sum()), *data).count("norm_sums(") == 2
     with jcc.options(norms=False):
         assert "norm_sums" not in lower_for_cuda(ours, *data)
-        close(ours(*data), expected[0], bound)
+        close(jax.jit(ours)(*data), expected[0], bound)
 
 
 def test_batch_norm_returns_its_statistics_and_takes_them_back(rng):
@@ -138,7 +138,9 @@ def test_a_linen_layer_is_flaxs(rng, kind, fields):
         y, state = Model(flag).apply(variables, x, mutable="batch_stats")
         return jnp.sin(y).sum(), (y, state)
 
-    got, want = (jax.grad(partial(step, flag), has_aux=True)(variables) for flag in (True, False))
+    got, want = (
+        jax.jit(jax.grad(partial(step, flag), has_aux=True))(variables) for flag in (True, False)
+    )
     assert_close(got, want, "float16")
     found = jcc.explain(partial(step, True), variables).neighbours
     assert [norm.taken for norm in found] == [True] * (not fields.get("use_running_average"))
@@ -150,7 +152,7 @@ def test_an_nnx_layer_is_flaxs(rng, kind, fields):
     ours = getattr(jcc.nnx, kind)(8, **fields, activation="relu", rngs=nnx.Rngs(0))
     flaxs = getattr(nnx, kind)(8, **fields, rngs=nnx.Rngs(0))
     got = nnx.jit(nnx.value_and_grad(lambda m: jnp.sin(m(x, residual=x)).sum()))(ours)
-    want = nnx.value_and_grad(lambda m: jnp.sin(jax.nn.relu(m(x) + x)).sum())(flaxs)
+    want = nnx.jit(nnx.value_and_grad(lambda m: jnp.sin(jax.nn.relu(m(x) + x)).sum()))(flaxs)
     assert_close((got, nnx.state(ours)), (want, nnx.state(flaxs)), "float16")
     assert len(jcc.explain(ours, x).neighbours) == (not fields.get("use_running_average"))
 
@@ -182,7 +184,7 @@ def test_a_model_trains_to_the_same_loss_as_in_plain_flax(rng, is_diffusion):
     noisy = clean + level[..., None, None] * normal(rng, clean.shape)
     model, optimiser = Tiny(is_diffusion), optax.adam(3e-3)
     with on_cpu():
-        variables = jax.device_get(model.init(jax.random.key(0), noisy[0], level[0]))
+        variables = jax.device_get(jax.jit(model.init)(jax.random.key(0), noisy[0], level[0]))
 
     def train(apply):
         def step(state, batch):

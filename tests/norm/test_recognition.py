@@ -14,6 +14,7 @@ import jax_cudnn_conv as jcc
 from jax_cudnn_conv import accelerate, explain
 
 from ..helpers.support import assert_close, channels_last, lower_for_cuda, normal, on_cpu, run
+from ..helpers.sweeps import grid
 
 pytestmark = pytest.mark.usefixtures("exact")
 
@@ -146,13 +147,24 @@ def close(got, want, bound=1e-4):
         assert np.linalg.norm(a - b) <= bound * np.linalg.norm(b)
 
 
+PLACES = {
+    "after a bias": lambda norm, x, w, p: conv(jax.nn.silu(norm(conv(x, w) + p[1], p)), w),
+    "before a residual": lambda norm, x, w, p: conv(y := jax.nn.relu(norm(x, p) + x), w) + y,
+}
+
+
+@grid(name=NORMS, place=PLACES)
+def test_a_restated_norm_has_the_same_values_and_gradients(data, name, place):
+    block = partial(PLACES[place], NORMS[name])
+    with on_cpu():
+        expected = jax.jit(with_gradients(block))(*data)
+    assert "norm_affine" in str(jax.make_jaxpr(accelerate(block))(*data))
+    close(run(with_gradients(accelerate(block)), *data), expected)
+
+
 @pytest.mark.parametrize("name", NORMS)
 def test_a_norm_is_restated_however_it_is_written(data, name):
     block = between(NORMS[name])
-    with on_cpu():
-        expected = jax.jit(with_gradients(block))(*data)
-    fast = with_gradients(accelerate(block))
-    close(run(fast, *data), expected)
     report = explain(jax.grad(loss(accelerate(block))), *data)
     assert [(n.kind, n.taken) for n in report.neighbours] == [
         (f"{name.split()[1].strip(',')} norm", True)
@@ -258,8 +270,7 @@ LAYERS = {
 
 
 @pytest.mark.jax_range
-@pytest.mark.parametrize("kind", ["batch", "group"])
-@pytest.mark.parametrize("family", LAYERS)
+@grid(kind=["batch", "group"], family=LAYERS)
 def test_the_sums_ride_in_the_convolutions_calls(rng, family, kind):
     (window, width), channels = LAYERS[family], 8 if family == "thin" else 64
     x = normal(rng, (3, 37, 1536 // channels * (1 + 7 * (family == "thin")), channels), "bfloat16")
@@ -309,8 +320,10 @@ def test_the_sums_ride_in_the_convolutions_calls(rng, family, kind):
 
 
 @pytest.mark.usefixtures("forced")
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
-@pytest.mark.parametrize("name", ["linen batch", "keras-like batch", "linen group", "tokens group"])
+@grid(
+    dtype=["float32", "bfloat16", "float16"],
+    name=["linen batch", "keras-like batch", "linen group", "tokens group"],
+)
 def test_hard_inputs_are_no_worse_than_in_the_users_own_formula(rng, name, dtype):
     """Over many draws, as in a single one either side's few roundings may happen to cancel."""
 

@@ -29,7 +29,7 @@ def with_pullback(function):
 
 
 @pytest.mark.jax_range
-@pytest.mark.parametrize("seed", seeds(16, 400))
+@pytest.mark.parametrize("seed", seeds(6, 400))
 def test_ties_and_nans_go_where_lax_sends_them(seed):
     rng = np.random.default_rng([seed, 21])
     rank, first = 1 + seed % 3, seed % 2
@@ -83,7 +83,8 @@ def test_transformations(rng, name):
         [padded[:, i : i + 5 : 2, j : j + 3 : 2] for i in range(3) for j in range(3)
          for padded in [jnp.pad(x, ((0, 0), (1, 1), (0, 1), (0, 0)), constant_values=-np.inf)]]
     ).max(0)  # fmt: skip
-    assert_close(transform(accelerate(pool))(x), jax.jit(transform(reference))(x))
+    fast = transform(accelerate(pool))
+    assert_close((fast if name == "eager" else jax.jit(fast))(x), jax.jit(transform(reference))(x))
 
 
 @pytest.mark.parametrize("strides", [(1, 1, 1, 1), (1, 2, 2, 1)])

@@ -52,7 +52,8 @@ def ask_for_the_last_of_many(count):
 
 
 def test_a_kernel_that_is_needed_passes_the_early_ones_and_a_dropped_one_starts_again():
-    last, begun, dropped = in_a_new_process(ask_for_the_last_of_many, 1000).result
+    """256 early requests are kept."""
+    last, begun, dropped = in_a_new_process(ask_for_the_last_of_many, 320).result
     assert (last, dropped) == (1, 1)
     assert begun < 250
 

@@ -1,15 +1,32 @@
 """Compiles a kernel's source for the CPU, to check its arithmetic without a GPU."""
 
 import ctypes
+import functools
 import os
 import shutil
 import subprocess
+import tempfile
 from pathlib import Path
 
 import numpy as np
 
 HERE = Path(__file__).parent
 MARGIN, SLOTS = 4096, 12
+COMPILER = [
+    os.environ.get("CXX", "c++"), "-std=c++20", "-fPIC", "-fvisibility=hidden",
+    "-fsanitize=alignment,bounds,signed-integer-overflow", "-fsanitize-undefined-trap-on-error",
+]  # fmt: skip
+
+
+@functools.cache
+def _precompiled():
+    """A folder with the standard headers, which take longer to parse than most kernels."""
+    folder = tempfile.TemporaryDirectory()
+    header = Path(folder.name) / "standard.h"
+    names = ("math.h", "deque", "functional", "map", "vector")
+    header.write_text("".join(f"#include <{name}>\n" for name in names))
+    subprocess.check_call([*COMPILER, "-x", "c++-header", header, "-o", f"{header}.gch"])
+    return folder
 
 
 def _among_nans(array):
@@ -58,9 +75,7 @@ def emulate(folder, recipe, tensors, *result_slots):
     library = folder / "kernel.so"
     subprocess.check_call(
         [
-            os.environ.get("CXX", "c++"), "-std=c++20", "-shared", "-fPIC", "-fvisibility=hidden",
-            "-fsanitize=alignment,bounds,signed-integer-overflow",
-            "-fsanitize-undefined-trap-on-error",
+            *COMPILER, "-shared", "-include", Path(_precompiled().name) / "standard.h",
             f"-I{folder}", *(f"-D{key.upper()}={value}" for key, value in macros.items()),
             HERE / "launch.cc", "-o", library,
         ]
