@@ -13,8 +13,8 @@ import jax_cudnn_conv as jcc
 import jax_cudnn_conv.linen
 import jax_cudnn_conv.nnx
 
+from ..helpers.norms import close, with_gradients
 from ..helpers.support import assert_close, lower_for_cuda, normal, on_cpu, on_gpu
-from .test_recognition import close, with_gradients
 
 pytestmark = pytest.mark.usefixtures("exact")
 

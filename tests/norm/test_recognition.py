@@ -1,4 +1,4 @@
-"""Norms under `accelerate`, as frameworks and people write them, against the same in float64."""
+"""Norms under `accelerate`, against the same without it."""
 
 from functools import partial
 
@@ -7,117 +7,30 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import linen, nnx
+from flax import linen
 from jax import lax
 
 import jax_cudnn_conv as jcc
 from jax_cudnn_conv import accelerate, explain
 
+from ..helpers.norms import (
+    NORMS,
+    SPACE,
+    close,
+    equinox_group_norm,
+    first,
+    loss,
+    of_flax,
+    with_gradients,
+)
 from ..helpers.support import assert_close, channels_last, lower_for_cuda, normal, on_cpu, run
 from ..helpers.sweeps import grid
 
 pytestmark = pytest.mark.usefixtures("exact")
 
-SPACE, EVERY = (1, 2), (0, 1, 2)
-
 
 def conv(x, w):
     return lax.conv_general_dilated(x, w, (1, 1), "SAME", None, None, channels_last(2))
-
-
-def of_flax(layer, **call):
-    def norm(x, p):
-        variables = {"params": {"scale": p[0].ravel(), "bias": p[1].ravel()}}
-        variables["batch_stats"] = {"mean": jnp.zeros(x.shape[-1]), "var": jnp.ones(x.shape[-1])}
-        y, state = layer.apply(variables, x, mutable="batch_stats", **call)
-        return y + sum(state["batch_stats"].values())[None, None, None].astype(y.dtype)
-
-    return norm
-
-
-def of_nnx(make):
-    def norm(x, p):
-        layer = make(x.shape[-1], rngs=nnx.Rngs(0), param_dtype=p.dtype)
-        layer.scale[...], layer.bias[...] = p[0].ravel(), p[1].ravel()
-        return layer(x)
-
-    return norm
-
-
-def first(norm):
-    """On one channels-first example at a time, as in Equinox."""
-    mapped = lambda x, p: jax.vmap(norm, (0, None), axis_name="batch")(x, p)  # noqa: E731
-    return lambda x, p: mapped(x.transpose(0, 3, 1, 2), p.reshape(2, -1)).transpose(0, 2, 3, 1)
-
-
-def equinox_group_norm(x, p):
-    return eqx.tree_at(lambda m: (m.weight, m.bias), eqx.nn.GroupNorm(2, len(x)), tuple(p))(x)
-
-
-def equinox_batch_norm(x, p):
-    layer, state = eqx.nn.make_with_state(eqx.nn.BatchNorm)(
-        len(x), "batch", mode="batch", dtype=x.dtype
-    )
-    return eqx.tree_at(lambda m: (m.weight, m.bias), layer, tuple(p))(x, state)[0]
-
-
-def of_haiku(name, **fields):
-    def norm(x, p):
-        hk = pytest.importorskip("haiku")
-        call = {"is_training": True} if name == "BatchNorm" else {}
-        model = hk.transform_with_state(lambda x: getattr(hk, name)(**fields, name="n")(x, **call))
-        params, state = jax.eval_shape(model.init, jax.random.key(0), x)
-        params = {"n": {k: p[int(k == "offset")].reshape(v.shape) for k, v in params["n"].items()}}
-        return model.apply(params, jax.tree.map(jnp.zeros_like, state), None, x)[0]
-
-    return norm
-
-
-def as_keras(x, p):
-    mean, variance = x.mean(EVERY, keepdims=True), jnp.var(x, EVERY, keepdims=True)
-    inverse = lax.rsqrt(variance + 1e-3) * p[0]
-    return x * inverse + (p[1] - mean * inverse)
-
-
-def centred_first(x, p):
-    d = x - x.mean(SPACE, keepdims=True)
-    return p[0] * (d / jnp.sqrt((d * d).mean(SPACE, keepdims=True) + 1e-5)) + p[1]
-
-
-def with_film(x, p):
-    y = linen.GroupNorm(2, use_scale=False, use_bias=False).apply({}, x + p[1])
-    embedding = jnp.sin(jnp.arange(len(x))[:, None, None, None] * p[0])
-    return y * (1 + embedding) + embedding**2
-
-
-def as_tokens(x, p):
-    flat = x.reshape(len(x), -1, 2, x.shape[-1] // 2)
-    mean, deviation = flat.mean((1, 3), keepdims=True), flat.std((1, 3), keepdims=True)
-    return ((flat - mean) / (deviation + 1e-5)).reshape(x.shape) * p[0]
-
-
-AFFINE = {"create_scale": True, "create_offset": True}
-NORMS = {
-    "linen batch": of_flax(linen.BatchNorm(False)),
-    "linen batch, two passes": of_flax(linen.BatchNorm(False, use_fast_variance=False)),
-    "linen group": of_flax(linen.GroupNorm(2)),
-    "linen group, a single one": of_flax(linen.GroupNorm(1)),
-    "linen instance": of_flax(linen.InstanceNorm()),
-    "nnx batch": of_nnx(nnx.BatchNorm),
-    "nnx group": of_nnx(partial(nnx.GroupNorm, num_groups=4)),
-    "equinox group": first(equinox_group_norm),
-    "equinox instance, pooled over vmap": first(equinox_batch_norm),
-    "haiku batch": of_haiku("BatchNorm", **AFFINE, decay_rate=0.9),
-    "haiku group": of_haiku("GroupNorm", groups=2),
-    "haiku instance": of_haiku("InstanceNorm", **AFFINE),
-    "keras-like batch": as_keras,
-    "jitted batch": jax.jit(as_keras),
-    "centred instance": centred_first,
-    "film group": with_film,
-    "tokens group": as_tokens,
-    "float32 group": lambda x, p: jax.nn.silu(as_tokens(x.astype(p.dtype), p)).astype(x.dtype),
-    "uncentred instance": lambda x, p: x * lax.rsqrt((x**2).mean(SPACE, keepdims=True)) * p[0],
-}
 
 
 @pytest.fixture
@@ -131,20 +44,6 @@ def between(norm):
         return jax.nn.relu(norm(conv(y, w), p) + x)
 
     return lambda x, w, p: conv(y := block(x, w, p), w) + y
-
-
-def loss(fn):
-    return lambda *arguments: jnp.sum(jnp.sin(fn(*arguments).astype(arguments[-1].dtype)))
-
-
-def with_gradients(fn):
-    return lambda *a: (fn(*a), jax.grad(loss(fn), range(len(a)))(*a))
-
-
-def close(got, want, bound=1e-4):
-    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
-        a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)
-        assert np.linalg.norm(a - b) <= bound * np.linalg.norm(b)
 
 
 PLACES = {
@@ -317,59 +216,6 @@ def test_the_sums_ride_in_the_convolutions_calls(rng, family, kind):
     elif kind == "batch" or width >= 64:
         assert "norm_sums" not in program
         assert all(found.how.count("in the call of") == 2 for found in report.neighbours)
-
-
-@pytest.mark.usefixtures("forced")
-@grid(
-    dtype=["float32", "bfloat16", "float16"],
-    name=["linen batch", "keras-like batch", "linen group", "tokens group"],
-)
-def test_hard_inputs_are_no_worse_than_in_the_users_own_formula(rng, name, dtype):
-    """Over many draws, as in a single one either side's few roundings may happen to cancel."""
-
-    def norm(x, p):
-        return NORMS[name](x.astype(p.dtype), p)
-
-    plain, fast = (jax.jit(with_gradients(f)) for f in (norm, accelerate(norm)))
-    errors = []
-    for _ in range(64):
-        x = normal(rng, (1, 37, 41, 8)) + np.float32([1000, 1000, 1000, 1000, 0, 0, 0, 0])
-        x[..., 4] = 3
-        data = x.astype(jnp.dtype(dtype)), 1 + normal(rng, (2, 1, 1, 1, 8)) / 4
-        with on_cpu(), jax.enable_x64(True):
-            exact = jax.device_get(plain(*map(np.float64, data)))
-        leaves = zip(*map(jax.tree.leaves, (exact, fast(*data), plain(*data))), strict=True)
-        errors.append(
-            [[np.linalg.norm(np.float64(a) - want) for a in got] for want, *got in leaves]
-        )
-    ours, theirs = np.linalg.norm(errors, axis=0).T
-    np.testing.assert_array_less(ours, 1.2 * theirs)
-
-
-@pytest.mark.usefixtures("forced")
-def test_a_groups_mean_is_rounded_once(rng):
-    """The mean of each channel is exact in float32 here, and their sum is not."""
-
-    def norm(x):
-        groups = x.astype("float32").reshape(len(x), -1, 2, 16)
-        mean = groups.mean((1, 3), keepdims=True)
-        return (groups - mean) / groups.std((1, 3), keepdims=True), mean
-
-    x = (normal(rng, (16, 64, 64, 32)) + 1000).astype("float16")
-    exact = np.float64(x).reshape(len(x), -1, 2, 16).mean((1, 3), keepdims=True)
-    np.testing.assert_array_equal(jax.jit(accelerate(norm))(x)[1], np.float32(exact))
-
-
-@pytest.mark.parametrize("divisor", [30, 29])
-def test_a_mean_does_not_go_by_way_of_the_sum(rng, divisor):
-    def norm(x):
-        mean = x.sum(SPACE, keepdims=True) / divisor
-        return (x - mean) * lax.rsqrt(((x - mean) ** 2).mean(SPACE, keepdims=True)), mean
-
-    x = normal(rng, (4, 6, 5, 8)) + 3
-    assert_close(accelerate(norm)(x), norm(x))
-    assert [found.kind for found in explain(accelerate(norm), x).neighbours] == ["instance norm"]
-    assert (f"{divisor}.0" in str(jax.make_jaxpr(accelerate(norm))(x))) == (divisor != 30)
 
 
 @pytest.mark.usefixtures("forced")

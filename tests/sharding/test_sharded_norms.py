@@ -9,9 +9,9 @@ from jax.sharding import PartitionSpec as P
 
 import jax_cudnn_conv as jcc
 
+from ..helpers.norms import close
 from ..helpers.support import channels_last, collectives, normal, on_cpu
 from ..helpers.sweeps import grid
-from ..norm.test_recognition import close
 from .test_sharding import AUTO, EXPLICIT, make_mesh, place
 
 pytestmark = [pytest.mark.usefixtures("exact"), pytest.mark.jax_range]
