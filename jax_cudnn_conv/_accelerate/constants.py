@@ -14,8 +14,8 @@ _MOST_EQUATIONS, _MOST_ELEMENTS = 32, 1 << 20
 
 def _broadcast(x: np.ndarray, shape: Any, broadcast_dimensions: Any, **_: Any) -> np.ndarray:
     places = [int(axis) for axis in broadcast_dimensions]
-    others = tuple(axis for axis in range(len(shape)) if axis not in places)
-    return np.broadcast_to(np.expand_dims(x.transpose(np.argsort(places)), others), shape)
+    sizes = [x.shape[places.index(axis)] if axis in places else 1 for axis in range(len(shape))]
+    return np.broadcast_to(x.transpose(np.argsort(places).tolist()).reshape(sizes), shape)
 
 
 def _plain(function: Callable[..., Any]) -> Callable[..., Any]:

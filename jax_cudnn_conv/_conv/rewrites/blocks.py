@@ -143,7 +143,7 @@ class Blocks(Rewrite):
         w = resize(resize(w, 1, 0, self._filled["x"]), 3, 0, self._filled["y"])
         w = w.reshape(*taps.shape[:2], inputs, groups, -1, outputs).transpose(0, 1, 4, 2, 3, 5)
         # Every tap stands in the same number of places.
-        places = np.argsort(taps, None, stable=True)[np.count_nonzero(taps < 0) :]
-        places = places.reshape(self.outer.taps, -1)
+        by_tap = np.argsort(taps, None, stable=True)[np.count_nonzero(taps < 0) :]
+        places = by_tap.reshape(self.outer.taps, -1)
         w = _take(w.reshape(-1, inputs, groups, outputs), places).sum(1)
         return (w.swapaxes(1, 3) if self.swaps else w).reshape(self.outer.shape("w"))
