@@ -363,7 +363,8 @@ def test_a_name_still_tells_a_checkpoint_what_to_save(data, activation):
 
 
 def test_patterns_cross_the_edge_of_a_jit_with_constants_and_two_results(data):
-    gain = np.float32([[[[1, 2, 3, 4]]]])
+    # Small, as the loss takes a square's sine, and float32 loses the digits of a large one's.
+    gain = np.float32([[[[1, 2, 3, 4]]]]) / 4
     inner = jax.jit(lambda x, w: (jnp.cos(x), conv(x, w) * gain))
 
     def block(x, w, b):
