@@ -222,7 +222,8 @@ def test_members_of_an_inner_vmap_are_never_merged():
     assert [e.params["problem"].members for e in jaxpr.eqns if "problem" in e.params] == [32] * 3
 
 
-@grid(mapped=[False, True], name=ACTIVATIONS)
+@pytest.mark.parametrize("mapped", [False, True])
+@pytest.mark.parametrize("name", ACTIVATIONS)
 def test_every_activation_is_folded(data, name, mapped):
     def block(x, w):
         return ACTIVATIONS[name](x + conv(x, w) + w[:1, :1, :1])

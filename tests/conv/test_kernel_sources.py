@@ -95,7 +95,7 @@ def test_the_depthwise_source_is_right_on_the_cpu(tmp_path, seed):
         check_on_the_cpu(tmp_path, rng, *kernels(case, pass_, dtype))
 
 
-@pytest.mark.parametrize("seed", seeds(2, 32, "NARROW_CASES"))
+@pytest.mark.parametrize("seed", seeds(4, 32, "NARROW_CASES"))
 def test_the_narrow_source_is_right_on_the_cpu(tmp_path, seed):
     rng = np.random.default_rng(seed)
     case = random_narrow_case(rng)
@@ -148,7 +148,8 @@ MIXED = [
 
 
 @pytest.mark.usefixtures("nvrtc")
-@grid(index=range(len(MIXED)), width=[1, 16])
+@pytest.mark.parametrize("index", range(len(MIXED)))
+@pytest.mark.parametrize("width", [1, 16])
 def test_results_and_terms_in_float32(tmp_path, rng, width, index):
     case = Conv((2, 7, 11, 32), (3, 3, width, 32), groups=32 // width)
     attributes, proposed = kernels(case, ["fprop", "dgrad"][index % 2], "bfloat16", **MIXED[index])

@@ -12,7 +12,7 @@ from jax._src.ad_checkpoint import saved_residuals
 import jax_cudnn_conv as jcc
 from jax_cudnn_conv import accelerate
 
-from ..helpers.support import assert_close, lower_for_cuda, normal
+from ..helpers.support import assert_close, lower_for_cuda, normal, on_gpu
 from ..helpers.sweeps import seeds
 
 
@@ -29,7 +29,7 @@ def with_pullback(function):
 
 
 @pytest.mark.jax_range
-@pytest.mark.parametrize("seed", seeds(6, 400))
+@pytest.mark.parametrize("seed", seeds(16 if on_gpu() else 6, 400))
 def test_ties_and_nans_go_where_lax_sends_them(seed):
     rng = np.random.default_rng([seed, 21])
     rank, first = 1 + seed % 3, seed % 2

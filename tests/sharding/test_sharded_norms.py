@@ -11,7 +11,6 @@ import jax_cudnn_conv as jcc
 
 from ..helpers.norms import close
 from ..helpers.support import channels_last, collectives, normal, on_cpu
-from ..helpers.sweeps import grid
 from .test_sharding import AUTO, EXPLICIT, make_mesh, place
 
 pytestmark = [pytest.mark.usefixtures("exact"), pytest.mark.jax_range]
@@ -37,8 +36,11 @@ def data(rng):
     return [normal(rng, shape) for shape in ((8, 64, 64, 8), (1, 1, 8, 8), (8,))]
 
 
+@pytest.mark.parametrize(
+    "layer", [linen.BatchNorm(False), linen.GroupNorm(2)], ids=["batch", "group"]
+)
 @pytest.mark.parametrize("spec", [P("data"), P(None, "data")], ids=["examples", "space"])
-@grid(kind=[AUTO, EXPLICIT], layer=[linen.BatchNorm(False), linen.GroupNorm(2)])
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
 def test_only_small_arrays_are_exchanged(calls, data, kind, spec, layer):
     with on_cpu():
         expected = jax.jit(step(lambda *a: block(layer, *a)))(*data)
