@@ -11,6 +11,11 @@ venv=${VENV:-.venv}
 [ -x "$venv/bin/python" ] || "${PYTHON:-python3}" -m venv "$venv"
 source "$venv/bin/activate"
 
+# Most of what is installed is never imported, so the rest is compiled on first use, and kept.
+# Unlike pip's flag, the variable also reaches the environment that it builds in.
+export PIP_COMPILE=0
+unset PYTHONDONTWRITEBYTECODE
+
 extras=${1:-flax}
 extras+=$(scripts/cuda_extra.sh)
 
@@ -25,7 +30,6 @@ is_installed() {
 if ! is_installed; then
   echo "Installing jax_cudnn_conv[$extras] into $venv. The first time takes a few minutes."
   for stamp in "$stamps"-*; do [ "$(cat "$stamp" 2>/dev/null)" = "$state" ] || rm -f "$stamp"; done
-  # Most of what is installed is never imported. The rest is compiled on first use.
-  python -m pip install --quiet --no-compile --editable ".[$extras]"
+  python -m pip install --quiet --editable ".[$extras]"
   for extra in ${extras//,/ }; do echo "$state" > "$stamps-$extra"; done
 fi
