@@ -48,7 +48,13 @@ def check(fn, *args, transform=lambda f: f):
 
 
 def gradient(fn):
-    return jax.value_and_grad(lambda *a: jnp.sum(jnp.sin(fn(*a))), (0, 1))
+    """With the result itself, since the loss's terms can cancel down to their roundings."""
+
+    def loss(*args):
+        y = fn(*args)
+        return jnp.sum(jnp.sin(y)), y
+
+    return jax.grad(loss, (0, 1), has_aux=True)
 
 
 @jax.custom_jvp
