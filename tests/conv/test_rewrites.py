@@ -269,6 +269,24 @@ def test_a_grouped_window_too_long_to_fold_runs_as_its_adjoint():
     assert sorted(re.findall(r'pass = "(\w+)"', program(case))) == ["dgrad", "dgrad", "wgrad"]
 
 
+@pytest.mark.parametrize(
+    ("pass_", "case", "dtype"),
+    [
+        (Pass.FPROP, Conv((6, 10, 12, 1024), (5, 5, 64, 2048), groups=16), "bfloat16"),
+        (Pass.FPROP, Conv((150, 4, 6, 1024), (3, 3, 32, 2048), None, SAME, groups=32), "float32"),
+        (Pass.FPROP, Conv((12, 2000, 512), (4, 32, 1024), groups=16), "float16"),
+        (Pass.FPROP, Conv((4, 16, 16, 20, 1024), (1, 1, 1, 64, 2048), groups=16), "bfloat16"),
+        (Pass.DGRAD, Conv((70, 17, 17, 17, 16), (5, 5, 5, 8, 32), (2, 2, 2), groups=2), "bfloat16"),
+    ],
+)
+def test_no_fold_leaves_cudnn_a_strided_input_gradient_with_groups(pass_, case, dtype):
+    """It would launch a kernel for each group, and in 3-D one without tensor cores."""
+    dtype = jnp.dtype(dtype)
+    rewrite, _ = rewrites.choose_rewrite(pass_, problem_of(case, dtype), dtype, True)
+    is_strided = max(rewrite.inner.along("stride")) > 1
+    assert not (rewrite.inner_pass(pass_) is Pass.DGRAD and is_strided and rewrite.inner.groups > 1)
+
+
 @pytest.mark.parametrize("pass_", Pass)
 @pytest.mark.parametrize("name", PAYING)
 def test_the_shortlist_holds_a_rewrite_as_good_as_any(name, pass_):

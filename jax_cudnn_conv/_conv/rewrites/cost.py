@@ -89,9 +89,13 @@ def _cudnn(pass_: Pass, rank: int, o: Outline, dtype: np.dtype) -> Figure:
     extra = padding + 2 * _KERNEL_US * (pass_ is Pass.WGRAD)
     step = _dense_step(pass_, inputs, outputs, width)
     if o.groups > 1:
-        # cuDNN reads groups where they lie if some tile of its channels holds whole ones.
+        # cuDNN reads groups where they lie if some tile of its channels holds whole ones. A fold
+        # that evens the channels out by a strided input gradient gains nothing: those engines do
+        # not take one, and in 3-D what is left can be a hundred times slower.
         least = 64 if pass_ is Pass.WGRAD and width > 2 else 4
-        in_place = (inputs == outputs) & (inputs >= least) & (128 % inputs == 0)
+        is_fold = o.swaps | np.logical_not(o.keeps_window)
+        is_uneven = (inputs != outputs) | (is_fold & (pass_ is Pass.DGRAD) & (o.phases > 1))
+        in_place = np.logical_not(is_uneven) & (inputs >= least) & (128 % inputs == 0)
         if rank == 3:  # For all others it may have nothing with tensor cores.
             in_place = in_place & (o.taps <= FEW_TAPS)
             step = np.maximum(step, inputs * outputs / _PRODUCTS_PER_US_WITHOUT_TENSOR_CORES)
@@ -101,7 +105,7 @@ def _cudnn(pass_: Pass, rank: int, o: Outline, dtype: np.dtype) -> Figure:
             in_place, tiled * np.where(inputs * width < VECTOR_BYTES, 1.5, 1), 1.5 * step
         )
         # Older engines gather each group's channels first, or launch a kernel for each group.
-        launches_each = (padding == 0) & ((inputs != outputs) | (inputs > 128))
+        launches_each = (padding == 0) & (is_uneven | (inputs > 128))
         apart = sum(_copy(n, dtype) for n, _ in sides) + launches_each * _GROUP_US * o.groups
         extra = extra + np.where(in_place, 0, apart)
     return extra + _with_memory(o.steps * step * _slowdown(pass_, o) * _idling(pass_, o), o, dtype)
