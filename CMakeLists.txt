@@ -60,3 +60,20 @@ target_compile_options(_native PRIVATE
 target_link_libraries(_native PRIVATE ${CMAKE_DL_LIBS} Threads::Threads)
 
 install(TARGETS _native LIBRARY DESTINATION jax_cudnn_conv)
+
+# The module holds compiled code of these projects, so the wheel carries their licences and notices.
+function(install_licences project pattern)
+  file(GLOB found "${pattern}")
+  if(NOT found)
+    message(FATAL_ERROR "${project} has no licence at ${pattern}")
+  endif()
+  install(FILES ${found} DESTINATION "${SKBUILD_METADATA_DIR}/licenses/${project}")
+endfunction()
+install_licences(cudnn-frontend "${FRONTEND_INCLUDE}/../nvidia_cudnn_frontend-*/licenses/*")
+install_licences(nlohmann-json "${FRONTEND_INCLUDE}/cudnn_frontend/thirdparty/nlohmann/LICENSE*")
+install_licences(nanobind "${nanobind_DIR}/../../nanobind-*/licenses/*")
+# nanobind's hash map has its licence only in a header's first comment.
+file(READ "${nanobind_DIR}/../ext/robin_map/include/tsl/robin_map.h" header)
+string(REGEX MATCH "^[^#]*" licence "${header}")
+file(WRITE "${CMAKE_CURRENT_BINARY_DIR}/robin-map/LICENSE" "${licence}")
+install_licences(robin-map "${CMAKE_CURRENT_BINARY_DIR}/robin-map/LICENSE")

@@ -1,6 +1,7 @@
-"""The check of includes, and what editors see of the public functions."""
+"""The check of includes, what editors see of the public functions, and what a wheel holds."""
 
 import ast
+import importlib.metadata
 import inspect
 import typing
 
@@ -36,3 +37,16 @@ def test_a_public_function_is_a_plain_annotated_def(name):
     module = ast.parse(inspect.getsource(inspect.getmodule(function)))
     assert name in [node.name for node in module.body if isinstance(node, ast.FunctionDef)]
     assert {*typing.get_type_hints(function)} == {*inspect.signature(function).parameters, "return"}
+
+
+def test_the_package_carries_the_licences_of_what_is_compiled_into_it():
+    installed = list(importlib.metadata.distributions(name="jax_cudnn_conv"))
+    if not installed:
+        pytest.skip("it was built in place")
+    texts = {
+        "/".join(f.parts[2:]): f.read_text() for f in installed[0].files if "licenses" in f.parts
+    }
+    assert "Apache License" in texts["cudnn-frontend/LICENSE.txt"]
+    assert "NVIDIA" in texts["cudnn-frontend/NOTICE"]
+    for name in "nanobind/LICENSE", "nlohmann-json/LICENSE.MIT", "robin-map/LICENSE":
+        assert "Copyright" in texts[name]
