@@ -8,6 +8,5 @@ namespace jcc::counters {
 
 inline std::atomic<int64_t> trials = 0;        // Runs of an engine, to check or to time it.
 inline std::atomic<int64_t> compilations = 0;  // By NVRTC, for us or for cuDNN.
-inline std::atomic<int64_t> stack_graphs = 0;  // CUDA graphs that stacks have instantiated.
 
 }  // namespace jcc::counters

@@ -38,10 +38,11 @@ bool IsPlainHandler(const struct sigaction& action) {
 
 void SetInterruptible(bool interruptible) { is_interruptible = interruptible; }
 
-InterruptionWatch::InterruptionWatch() : signals_at_start_(signals) {
+InterruptionWatch::InterruptionWatch(int gpus) : signals_at_start_(signals) {
   const std::lock_guard lock(mutex);
   ++watches;
-  if (struct sigaction action = CurrentAction(); is_interruptible && IsPlainHandler(action)) {
+  if (struct sigaction action = CurrentAction();
+      is_interruptible && gpus == 1 && IsPlainHandler(action)) {
     replaced = action;
     action.sa_handler = CountAndPassOn;
     sigaction(SIGINT, &action, nullptr);

@@ -12,7 +12,9 @@ void SetInterruptible(bool interruptible);
 // While there is one, SIGINT is counted on its way to the process's handler.
 class InterruptionWatch {
  public:
-  InterruptionWatch();
+  // With several GPUs it notices nothing. XLA's threads for them meet after the initialize stage,
+  // and abort the process if one has failed on the way. No thread can know that none is there yet.
+  explicit InterruptionWatch(int gpus);
   InterruptionWatch(const InterruptionWatch&) = delete;
   InterruptionWatch& operator=(const InterruptionWatch&) = delete;
   ~InterruptionWatch();

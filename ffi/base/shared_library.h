@@ -29,6 +29,6 @@ class SharedLibrary {
 
 // Declares a member that points at a function of `library`, typed by the function's own header.
 #define JCC_SYMBOL(member, function) \
-  decltype(::function)* const member = library.Symbol<decltype(::function)>(#function)
+  decltype(::function)* member = library.Symbol<decltype(::function)>(#function)
 
 }  // namespace jcc

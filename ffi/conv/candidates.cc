@@ -12,13 +12,15 @@
 namespace jcc {
 namespace {
 
-bool CudnnLacksDtype(const Inquiry& inquiry) {
-  return inquiry.problem.dtype == DType::kBF16 && inquiry.device.compute_capability < 80;
+// cuDNN has no bfloat16 before Ampere. Elsewhere the tuner asks for the stand-in by name.
+bool NeedsStandIn(const Inquiry& inquiry) {
+  return (inquiry.problem.dtype == DType::kBF16 && inquiry.device.compute_capability < 80) ||
+         inquiry.policy.engine == direct::StandInName(inquiry.problem);
 }
 
 Candidates FindPlans(const Inquiry& inquiry) {
   try {
-    if (CudnnLacksDtype(inquiry)) return direct::StandIn(inquiry);
+    if (NeedsStandIn(inquiry)) return direct::StandIn(inquiry);
     return inquiry.problem.outputs_last ? cudnn::FindEnginesForOutputsLast(inquiry)
                                         : cudnn::FindEngines(inquiry);
   } catch (const Failure& failure) {
@@ -63,7 +65,7 @@ Candidates FindCudnnEngines(Inquiry inquiry) {
     return fusion::WithSeparateTally(target, FindCudnnEngines(inquiry), inquiry.policy,
                                      inquiry.stored, inquiry.device);
   }
-  if (!p.widens() || CudnnLacksDtype(inquiry)) return FindPlansWithEpilogue(inquiry);
+  if (!p.widens() || NeedsStandIn(inquiry)) return FindPlansWithEpilogue(inquiry);
   if (p.pass == Pass::kWgrad) {
     if (inquiry.has_rivals) return {};
     Candidates rounding = FindPlans(inquiry);

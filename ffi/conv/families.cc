@@ -41,6 +41,22 @@ std::vector<jit::Recipe> ProposeRecipes(const Problem& p, int multiprocessors) {
   return recipes;
 }
 
+std::optional<int64_t> SpecificWorkspace(const Problem& p, int capability, int multiprocessors) {
+  std::optional<int64_t> most;
+  for (const Family* family : kFamilies) {
+    const std::optional<Offer> offer = family->offer(p);
+    if (!offer || !offer->architecture.is_specific || !offer->architecture.Suits(capability))
+      continue;
+    for (const jit::Recipe& recipe : family->propose(p, multiprocessors)) {
+      // A block of these fills a multiprocessor.
+      const int64_t splits = std::clamp<int64_t>(
+          multiprocessors / recipe.launches.front().grid.blocks, 1, recipe.steps);
+      most = std::max({most.value_or(0), offer->least_workspace, splits * recipe.split_bytes});
+    }
+  }
+  return most;
+}
+
 std::string DescribeFamilies() {
   std::string text;
   for (const Family* family : kFamilies) {

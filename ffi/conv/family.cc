@@ -60,7 +60,7 @@ jit::Recipe MakeRecipe(const Problem& p, const UsualKernel& k) {
   if (const Tally& tally = p.epilogue.tally) {
     constexpr int64_t kUsualBlocks = 512;
     const Sizes shape = p.shape(p.result());
-    recipe.split_bytes = PartBytes(shape);
+    recipe.split_bytes = PartBytes(tally, shape);
     AddTotal(recipe, tally, shape, k.loops ? std::min(k.steps, kUsualBlocks) : k.steps);
   }
   return recipe;
@@ -72,7 +72,8 @@ int64_t TallyBytes(const Problem& p, int positions) {
   const int64_t all = Elements(shape) / shape.back();
   const int64_t phases = p.epilogue.tally.rows * (p.pass == Pass::kDgrad ? Elements(p.strides) : 1);
   const int64_t parts = std::max(all / positions, std::min<int64_t>(all / 8 + 64, 2048)) + phases;
-  return std::max(parts * PartBytes(shape), fusion::TallyWorkspace(TallyTargetOf(p)));
+  return std::max(parts * PartBytes(p.epilogue.tally, shape),
+                  fusion::TallyWorkspace(TallyTargetOf(p)));
 }
 
 int64_t PartialSumBytes(const Problem& p, int rows) { return rows * Elements(p.w) * sizeof(float); }

@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "conv/candidates.h"
 #include "conv/cudnn/library.h"
+#include "conv/direct/recipes.h"
 #include "conv/families.h"
 #include "conv/problem.h"
 #include "conv/reference.h"
@@ -54,6 +55,8 @@ class Convolution : public Operation {
     return Stacked(jcc::FindCandidates({problem_, policy, stored, device}, ours), problem_, stack_,
                    device.ordinal);
   }
+
+  std::optional<std::string> Fallback() const override { return direct::StandInName(problem_); }
 
   // Of a stack, the first member is checked.
   Exam Check() const override { return SpotCheck(problem_); }

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "base/error.h"
+#include "cuda/capability.h"
 
 namespace jcc {
 namespace {
@@ -106,20 +107,22 @@ Problem ReadProblem(const Attributes& a) {
     throw InvalidArgument(Concat("the call has version ", version, ", but this library reads 1 to ",
                                  kAttributesVersion, ". Upgrade jax_cudnn_conv."));
   }
+  const DType dtype = ParseDType(a.String("dtype"));
   const DType result = ParseDType(a.String(version < 5 ? "dtype" : "result_dtype"));
-  const Problem p{.pass = Parse<Pass>(kPassNames, a.String("pass"), "pass"),
-                  .dtype = ParseDType(a.String("dtype")),
-                  .result_dtype = result,
-                  .x = a.Integers("x"),
-                  .w = a.Integers("w"),
-                  .y = a.Integers("y"),
-                  .strides = a.Integers("strides"),
-                  .dilation = a.Integers("dilation"),
-                  .pad_low = a.Integers("pad_low"),
-                  .pad_high = a.Integers("pad_high"),
-                  .exact = a.Integer("exact") != 0,
-                  .outputs_last = a.Integer("outputs_last") != 0,
-                  .epilogue = version < 3 ? Epilogue{} : ReadEpilogue(a, result)};
+  const Problem p{
+      .pass = Parse<Pass>(kPassNames, a.String("pass"), "pass"),
+      .dtype = dtype,
+      .result_dtype = result,
+      .x = a.Integers("x"),
+      .w = a.Integers("w"),
+      .y = a.Integers("y"),
+      .strides = a.Integers("strides"),
+      .dilation = a.Integers("dilation"),
+      .pad_low = a.Integers("pad_low"),
+      .pad_high = a.Integers("pad_high"),
+      .exact = a.Integer("exact") != 0 || (dtype == DType::kF32 && cuda::IsTf32SwitchedOff()),
+      .outputs_last = a.Integer("outputs_last") != 0,
+      .epilogue = version < 3 ? Epilogue{} : ReadEpilogue(a, result)};
   try {
     Validate(p);
   } catch (const InvalidArgument& error) {

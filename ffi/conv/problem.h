@@ -55,8 +55,9 @@ struct Problem {
 
 // jax_cudnn_conv/_conv/attributes.py writes them. Exported programs store them, so their meaning
 // may change only with this number. Version 2 added the stack, 3 the epilogue, 4 `deterministic`,
-// and 5 a dtype for the result and for each term of the epilogue, the bias's rows, and a tally.
-inline constexpr int64_t kAttributesVersion = 5;
+// 5 a dtype for the result and for each term of the epilogue, the bias's rows, and a tally, and 6
+// the tally's remainders.
+inline constexpr int64_t kAttributesVersion = 6;
 
 // Throws InvalidArgument unless the shapes, the geometry and the dtypes agree with each other.
 Problem ReadProblem(const Attributes& attributes);

@@ -1,13 +1,10 @@
 #include "conv/stack.h"
 
 #include <algorithm>
-#include <deque>
 #include <exception>
 #include <map>
-#include <mutex>
 
 #include "base/arithmetic.h"
-#include "base/counters.h"
 #include "base/error.h"
 #include "cuda/driver.h"
 
@@ -15,8 +12,6 @@ namespace jcc {
 namespace {
 
 constexpr int64_t kMaxLanes = 4;
-// XLA's allocator tends to cycle through a few addresses, for each layer that shares the plan.
-constexpr size_t kKeptGraphs = 64;
 
 struct Lane {
   const cuda::Stream stream = cuda::MakeStream();
@@ -50,42 +45,8 @@ class StackEngine : public WrappedEngine {
     return (stack_.lanes - 1) * lane_bytes_ + inner_->workspace_bytes();
   }
 
-  // A member runs for less time than the host needs to launch it, so they should go as a graph.
-  // Where XLA makes none, we do so for the buffers that come a second time.
-  void Prepare(CUstream stream, const Buffers& buffers) const override {
-    const std::lock_guard lock(mutex_);
-    const auto seen = std::ranges::find(graphs_, buffers, &Graph::first);
-    if (seen == graphs_.end() || seen->second) return;
-    const cuda::ScopedContext context(stream);
-    const CUstream own = ThreadsLane(ordinal_, 0).stream.get();
-    seen->second = cuda::Capture(own, [&] { LaunchEach(own, buffers); });
-    ++counters::stack_graphs;
-    while (graphs_.size() > kKeptGraphs) graphs_.pop_back();
-  }
-
-  void Launch(CUstream stream, const Buffers& buffers) const override {
-    if (!cuda::IsCapturing(stream)) {
-      const std::lock_guard lock(mutex_);
-      const auto seen = std::ranges::find(graphs_, buffers, &Graph::first);
-      if (seen != graphs_.end() && seen->second) {
-        return JCC_CUDA(GraphLaunch, seen->second.get(), stream);
-      }
-      if (seen == graphs_.end()) Remember(buffers);
-    }
-    LaunchEach(stream, buffers);
-  }
-
- private:
-  // It destroys no graph, which must be left to Prepare.
-  void Remember(const Buffers& buffers) const {
-    if (graphs_.size() >= 2 * kKeptGraphs) {
-      std::erase_if(graphs_, [](const Graph& graph) { return !graph.second; });
-    }
-    graphs_.emplace_front(buffers, nullptr);
-  }
-
   // `stream` serves as the first lane.
-  void LaunchEach(CUstream stream, const Buffers& buffers) const {
+  void Launch(CUstream stream, const Buffers& buffers) const override {
     auto side = [&](int lane) -> Lane& { return ThreadsLane(ordinal_, lane); };
     for (int lane = 1; lane < stack_.lanes; ++lane) {
       Follow(stream, side(lane).stream.get(), side(lane).event.get());
@@ -109,14 +70,11 @@ class StackEngine : public WrappedEngine {
     if (failure) std::rethrow_exception(failure);
   }
 
-  using Graph = std::pair<Buffers, cuda::GraphExec>;
-
+ private:
   const Problem problem_;
   const Stack stack_;
   const int ordinal_;
   const int64_t lane_bytes_;
-  mutable std::mutex mutex_;
-  mutable std::deque<Graph> graphs_;
 };
 
 }  // namespace

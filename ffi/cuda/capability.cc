@@ -19,4 +19,11 @@ std::optional<int> PretendedCapability() {
   return std::stoi(parts.str(1) + parts.str(2));
 }
 
+bool IsTf32SwitchedOff() {
+  const char* text = std::getenv("NVIDIA_TF32_OVERRIDE");
+  std::string word;
+  std::istringstream(text ? text : "") >> word;
+  return word == "0";
+}
+
 }  // namespace jcc::cuda

@@ -1,8 +1,26 @@
 #include "cuda/driver.h"
 
+#include <unistd.h>
+
+#include <future>
+
 #include "base/error.h"
 
 namespace jcc::cuda {
+namespace {
+
+// Any thread may drop the memory's last owner, even once the driver has shut down.
+std::shared_ptr<void> Own(void* memory, CUstream stream, std::function<void()> release) {
+  CUcontext context;
+  JCC_CUDA(StreamGetCtx, stream, &context);
+  return {memory, [context, release](void*) mutable {
+            if (Api().CtxPushCurrent(context) != CUDA_SUCCESS) return;
+            release();
+            Api().CtxPopCurrent(&context);
+          }};
+}
+
+}  // namespace
 
 const Driver& Api() {
   static const Driver* driver = new Driver;
@@ -28,27 +46,36 @@ Event MakeEvent() {
   return Event(event);
 }
 
-// Not cuMemAlloc, because cuMemFree would wait for the whole device and for its peers.
+// A memory pool comes first, because cuMemFree waits for the whole device and for its peers. Some
+// vGPUs have no pools.
 std::shared_ptr<void> Allocate(size_t bytes, CUstream stream) {
-  CUcontext context;
-  JCC_CUDA(StreamGetCtx, stream, &context);
   CUdeviceptr address;
-  if (Api().MemAllocAsync(&address, bytes, stream) != CUDA_SUCCESS) return nullptr;
-  // Any thread may drop an executable, even once the driver has shut down.
-  auto give_back = [address, stream, context](void*) mutable {
-    if (Api().CtxPushCurrent(context) != CUDA_SUCCESS) return;
-    Api().MemFreeAsync(address, stream);
+  CUresult result = Api().MemAllocAsync(&address, bytes, stream);
+  const bool has_pool = result != CUDA_ERROR_NOT_SUPPORTED;
+  if (!has_pool) result = Api().MemAlloc(&address, bytes);
+  if (result == CUDA_ERROR_OUT_OF_MEMORY) return nullptr;
+  Check(result, has_pool ? "cuMemAllocAsync" : "cuMemAlloc");
+  return Own(reinterpret_cast<void*>(address), stream, [=] {
+    has_pool ? Api().MemFreeAsync(address, stream) : Api().MemFree(address);
     Api().StreamSynchronize(stream);  // Only now does the driver's pool shrink.
-    Api().CtxPopCurrent(&context);
-  };
-  return {reinterpret_cast<void*>(address), give_back};
+  });
 }
 
-namespace {
+std::shared_ptr<void> AllocateOnHost(size_t bytes, CUstream stream) {
+  // Linux would kill a process rather than refuse to pin more than it has.
+  if (bytes / getpagesize() > static_cast<size_t>(sysconf(_SC_PHYS_PAGES)) / 2) return nullptr;
+  void* memory;
+  const CUresult result = Api().MemHostAlloc(&memory, bytes, CU_MEMHOSTALLOC_DEVICEMAP);
+  if (result == CUDA_ERROR_OUT_OF_MEMORY) return nullptr;
+  Check(result, "cuMemHostAlloc");
+  return Own(memory, stream, [=] {
+    Api().StreamSynchronize(stream);
+    Api().MemFreeHost(memory);
+  });
+}
 
-using Graph = Owner<CUgraph, &Driver::GraphDestroy>;
-
-Graph Record(CUstream stream, const std::function<void()>& enqueue) {
+size_t CountNodes(CUstream stream, const std::function<void()>& enqueue) {
+  using Graph = Owner<CUgraph, &Driver::GraphDestroy>;
   CUgraph captured = nullptr;
   // Relaxed, because an engine's first launch may load code or set up a library.
   JCC_CUDA(StreamBeginCapture, stream, CU_STREAM_CAPTURE_MODE_RELAXED);
@@ -60,27 +87,33 @@ Graph Record(CUstream stream, const std::function<void()>& enqueue) {
     throw;
   }
   JCC_CUDA(StreamEndCapture, stream, &captured);
-  return Graph(captured);
-}
-
-}  // namespace
-
-GraphExec Capture(CUstream stream, const std::function<void()>& enqueue) {
-  CUgraphExec exec;
-  JCC_CUDA(GraphInstantiate, &exec, Record(stream, enqueue).get(), 0);
-  return GraphExec(exec);
-}
-
-size_t CountNodes(CUstream stream, const std::function<void()>& enqueue) {
   size_t count = 0;
-  JCC_CUDA(GraphGetNodes, Record(stream, enqueue).get(), nullptr, &count);
+  JCC_CUDA(GraphGetNodes, Graph(captured).get(), nullptr, &count);
   return count;
+}
+
+void EnqueueAtOnce(CUstream stream, const std::function<void()>& enqueue) {
+  // The wait has a limit, since `enqueue` may itself wait for the stream, as when its queue is
+  // full.
+  auto wait = [](void* data) {
+    const std::unique_ptr<std::future<void>> enqueued(static_cast<std::future<void>*>(data));
+    enqueued->wait_for(std::chrono::milliseconds(20));
+  };
+  std::promise<void> promise;  // Its destructor ends the wait.
+  JCC_CUDA(LaunchHostFunc, stream, wait, new std::future<void>(promise.get_future()));
+  enqueue();
 }
 
 bool IsCapturing(CUstream stream) {
   CUstreamCaptureStatus status;
   JCC_CUDA(StreamIsCapturing, stream, &status);
   return status != CU_STREAM_CAPTURE_STATUS_NONE;
+}
+
+int CountDevices() {
+  int count;
+  JCC_CUDA(DeviceGetCount, &count);
+  return count;
 }
 
 CUdevice CurrentDevice() {

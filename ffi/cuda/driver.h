@@ -22,6 +22,7 @@ struct Driver {
   JCC_SYMBOL(CtxPopCurrent, cuCtxPopCurrent_v2);
   JCC_SYMBOL(DeviceGet, cuDeviceGet);
   JCC_SYMBOL(DeviceGetAttribute, cuDeviceGetAttribute);
+  JCC_SYMBOL(DeviceGetCount, cuDeviceGetCount);
   JCC_SYMBOL(DeviceGetName, cuDeviceGetName);
   JCC_SYMBOL(DriverGetVersion, cuDriverGetVersion);
   JCC_SYMBOL(EventCreate, cuEventCreate);
@@ -31,14 +32,16 @@ struct Driver {
   JCC_SYMBOL(EventSynchronize, cuEventSynchronize);
   JCC_SYMBOL(FuncSetAttribute, cuFuncSetAttribute);
   JCC_SYMBOL(GraphDestroy, cuGraphDestroy);
-  JCC_SYMBOL(GraphExecDestroy, cuGraphExecDestroy);
   JCC_SYMBOL(GraphGetNodes, cuGraphGetNodes);
-  JCC_SYMBOL(GraphInstantiate, cuGraphInstantiateWithFlags);
-  JCC_SYMBOL(GraphLaunch, cuGraphLaunch);
+  JCC_SYMBOL(LaunchHostFunc, cuLaunchHostFunc);
   JCC_SYMBOL(LaunchKernel, cuLaunchKernel);
+  JCC_SYMBOL(MemAlloc, cuMemAlloc_v2);
   JCC_SYMBOL(MemAllocAsync, cuMemAllocAsync);
+  JCC_SYMBOL(MemFree, cuMemFree_v2);
   JCC_SYMBOL(MemFreeAsync, cuMemFreeAsync);
+  JCC_SYMBOL(MemFreeHost, cuMemFreeHost);
   JCC_SYMBOL(MemGetInfo, cuMemGetInfo_v2);
+  JCC_SYMBOL(MemHostAlloc, cuMemHostAlloc);
   JCC_SYMBOL(MemcpyDtoDAsync, cuMemcpyDtoDAsync_v2);
   JCC_SYMBOL(MemcpyDtoHAsync, cuMemcpyDtoHAsync_v2);
   JCC_SYMBOL(MemsetAsync, cuMemsetD8Async);
@@ -56,7 +59,6 @@ struct Driver {
   JCC_SYMBOL(StreamSynchronize, cuStreamSynchronize);
   JCC_SYMBOL(StreamWaitEvent, cuStreamWaitEvent);
   JCC_SYMBOL(TensorMapEncodeTiled, cuTensorMapEncodeTiled);
-  JCC_SYMBOL(ThreadExchangeCaptureMode, cuThreadExchangeStreamCaptureMode);
 };
 
 const Driver& Api();
@@ -73,7 +75,6 @@ using Owner = std::unique_ptr<std::remove_pointer_t<Handle>, Deleter<destroy>>;
 
 using Stream = Owner<CUstream, &Driver::StreamDestroy>;
 using Event = Owner<CUevent, &Driver::EventDestroy>;
-using GraphExec = Owner<CUgraphExec, &Driver::GraphExecDestroy>;
 
 Stream MakeStream();
 Event MakeEvent();
@@ -83,25 +84,22 @@ inline CUdeviceptr Address(const void* memory) { return reinterpret_cast<CUdevic
 // Memory in the order of `stream`, which must outlive it, or null if the GPU has none.
 std::shared_ptr<void> Allocate(size_t bytes, CUstream stream);
 
-// Records what `enqueue` puts on `stream` as a graph that can be replayed.
-GraphExec Capture(CUstream stream, const std::function<void()>& enqueue);
+// Pinned host memory that kernels can address, or null if the host has none. Freeing it waits for
+// the whole GPU.
+std::shared_ptr<void> AllocateOnHost(size_t bytes, CUstream stream);
 
-// How many kernels, copies and fills that graph would have.
+// Captures what `enqueue` puts on `stream` as a CUDA graph, and returns how many kernels, copies
+// and fills that has. Nothing runs: CUPTI can corrupt memory when a graph is launched, and we
+// cannot tell whether a profiler is attached. So only XLA, which can, launches graphs.
 size_t CountNodes(CUstream stream, const std::function<void()>& enqueue);
+
+// Holds the stream back until `enqueue` returns, so that its work runs without gaps for the host.
+void EnqueueAtOnce(CUstream stream, const std::function<void()>& enqueue);
 
 bool IsCapturing(CUstream stream);
 
-// For a scope, lets a thread that is capturing one stream allocate and wait on another.
-class OutsideCapture {
- public:
-  OutsideCapture() { JCC_CUDA(ThreadExchangeCaptureMode, &mode_); }
-  OutsideCapture(const OutsideCapture&) = delete;
-  OutsideCapture& operator=(const OutsideCapture&) = delete;
-  ~OutsideCapture() { Api().ThreadExchangeCaptureMode(&mode_); }
-
- private:
-  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
-};
+// Those that this process can see.
+int CountDevices();
 
 // That of the current context.
 CUdevice CurrentDevice();

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <filesystem>
 #include <memory>
+#include <regex>
 
 #include "base/counters.h"
 #include "base/error.h"
@@ -97,6 +98,18 @@ bool SuitsCuda13(std::optional<int> driver_version, int capability) {
   return driver_version.value_or(13000) >= 13000 && capability >= 75;
 }
 
+std::string LabelPtxFor(int driver_version, std::string ptx) {
+  // CUDA 12.0 has PTX 8.0, and CUDA 13.0 has 9.0. Each minor release but 12.6 brought the next.
+  const int major = driver_version / 1000, minor = driver_version % 1000 / 10;
+  const std::pair newest(major - 4, major == 12 && minor >= 6 ? minor - 1 : minor);
+  std::smatch parts;
+  static const std::regex directive(R"(\n\.version (\d+)\.(\d+))");
+  if (!std::regex_search(ptx, parts, directive)) throw Failure("NVRTC's PTX has no version");
+  if (std::pair(std::stoi(parts[1]), std::stoi(parts[2])) <= newest) return ptx;
+  return ptx.replace(parts.position(), parts.length(),
+                     Concat("\n.version ", newest.first, ".", newest.second));
+}
+
 std::string Compile(const std::string& main, const std::vector<SourceFile>& files, int capability,
                     bool is_specific) {
   ++counters::compilations;
@@ -126,8 +139,10 @@ std::string Compile(const std::string& main, const std::vector<SourceFile>& file
     const std::string log = nvrtc.Read(program, nvrtc.GetProgramLogSize, nvrtc.GetProgramLog);
     throw Failure(Concat("NVRTC: ", nvrtc.GetErrorString(result), ": ", log.c_str()));
   }
-  return as_ptx ? nvrtc.Read(program, nvrtc.GetPTXSize, nvrtc.GetPTX)
-                : nvrtc.Read(program, nvrtc.GetCUBINSize, nvrtc.GetCUBIN);
+  if (!as_ptx) return nvrtc.Read(program, nvrtc.GetCUBINSize, nvrtc.GetCUBIN);
+  const std::string ptx = nvrtc.Read(program, nvrtc.GetPTXSize, nvrtc.GetPTX);
+  const std::optional<int> driver = DriverVersion();
+  return driver ? LabelPtxFor(*driver, ptx) : ptx;
 }
 
 }  // namespace jcc::cuda

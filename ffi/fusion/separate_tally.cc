@@ -61,7 +61,7 @@ class TalliedEngine : public WrappedEngine {
 }  // namespace
 
 int64_t TallyWorkspace(const TallyTarget& t) {
-  return t.tally.rows * Splits(t, kMaxBlocks) * PartBytes(t.shape);
+  return t.tally.rows * Splits(t, kMaxBlocks) * PartBytes(t.tally, t.shape);
 }
 
 jit::Recipe TallyRecipe(const TallyTarget& t, int multiprocessors) {

@@ -139,6 +139,13 @@ std::pair<jit::Recipe, std::string> StandByTally(const TallyTarget& t) {
   div.rn.f64 %first, %first, %a; div.rn.f64 %second, %second, %a;
   neg.f64 %a, %first; fma.rn.f64 %second, %a, %first, %second; abs.f64 %second, %second;
 )");
+    if (tally.keeps_remainders) {
+      static_assert(kRemainderSlot == kCentreSlot);
+      total += R"(cvt.rn.f32.f64 %z, %first; cvt.f64.f32 %a, %z; sub.f64 %a, %first, %a;
+  ld.param.u64 %at, [centre]; mad.lo.u64 %at, %small, 4, %at;
+  cvt.rn.f32.f64 %z, %a; st.f32 [%at], %z;
+)";
+    }
   }
   if (t.stored) {
     term += Concat("ld.param.u64 %result, [stored]; mad.lo.u64 %result, %i, ", ByteWidth(t.dtype),

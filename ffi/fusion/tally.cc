@@ -23,7 +23,10 @@ Tally ReadTally(const Attributes& a) {
   if (!a.Has("tally")) return tally;
   tally.kind = Parse<Tally::Kind>(kKindNames, a.String("tally"), "tally");
   tally.rows = a.Integer("tally_rows");
-  if (!tally.is_gradient()) return tally;
+  if (!tally.is_gradient()) {
+    tally.keeps_remainders = a.Has("remainders") && a.Integer("remainders");
+    return tally;
+  }
   tally.input = ParseDType(a.String("input_dtype"));
   tally.gate = Parse<Activation>(kActivationNames, a.String("gate"), "gate");
   tally.slope = a.Real("gate_slope");
@@ -34,6 +37,7 @@ Tally ReadTally(const Attributes& a) {
 
 void Validate(const Tally& tally, DType dtype, const Sizes& shape) {
   Require(dtype != DType::kF64 && tally.input != DType::kF64, "float64 takes no tally");
+  Require(!tally.keeps_remainders || dtype == DType::kF32, "only float32 moments have remainders");
   Require(tally.rows >= 1 && shape.front() % tally.rows == 0,
           "a tally's rows must divide the first axis");
   Require(tally.rows * shape.back() <= 1 << 30, "a tally must have at most 2^30 sums");
@@ -41,14 +45,18 @@ void Validate(const Tally& tally, DType dtype, const Sizes& shape) {
 
 std::string Describe(const Tally& tally) {
   // The binding stops compiling when a field is added, so that none is left out of a key.
-  const auto& [kind, rows, input, gate, slope, reads_output] = tally;
-  if (!tally.is_gradient()) return tally ? Concat(", with moments in ", rows, " rows") : "";
+  const auto& [kind, rows, input, gate, slope, reads_output, keeps_remainders] = tally;
+  if (!tally.is_gradient())
+    return tally ? Concat(", with moments", keeps_remainders ? " and remainders" : "", " in ", rows,
+                          " rows")
+                 : "";
   return Concat(", with a norm's gradient sums in ", rows, " rows, of ", Name(input), " through ",
                 Describe(gate, slope), reads_output ? " at its output" : "");
 }
 
 std::string Specialisation(const Tally& t) {
-  return Concat("#define JCC_TALLIES ", bool{t}, "\nusing Input = ", jit::TypeName(t.input),
+  return Concat("#define JCC_TALLIES ", bool{t}, "\n#define JCC_KEEPS_REMAINDERS ",
+                t.keeps_remainders, "\nusing Input = ", jit::TypeName(t.input),
                 ";\nconstexpr bool kTakesMoments = ", t.kind == Tally::Kind::kMoments,
                 ", kTakesGradientSums = ", t.is_gradient(), ", kReadsOutput = ", t.reads_output,
                 ";\nconstexpr Activation kGate{", static_cast<int>(t.gate),
@@ -68,8 +76,11 @@ std::vector<TensorSpec> TallyOperands(const Tally& t, DType dtype, const Sizes& 
 
 std::vector<TensorSpec> TallyResults(const Tally& tally, const Sizes& shape) {
   const Sizes small = {tally.rows, shape.back()};
-  return {{kFirstSumSlot, "the first sum", DType::kF32, small, true},
-          {kSecondSumSlot, "the second sum", DType::kF32, small, true}};
+  std::vector<TensorSpec> results = {{kFirstSumSlot, "the first sum", DType::kF32, small, true},
+                                     {kSecondSumSlot, "the second sum", DType::kF32, small, true}};
+  if (tally.keeps_remainders)
+    results.push_back({kRemainderSlot, "the remainder", DType::kF32, small, true});
+  return results;
 }
 
 std::vector<jit::Argument> TallyArguments() {
@@ -78,7 +89,9 @@ std::vector<jit::Argument> TallyArguments() {
           Address{kScaleSlot}, Address{kShiftSlot},  jit::Workspace{}};
 }
 
-int64_t PartBytes(const Sizes& shape) { return (shape.back() + 1) * 2 * sizeof(float); }
+int64_t PartBytes(const Tally& tally, const Sizes& shape) {
+  return (shape.back() + 1) * (2 + tally.keeps_remainders) * sizeof(float);
+}
 
 void AddTotal(jit::Recipe& recipe, const Tally& tally, const Sizes& shape, int64_t parts) {
   const uint32_t channels = shape.back();
@@ -96,9 +109,11 @@ void AddTotal(jit::Recipe& recipe, const Tally& tally, const Sizes& shape, int64
   };
   const int64_t runs = CeilDiv(parts, length);
   if (length > 1) add("tally_runs", {jit::Workspace{}}, tally.rows * runs, length, 16);
-  add("tally_total", {jit::Workspace{}, jit::Address{kFirstSumSlot}, jit::Address{kSecondSumSlot}},
+  add("tally_total",
+      {jit::Workspace{}, jit::Address{kFirstSumSlot}, jit::Address{kSecondSumSlot},
+       jit::Address{kRemainderSlot}},
       tally.rows, runs, 4);
-  if (!recipe.split_bytes) recipe.fixed_bytes = tally.rows * parts * PartBytes(shape);
+  if (!recipe.split_bytes) recipe.fixed_bytes = tally.rows * parts * PartBytes(tally, shape);
 }
 
 ExamTerm TallyOnHost(const Tally& t, const Sizes& shape, int64_t index, double value) {

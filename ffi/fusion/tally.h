@@ -1,9 +1,10 @@
 // The two sums that a norm needs of a tensor, for each of its rows and channels. A row is an equal
 // part of the tensor: all of it for batch norm, and an example for group norm.
 //
-// Moments are the mean and the variance. The gradient's sums are for a tensor dy, the cotangent of
-// gate(scale * (input - centre) + shift + a residual). With g as dy times the gate's derivative,
-// they are the sums of g and of g * (input - centre). Where the tensor is written, g is stored.
+// Moments are the mean and the variance, and if asked for, the remainder that rounding has taken
+// off the mean. The gradient's sums are for a tensor dy, the cotangent of gate(scale * (input -
+// centre) + shift + a residual). With g as dy times the gate's derivative, they are the sums of g
+// and of g * (input - centre). Where the tensor is written, g is stored.
 #pragma once
 
 #include <string>
@@ -21,6 +22,7 @@ namespace jcc {
 // put them together, and another to take them apart.
 constexpr size_t kInputSlot = 5, kCentreSlot = 6, kScaleSlot = 7, kShiftSlot = 8, kOutputSlot = 9;
 constexpr size_t kFirstSumSlot = 10, kSecondSumSlot = 11;
+constexpr size_t kRemainderSlot = kCentreSlot;  // Moments have no centre.
 
 struct Tally {
   enum class Kind { kNone, kMoments, kGradient };
@@ -32,6 +34,7 @@ struct Tally {
   float slope = 0;
   // With a residual, the derivative is taken at the gate's output, which lies on the same piece.
   bool reads_output = false;
+  bool keeps_remainders = false;
 
   explicit operator bool() const { return kind != Kind::kNone; }
   bool is_gradient() const { return kind == Kind::kGradient; }
@@ -53,7 +56,7 @@ std::vector<TensorSpec> TallyResults(const Tally& tally, const Sizes& shape);
 
 // For JCC_TALLY_PARAMETERS in kernels/tally.cuh.
 std::vector<jit::Argument> TallyArguments();
-int64_t PartBytes(const Sizes& shape);
+int64_t PartBytes(const Tally& tally, const Sizes& shape);
 
 // Ends a recipe whose kernel leaves so many parts for each row in the workspace.
 void AddTotal(jit::Recipe& recipe, const Tally& tally, const Sizes& shape, int64_t parts);

@@ -12,13 +12,14 @@ namespace {
 using fusion::TallyTarget;
 
 // Exported programs store the attributes, so their meaning may change only with this number.
-constexpr int64_t kVersion = 1;
+// Version 2 added the remainders.
+constexpr int64_t kVersion = 2;
 constexpr int64_t kTermBudget = 1 << 19;
 enum Slot : size_t { kValues, kOther, kStored };
 
 TallyTarget ReadTarget(const Attributes& a) {
-  if (const int64_t version = a.Integer("version"); version != kVersion) {
-    throw InvalidArgument(Concat("the call has version ", version, ", but this library reads ",
+  if (const int64_t version = a.Integer("version"); version < 1 || version > kVersion) {
+    throw InvalidArgument(Concat("the call has version ", version, ", but this library reads 1 to ",
                                  kVersion, ". Upgrade jax_cudnn_conv."));
   }
   TallyTarget t{ReadTally(a), ParseDType(a.String("dtype")), a.Integers("shape"), kValues, {}, {}};
@@ -94,6 +95,8 @@ class NormSums : public Operation {
     }
     exam.spots.push_back({kFirstSumSlot, row * channels + channel, first, tolerance});
     exam.spots.push_back({kSecondSumSlot, row * channels + channel, second, tolerance});
+    if (target_.tally.keeps_remainders)
+      exam.spots.push_back({kRemainderSlot, row * channels + channel, 0, 1e-6});
   }
 
   const TallyTarget target_;

@@ -76,6 +76,10 @@ NB_MODULE(_native, m) {
   });
   m.def("pretended_capability", &cuda::PretendedCapability);
   m.def("kernel_offers", &KernelOffers);
+  m.def("specific_workspace", [](const nb::dict& attributes, int capability, int multiprocessors) {
+    return SpecificWorkspace(ReadProblem(PythonAttributes(attributes)), capability,
+                             multiprocessors);
+  });
   m.def("norm_sums_workspace",
         [](const nb::dict& attributes) { return NormSumsWorkspace(PythonAttributes(attributes)); });
   m.def("set_cache_dir", [](const std::string& token, const nb::bytes& path) {

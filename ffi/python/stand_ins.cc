@@ -5,6 +5,7 @@
 #include "base/pioneers.h"
 #include "python/conversions.h"
 #include "python/test_hooks.h"
+#include "runtime/device.h"
 #include "runtime/search.h"
 
 namespace jcc {
@@ -36,7 +37,7 @@ nb::tuple SearchWith(const std::vector<std::string>& names, bool timed, nb::obje
   const Ranking ranking = Search(names, timed, referee);
   nb::list ranked;
   for (const auto& [i, time] : ranking.contestants) ranked.append(nb::make_tuple(names[i], time));
-  return nb::make_tuple(ranked, Texts(ranking.refusals), ranking.drift);
+  return nb::make_tuple(ranked, Texts(ranking.refusals));
 }
 
 // Each step is a verb, a device and a key. As in the handler, whoever "uses" a plan makes it if it
@@ -74,10 +75,26 @@ std::string Obtain(const std::string& key, const nb::callable& explore,
       [&](const std::string& known) { return call(follow, known); }, [] {});
 }
 
+// From now on, and for us alone, the driver behaves as if the machine lacked that.
+void PretendToLack(const std::string& what) {
+  auto& driver = const_cast<cuda::Driver&>(cuda::Api());
+  if (what == "memory pools") {
+    driver.MemAllocAsync = [](CUdeviceptr*, size_t, CUstream) { return CUDA_ERROR_NOT_SUPPORTED; };
+  } else if (what == "GPU memory") {
+    driver.MemAllocAsync = [](CUdeviceptr*, size_t, CUstream) { return CUDA_ERROR_OUT_OF_MEMORY; };
+  } else if (what == "XLA's memory") {  // The device must have tuned something.
+    Device::Get(0).last_refusal = std::chrono::steady_clock::now();
+  } else {
+    Require(what == "host memory", "no such lack can be pretended");
+    driver.MemHostAlloc = [](void**, size_t, unsigned) { return CUDA_ERROR_OUT_OF_MEMORY; };
+  }
+}
+
 }  // namespace
 
 void DefineStandIns(nb::module_& m) {
   m.def("search", &SearchWith);
+  m.def("pretend_to_lack", &PretendToLack);
   m.def("obtain", &Obtain);
   m.def("replay_on_plan_cache", &ReplayOnPlanCache);
 }

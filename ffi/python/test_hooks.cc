@@ -127,9 +127,15 @@ void DefineTestHooks(nb::module_& m) {
   m.def("wanted_recipes", [](const nb::dict& attributes, int capability, int shared_bytes) {
     return AsDicts(WantedRecipes(Read(attributes), {"stand-in", capability, 80, shared_bytes}));
   });
-  m.def("is_banned", [](const std::string& engine, const nb::dict& attributes) {
-    return cudnn::IsBanned(engine, ReadProblem(PythonAttributes(attributes)));
-  });
+  m.def(
+      "is_banned",
+      [](const std::string& engine, const nb::dict& attributes, int capability, size_t version,
+         bool compiles, bool has_rivals) {
+        return cudnn::IsBanned(engine, {ReadProblem(PythonAttributes(attributes)), capability,
+                                        version, compiles, has_rivals});
+      },
+      "engine"_a, "attributes"_a, "capability"_a, "version"_a, "compiles"_a, "has_rivals"_a);
+  m.def("label_ptx_for", &cuda::LabelPtxFor);
   m.def("suits_cuda_13", &cuda::SuitsCuda13, "driver_version"_a.none(), "capability"_a);
   m.def("norm_sums_recipe", [](const nb::dict& attributes, int multiprocessors) {
     return AsDict(NormSumsRecipe(PythonAttributes(attributes), multiprocessors));
@@ -159,8 +165,8 @@ void DefineTestHooks(nb::module_& m) {
     return nb::make_tuple(AsBytes(exam.operands[kX].pattern), spot.index, spot.expected,
                           spot.tolerance);
   });
-  m.def("interrupt_a_watch", [] {
-    const InterruptionWatch watch;
+  m.def("interrupt_a_watch", [](int gpus) {
+    const InterruptionWatch watch(gpus);
     std::raise(SIGINT);
     watch.Check();
   });
@@ -180,7 +186,6 @@ void DefineTestHooks(nb::module_& m) {
   m.def("counters", [] {
     return std::map<std::string, int64_t>{{"trials", counters::trials},
                                           {"compilations", counters::compilations},
-                                          {"stack_graphs", counters::stack_graphs},
                                           {"plans", CountPlans()}};
   });
 }

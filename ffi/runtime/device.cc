@@ -21,7 +21,8 @@ Gpu Gpu::Describe(CUdevice device) {
       .name = name,
       .compute_capability = std::min(capability, cuda::PretendedCapability().value_or(capability)),
       .multiprocessors = ask(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
-      .shared_bytes = ask(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)};
+      .shared_bytes = ask(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN),
+      .real_capability = capability};
 }
 
 std::string Gpu::Model() const {

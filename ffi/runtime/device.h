@@ -19,7 +19,8 @@ struct Gpu {
   const std::string name;
   const int compute_capability;  // 90 for an H100.
   const int multiprocessors;
-  const int shared_bytes;  // The most that a block can have.
+  const int shared_bytes;                          // The most that a block can have.
+  const int real_capability = compute_capability;  // It is higher if the GPU poses as an older one.
 
   // GPUs with the same text share their kernels and plans.
   std::string Model() const;

@@ -20,8 +20,6 @@ constexpr int64_t kTensorAlignment = 16, kWorkspaceAlignment = 256;
 struct Buffers {
   std::array<void*, kSlots> tensors;  // Null where the operation has none.
   void* workspace;
-
-  bool operator==(const Buffers&) const = default;
 };
 
 // Compiled code by name, as the tuning cache keeps it.
@@ -49,10 +47,6 @@ class Engine {
 
   // False if it leaves a part of the operation, such as an epilogue, to a further pass over memory.
   virtual bool is_fused() const { return true; }
-
-  // Comes before each run of the program, while no collective is under way. It may do what could
-  // wait for the whole GPU, such as instantiating a graph. The buffers hold nothing yet.
-  virtual void Prepare(CUstream /*stream*/, const Buffers& /*buffers*/) const {}
 
   // Only enqueues work, so that a CUDA graph can capture it. Safe to call from several threads.
   virtual void Launch(CUstream stream, const Buffers& buffers) const = 0;

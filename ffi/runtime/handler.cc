@@ -27,8 +27,9 @@ class CallSite {
   const std::vector<TensorSpec>& tensors() const { return tensors_; }
 
   struct OnDevice {
-    OnDevice(std::shared_ptr<const Plan> held, const std::vector<TensorSpec>& tensors)
-        : plan(std::move(held)), staging(tensors, *plan->engine) {}
+    OnDevice(std::shared_ptr<const Plan> held, const std::vector<TensorSpec>& tensors,
+             const Buffers& first, CUstream stream)
+        : plan(std::move(held)), staging(tensors, *plan->engine, first, stream) {}
 
     const std::shared_ptr<const Plan> plan;
     Staging staging;
@@ -41,9 +42,9 @@ class CallSite {
     return found == devices_.end() ? nullptr : &found->second;
   }
 
-  void Hold(int ordinal, std::shared_ptr<const Plan> plan) {
+  void Hold(int ordinal, std::shared_ptr<const Plan> plan, const Buffers& first, CUstream stream) {
     const std::lock_guard lock(mutex_);
-    devices_.try_emplace(ordinal, std::move(plan), tensors_);
+    devices_.try_emplace(ordinal, std::move(plan), tensors_, first, stream);
     waiting_.reset();
   }
 
@@ -167,9 +168,7 @@ ffi::Error FindSitesPlan(CallSite* site, int32_t ordinal, CUstream stream,
                          ffi::ScratchAllocator scratch, ffi::RemainingArgs operands,
                          ffi::RemainingRets results, ffi::Dictionary) {
   return Guarded(site, [&] {
-    if (const CallSite::OnDevice* here = site->on(ordinal)) {
-      return here->plan->engine->Prepare(stream, AddressesOf(*site, {operands, results}));
-    }
+    if (site->on(ordinal)) return;
     CheckBuffers(*site, {operands, results});
     auto allocate = [&](size_t bytes) {
       // XLA refuses an explicit alignment here, but aligns to 256 bytes anyway.
@@ -177,20 +176,22 @@ ffi::Error FindSitesPlan(CallSite* site, int32_t ordinal, CUstream stream,
       JCC_CUDA(StreamSynchronize, stream);  // Queued work may still use what XLA has freed.
       return memory;
     };
-    site->Hold(ordinal, FindOrTunePlan(ordinal, site->request(), stream, allocate));
+    site->Hold(ordinal, FindOrTunePlan(ordinal, site->request(), stream, allocate),
+               AddressesOf(*site, {operands, results}), stream);
   });
 }
 
 ffi::Error LaunchSitesPlan(CallSite* site, int32_t ordinal, CUstream stream,
-                           ffi::RemainingArgs operands, ffi::RemainingRets results,
-                           ffi::Dictionary) {
+                           ffi::ScratchAllocator scratch, ffi::RemainingArgs operands,
+                           ffi::RemainingRets results, ffi::Dictionary) {
   return Guarded(site, [&] {
     static const bool poisons = IsSwitchedOn("JAX_CUDNN_CONV_POISON");
     CallSite::OnDevice* here = site->on(ordinal);
     if (!here) throw Failure("XLA executed the call without initializing it");
     const CallBuffers given{operands, results};
     const std::vector<TensorSpec>& tensors = site->tensors();
-    here->staging.Launch(AddressesOf(*site, given), stream, [&](const Buffers& usable) {
+    auto from_xla = [&](size_t bytes) { return scratch.Allocate(bytes).value_or(nullptr); };
+    here->staging.Launch(AddressesOf(*site, given), stream, from_xla, [&](const Buffers& usable) {
       if (poisons) Poison(tensors, usable, given[tensors.size()].size_bytes(), stream);
       here->plan->engine->Launch(stream, usable);
     });
@@ -203,21 +204,17 @@ auto BindSite() {
   return ffi::Ffi::Bind<stage>()
       .template Ctx<ffi::State<CallSite>>()
       .template Ctx<ffi::DeviceOrdinal>()
-      .template Ctx<ffi::PlatformStream<CUstream>>();
+      .template Ctx<ffi::PlatformStream<CUstream>>()
+      .template Ctx<ffi::ScratchAllocator>()
+      .RemainingArgs()
+      .RemainingRets()
+      .Attrs();
 }
 
-XLA_FFI_DEFINE_HANDLER(kInitialize, FindSitesPlan,
-                       BindSite<ffi::ExecutionStage::kInitialize>()
-                           .Ctx<ffi::ScratchAllocator>()
-                           .RemainingArgs()
-                           .RemainingRets()
-                           .Attrs(),
+XLA_FFI_DEFINE_HANDLER(kInitialize, FindSitesPlan, BindSite<ffi::ExecutionStage::kInitialize>(),
                        {ffi::Traits::kCmdBufferCompatible});
-
-XLA_FFI_DEFINE_HANDLER(
-    kExecute, LaunchSitesPlan,
-    BindSite<ffi::ExecutionStage::kExecute>().RemainingArgs().RemainingRets().Attrs(),
-    {ffi::Traits::kCmdBufferCompatible});
+XLA_FFI_DEFINE_HANDLER(kExecute, LaunchSitesPlan, BindSite<ffi::ExecutionStage::kExecute>(),
+                       {ffi::Traits::kCmdBufferCompatible});
 
 }  // namespace
 

@@ -50,6 +50,9 @@ class Operation {
     return LoadKernels(policy, ours, device);
   }
 
+  // The name of a slow engine that is only tried if no candidate passes the checks.
+  virtual std::optional<std::string> Fallback() const { return std::nullopt; }
+
   // What an engine must pass before it may run.
   virtual Exam Check() const = 0;
   // For an operation with long sums: operands of one sign, and one spot that shows what they lose.

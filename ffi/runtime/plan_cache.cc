@@ -109,7 +109,7 @@ std::shared_ptr<const Plan> FindOrTunePlan(int ordinal, const Request& request, 
     TheCache().Insert(ordinal, request.key, plan);
     return plan;
   };
-  const InterruptionWatch watch;
+  const InterruptionWatch watch(cuda::CountDevices());
   return ThePioneers().Obtain(
       Concat(request.key, "; ", device.Model()),
       [&] { return in_turn([&] { return LoadOrTune(request, device, allocate); }); },

@@ -10,7 +10,7 @@ namespace jcc {
 
 struct Policy {
   bool autotune;
-  bool deterministic;  // Rules out atomics, and `autotune`.
+  bool deterministic;  // Rules out `autotune`, and atomics even in an engine that is named.
   std::string engine;  // "auto", the source "cudnn" or "kernel", or one engine's name.
   int64_t workspace_bytes;
 

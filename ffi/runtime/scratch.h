@@ -8,7 +8,7 @@
 
 namespace jcc {
 
-// Returns idle memory from XLA's pool that lasts until the initialize stage ends, or null.
+// Returns idle memory from XLA's pool that lasts until the handler's stage ends, or null.
 using Allocate = std::function<void*(size_t bytes)>;
 
 // For use on the device's tuning stream, during a turn. Null if there is none.

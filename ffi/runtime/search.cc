@@ -36,15 +36,15 @@ void SortByTime(std::span<Contestant> contestants) {
 Ranking FirstLook(std::span<const std::string> names, bool timed, Referee& referee) {
   Ranking ranking;
   std::set<std::string> hopeless;
-  Contestant steadiest{};
-  double best = INFINITY, least_drift = INFINITY;
+  double best = INFINITY;
+  bool has_drifted = false;
   for (size_t i = 0; i < names.size(); ++i) {
     const bool is_late = referee.Seconds() > kFirstLookSeconds;
     if (!ranking.contestants.empty() && (!timed || is_late)) break;
     const std::string kind = KindOf(names[i]);
     if (hopeless.contains(kind)) continue;
     // Late and with only engines that drift, it is still worth trying ours, which does not.
-    if (timed && is_late && least_drift < INFINITY && !IsOurs(names[i])) continue;
+    if (timed && is_late && has_drifted && !IsOurs(names[i])) continue;
 
     Log("  trying ", names[i]);
     auto [time, fault] = referee.Check(i);
@@ -52,12 +52,9 @@ Ranking FirstLook(std::span<const std::string> names, bool timed, Referee& refer
       ranking.refusals.push_back({names[i], *fault});
       continue;
     }
-    if (const double drift = referee.Drift(i); drift > kMaxDrift) {
+    if (referee.Drift(i) > kMaxDrift) {
       ranking.refusals.push_back({names[i], "loses precision over so long a sum"});
-      if (drift < least_drift) {
-        steadiest = {i, time};
-        least_drift = drift;
-      }
+      has_drifted = true;
       continue;
     }
     // The first launch also uploads code, and another process may have held the GPU up. So only a
@@ -68,10 +65,6 @@ Ranking FirstLook(std::span<const std::string> names, bool timed, Referee& refer
     best = std::min(best, time);
     ranking.contestants.push_back({i, time});
     if (IsHopeless(time, best)) hopeless.insert(kind);
-  }
-  if (ranking.contestants.empty() && least_drift < INFINITY) {
-    ranking.contestants = {steadiest};
-    ranking.drift = least_drift;
   }
   SortByTime(ranking.contestants);
   return ranking;

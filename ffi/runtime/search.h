@@ -39,7 +39,6 @@ struct Contestant {
 struct Ranking {
   std::vector<Contestant> contestants;  // The fastest first. Empty if none works.
   std::vector<Refusal> refusals;
-  double drift = 0;  // The winner's, if every engine had too much.
 };
 
 // `names` are in the order of promise. Unless `timed`, the first that works wins.

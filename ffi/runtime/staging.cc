@@ -6,7 +6,8 @@
 
 namespace jcc {
 
-Staging::Staging(std::vector<TensorSpec> tensors, const Engine& engine)
+Staging::Staging(std::vector<TensorSpec> tensors, const Engine& engine, const Buffers& first,
+                 CUstream stream)
     : tensors_(std::move(tensors)) {
   for (const TensorSpec& tensor : tensors_) {
     bytes_.push_back(tensor.bytes());
@@ -14,6 +15,19 @@ Staging::Staging(std::vector<TensorSpec> tensors, const Engine& engine)
     alignment_.push_back(engine.starts_at_any_pixel() ? std::gcd(pixel, kTensorAlignment)
                                                       : kTensorAlignment);
   }
+  if (!(reserved_ = Misplaced(first))) return;
+  const cuda::ScopedContext context(stream);
+  allocation_stream_ = cuda::MakeStream();
+  for (size_t t = 0; t < tensors_.size(); ++t) {
+    if (!(reserved_ >> t & 1)) continue;
+    if (!(copies_[t] = cuda::Allocate(bytes_[t], allocation_stream_.get()))) {
+      throw Failure(Concat("XLA passes ", tensors_[t].name,
+                           " as a slice that has to be copied, and the GPU lacks ", bytes_[t],
+                           " bytes outside of XLA's pool. Lower XLA_PYTHON_CLIENT_MEM_FRACTION, or "
+                           "put jax.lax.optimization_barrier between the slice and the layer."));
+    }
+  }
+  JCC_CUDA(StreamSynchronize, allocation_stream_.get());
 }
 
 Staging::Tensors Staging::Misplaced(const Buffers& buffers) const {
@@ -32,46 +46,38 @@ Staging::Tensors Staging::Misplaced(const Buffers& buffers) const {
   return misplaced;
 }
 
-void Staging::Reserve(Tensors tensors, CUstream stream) {
-  const std::lock_guard lock(mutex_);
-  if ((tensors & ~copied_) && is_recorded_ && cuda::IsCapturing(stream)) {
+void* Staging::RoomFor(size_t t, CUstream stream, const Allocate& from_xla) const {
+  if (copies_[t]) return copies_[t].get();
+  if (cuda::IsCapturing(stream)) {
     throw Failure(
         "XLA has recorded a loop's body as a CUDA graph, and now passes a slice that has to be "
         "copied, for which that graph has no step. Put jax.lax.optimization_barrier between the "
         "layer and the dynamic slice or update beside it.");
   }
-  const cuda::OutsideCapture outside;
-  if (!allocation_stream_) allocation_stream_ = cuda::MakeStream();
-  for (size_t t = 0; t < tensors_.size(); ++t) {
-    if (!(tensors >> t & 1) || copies_[t]) continue;
-    if (!(copies_[t] = cuda::Allocate(bytes_[t], allocation_stream_.get()))) {
-      throw Failure(Concat("XLA passes ", tensors_[t].name,
-                           " as a slice that has to be copied, and the GPU lacks ", bytes_[t],
-                           " bytes outside of XLA's pool. Lower XLA_PYTHON_CLIENT_MEM_FRACTION, or "
-                           "put jax.lax.optimization_barrier between the slice and the layer."));
-    }
-  }
-  JCC_CUDA(StreamSynchronize, allocation_stream_.get());
-  copied_ |= tensors;
+  if (void* memory = from_xla(bytes_[t])) return memory;
+  throw Failure(Concat("XLA passes ", tensors_[t].name,
+                       " as a slice that has to be copied, and its pool lacks ", bytes_[t],
+                       " bytes for that."));
 }
 
-void Staging::LaunchOnCopies(const Buffers& buffers, CUstream stream,
+void Staging::LaunchOnCopies(Tensors tensors, const Buffers& buffers, CUstream stream,
+                             const Allocate& from_xla,
                              const std::function<void(const Buffers&)>& launch) {
   const std::lock_guard lock(mutex_);
-  auto copy = [&](void* to, void* from, size_t t) {
-    JCC_CUDA(MemcpyDtoDAsync, cuda::Address(to), cuda::Address(from), bytes_[t], stream);
+  auto copy = [&](const Buffers& to, const Buffers& from, size_t t) {
+    const size_t slot = tensors_[t].slot;
+    JCC_CUDA(MemcpyDtoDAsync, cuda::Address(to.tensors[slot]), cuda::Address(from.tensors[slot]),
+             bytes_[t], stream);
   };
   Buffers staged = buffers;
   for (size_t t = 0; t < tensors_.size(); ++t) {
-    if (!copies_[t]) continue;
-    const size_t slot = tensors_[t].slot;
-    staged.tensors[slot] = copies_[t].get();
-    if (!tensors_[t].is_result) copy(staged.tensors[slot], buffers.tensors[slot], t);
+    if (!(tensors >> t & 1)) continue;
+    staged.tensors[tensors_[t].slot] = RoomFor(t, stream, from_xla);
+    if (!tensors_[t].is_result) copy(staged, buffers, t);
   }
   launch(staged);
   for (size_t t = 0; t < tensors_.size(); ++t) {
-    if (!copies_[t] || !tensors_[t].is_result) continue;
-    copy(buffers.tensors[tensors_[t].slot], copies_[t].get(), t);
+    if (tensors >> t & 1 && tensors_[t].is_result) copy(buffers, staged, t);
   }
 }
 

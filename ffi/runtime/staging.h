@@ -4,7 +4,6 @@
 // larger array, even the one that an operand is a slice of. It plans no memory for a way out.
 #pragma once
 
-#include <atomic>
 #include <functional>
 #include <memory>
 #include <mutex>
@@ -12,35 +11,36 @@
 #include "cuda/driver.h"
 #include "runtime/engine.h"
 #include "runtime/operation.h"
+#include "runtime/scratch.h"
 
 namespace jcc {
 
 // For one call site on one device.
 class Staging {
  public:
-  Staging(std::vector<TensorSpec> tensors, const Engine& engine);
+  // In the initialize stage. It takes the memory for the copies that those buffers need.
+  Staging(std::vector<TensorSpec> tensors, const Engine& engine, const Buffers& first,
+          CUstream stream);
 
-  // Calls `launch` with copies of those tensors that need one now, or ever have: a CUDA graph must
-  // keep its nodes when XLA updates it for a loop's next slice.
-  void Launch(const Buffers& buffers, CUstream stream, auto launch) {
-    const Tensors tensors = Misplaced(buffers) | copied_;
-    if (tensors != copied_) Reserve(tensors, stream);
-    if (!is_recorded_ && cuda::IsCapturing(stream)) is_recorded_ = true;
-    tensors ? LaunchOnCopies(buffers, stream, launch) : launch(buffers);
+  // Calls `launch` with copies of the tensors that need one now, or did at first: a CUDA graph must
+  // keep its nodes when XLA updates it for a loop's next slice. If only a loop's later slices need
+  // one, it lies in the scratch memory that XLA lends to this call.
+  void Launch(const Buffers& buffers, CUstream stream, auto from_xla, auto launch) {
+    const Tensors tensors = Misplaced(buffers) | reserved_;
+    tensors ? LaunchOnCopies(tensors, buffers, stream, from_xla, launch) : launch(buffers);
   }
 
  private:
   using Tensors = unsigned;  // A bit for each of `tensors_`.
 
   Tensors Misplaced(const Buffers& buffers) const;
-  void Reserve(Tensors tensors, CUstream stream);
-  void LaunchOnCopies(const Buffers& buffers, CUstream stream,
-                      const std::function<void(const Buffers&)>& launch);
+  void* RoomFor(size_t tensor, CUstream stream, const Allocate& from_xla) const;
+  void LaunchOnCopies(Tensors tensors, const Buffers& buffers, CUstream stream,
+                      const Allocate& from_xla, const std::function<void(const Buffers&)>& launch);
 
   const std::vector<TensorSpec> tensors_;
   std::vector<int64_t> bytes_, alignment_;
-  std::atomic<Tensors> copied_ = 0;
-  std::atomic<bool> is_recorded_ = false;  // In a CUDA graph.
+  Tensors reserved_ = 0;
 
   std::mutex mutex_;  // Keeps two threads' launches from taking turns on the copies.
   cuda::Stream allocation_stream_;

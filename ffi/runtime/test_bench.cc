@@ -26,23 +26,28 @@ void FillWith(void* buffer, size_t bytes, const std::vector<char>& pattern, CUst
 
 }  // namespace
 
-std::optional<TestBench> TestBench::Make(const Operation& operation, int64_t workspace_bytes,
-                                         Device& device, const Allocate& allocate) {
+TestBench::TestBench(const Operation& operation, int64_t workspace_bytes, Device& device,
+                     const Allocate& allocate)
+    : tensors_(operation.Tensors()),
+      check_(operation.Check()),
+      drift_check_(operation.DriftCheck()),
+      workspace_bytes_(workspace_bytes),
+      stream_(device.tuning_stream.get()) {
   auto room = [](const TensorSpec& tensor) { return RoundUp(tensor.bytes(), kWorkspaceAlignment); };
-  const std::vector<TensorSpec> tensors = operation.Tensors();
   int64_t total = workspace_bytes;
-  for (const TensorSpec& tensor : tensors) total += room(tensor);
-  const std::shared_ptr<void> memory = BorrowScratch(total, device, allocate);
-  if (!memory) return std::nullopt;
-
-  Buffers buffers{};
-  char* next = static_cast<char*>(memory.get());
-  for (const TensorSpec& t : tensors) buffers.tensors[t.slot] = std::exchange(next, next + room(t));
-  if (workspace_bytes > 0) buffers.workspace = next;
-
-  TestBench bench(operation, workspace_bytes, device.tuning_stream.get(), memory, buffers);
-  bench.Fill(bench.check_);
-  return bench;
+  for (const TensorSpec& tensor : tensors_) total += room(tensor);
+  memory_ = BorrowScratch(total, device, allocate);
+  is_on_host_ = !memory_;
+  if (is_on_host_ && !(memory_ = cuda::AllocateOnHost(total, stream_))) {
+    throw Failure(Concat("an engine must be checked before it runs, and neither the GPU nor the ",
+                         "host has ", total, " bytes free for that. Free some, or fill the tuning ",
+                         "cache from a smaller program with the same layers."));
+  }
+  char* next = static_cast<char*>(memory_.get());
+  for (const TensorSpec& t : tensors_)
+    buffers_.tensors[t.slot] = std::exchange(next, next + room(t));
+  if (workspace_bytes > 0) buffers_.workspace = next;
+  Fill(check_);
 }
 
 void TestBench::Fill(const Exam& exam) const {
@@ -80,11 +85,8 @@ std::vector<double> TestBench::Fetch(const std::vector<Spot>& spots) const {
   return values;
 }
 
-TestBench::Recording TestBench::Record(const Engine& engine, int launches) const {
-  auto enqueue = [&] {
-    for (int i = 0; i < launches; ++i) engine.Launch(stream_, buffers_);
-  };
-  return {cuda::Capture(stream_, enqueue), launches};
+void TestBench::TryCapture(const Engine& engine) const {
+  cuda::CountNodes(stream_, [&] { engine.Launch(stream_, buffers_); });
 }
 
 void TestBench::Poison() const { jcc::Poison(tensors_, buffers_, workspace_bytes_, stream_); }
@@ -99,10 +101,10 @@ std::optional<std::string> TestBench::FindMistake() const {
   return std::nullopt;
 }
 
-double TestBench::Drift(const Recording& recording) const {
+double TestBench::Drift(const Engine& engine) const {
   if (!drift_check_) return 0;
   Fill(*drift_check_);
-  Time(recording);
+  Run(engine);
   const Spot& spot = drift_check_->spots.front();
   const double actual = Fetch({spot}).front();
   Fill(check_);
@@ -110,19 +112,31 @@ double TestBench::Drift(const Recording& recording) const {
   return std::isfinite(drift) ? drift : 1;
 }
 
-void TestBench::Replay(const Recording& recording) const {
-  JCC_CUDA(GraphLaunch, recording.graph.get(), stream_);
+double TestBench::Run(const Engine& engine) const {
+  EnqueueTimed(engine, 1);
+  return Microseconds();
 }
 
-double TestBench::Time(const Recording& recording) const {
+double TestBench::Time(const Engine& engine, int launches) const {
+  cuda::EnqueueAtOnce(stream_, [&] {
+    engine.Launch(stream_, buffers_);
+    EnqueueTimed(engine, launches);
+  });
+  return Microseconds() / launches;
+}
+
+void TestBench::EnqueueTimed(const Engine& engine, int launches) const {
   ++counters::trials;
   JCC_CUDA(EventRecord, start_.get(), stream_);
-  Replay(recording);
+  for (int i = 0; i < launches; ++i) engine.Launch(stream_, buffers_);
   JCC_CUDA(EventRecord, stop_.get(), stream_);
+}
+
+double TestBench::Microseconds() const {
   JCC_CUDA(EventSynchronize, stop_.get());
   float milliseconds;
   JCC_CUDA(EventElapsedTime, &milliseconds, start_.get(), stop_.get());
-  return 1000.0 * milliseconds / recording.launches;
+  return 1000.0 * milliseconds;
 }
 
 }  // namespace jcc

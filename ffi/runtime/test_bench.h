@@ -15,44 +15,34 @@ namespace jcc {
 
 class TestBench {
  public:
-  // Empty when there is no memory for the buffers.
-  static std::optional<TestBench> Make(const Operation& operation, int64_t workspace_bytes,
-                                       Device& device, const Allocate& allocate);
+  // Throws Failure if neither the GPU nor the host has the memory for the buffers.
+  TestBench(const Operation& operation, int64_t workspace_bytes, Device& device,
+            const Allocate& allocate);
 
-  // Launches of one engine as a CUDA graph. Replaying it leaves the host's launch cost out of the
-  // time, and making it proves that XLA can capture the engine too.
-  struct Recording {
-    cuda::GraphExec graph;
-    int launches;
-  };
-  Recording Record(const Engine& engine, int launches) const;
+  // Whether the GPU was too full for the buffers. In host memory an engine computes the same, but
+  // its time says nothing.
+  bool is_on_host() const { return is_on_host_; }
+
+  // Throws Failure unless XLA could capture the engine in a CUDA graph.
+  void TryCapture(const Engine& engine) const;
 
   // So that an engine cannot pass the check on what another has left behind.
   void Poison() const;
-  // What is wrong with the last replay's result at the spots that the host has worked out, if any.
+  // What is wrong with the last launch's result at the spots that the host has worked out, if any.
   std::optional<std::string> FindMistake() const;
 
   // The share of a long sum that is lost beyond the result's rounding.
-  double Drift(const Recording& recording) const;
+  double Drift(const Engine& engine) const;
 
-  // Enqueues a replay without timing it. Called just before Time, it keeps the GPU busy while the
-  // host enqueues the timed one, so that the host's delay is not part of the time.
-  void Replay(const Recording& recording) const;
-
-  // Microseconds for one launch.
-  double Time(const Recording& recording) const;
+  // Microseconds for one launch, with whatever the host takes to enqueue it.
+  double Run(const Engine& engine) const;
+  // Microseconds for one of so many launches in a row, after one to warm up, and without the
+  // host's.
+  double Time(const Engine& engine, int launches) const;
 
  private:
-  TestBench(const Operation& operation, int64_t workspace_bytes, CUstream stream,
-            std::shared_ptr<void> memory, const Buffers& buffers)
-      : tensors_(operation.Tensors()),
-        check_(operation.Check()),
-        drift_check_(operation.DriftCheck()),
-        workspace_bytes_(workspace_bytes),
-        stream_(stream),
-        memory_(std::move(memory)),
-        buffers_(buffers) {}
-
+  void EnqueueTimed(const Engine& engine, int launches) const;
+  double Microseconds() const;
   void Fill(const Exam& exam) const;
   std::vector<double> Fetch(const std::vector<Spot>& spots) const;
 
@@ -62,7 +52,8 @@ class TestBench {
   int64_t workspace_bytes_;
   CUstream stream_;
   std::shared_ptr<void> memory_;
-  Buffers buffers_;
+  bool is_on_host_ = false;
+  Buffers buffers_{};
   cuda::Event start_ = cuda::MakeEvent();
   cuda::Event stop_ = cuda::MakeEvent();
 };

@@ -1,7 +1,6 @@
 #include "runtime/tuner.h"
 
 #include <algorithm>
-#include <map>
 #include <span>
 
 #include "base/error.h"
@@ -23,12 +22,12 @@ class BenchReferee : public Referee {
 
   Look Check(size_t engine) override {
     try {
-      RecordingOf(engine, 1);
+      bench_.TryCapture(EngineAt(engine));
     } catch (const Failure& failure) {
       return {0, failure.what()};
     }
     bench_.Poison();
-    const double time = bench_.Time(RecordingOf(engine, 1));
+    const double time = bench_.Run(EngineAt(engine));
     const auto mistake = bench_.FindMistake();
     if (!mistake) return {time, std::nullopt};
     Warn(Concat("dropped the engine ", engines_[engine]->name(),
@@ -36,30 +35,19 @@ class BenchReferee : public Referee {
     return {time, Concat("gave a wrong result, ", *mistake)};
   }
 
-  double Drift(size_t engine) override { return bench_.Drift(RecordingOf(engine, 1)); }
-
-  double Time(size_t engine, int launches) override {
-    const TestBench::Recording& recording = RecordingOf(engine, launches);
-    bench_.Replay(recording);
-    return bench_.Time(recording);
-  }
-
+  double Drift(size_t engine) override { return bench_.Drift(EngineAt(engine)); }
+  double Time(size_t engine, int count) override { return bench_.Time(EngineAt(engine), count); }
   double Seconds() override { return Turn::Seconds(); }
 
  private:
-  const TestBench::Recording& RecordingOf(size_t engine, int launches) {
+  const Engine& EngineAt(size_t engine) const {
     Turn::Seconds();  // Yields to Ctrl-C.
-    const std::pair key(engine, launches);
-    if (!recordings_.contains(key)) {
-      recordings_.emplace(key, bench_.Record(*engines_[engine], launches));
-    }
-    return recordings_.at(key);
+    return *engines_[engine];
   }
 
   const Operation& operation_;
   const std::vector<std::unique_ptr<Engine>>& engines_;
   const TestBench& bench_;
-  std::map<std::pair<size_t, int>, TestBench::Recording> recordings_;
 };
 
 [[noreturn]] void ThrowNoEngine(const Policy& policy, const std::vector<Refusal>& refusals) {
@@ -70,42 +58,42 @@ class BenchReferee : public Referee {
   throw Failure(message);
 }
 
-std::optional<TestBench> MakeBench(const Request& request, const Candidates& candidates,
-                                   Device& device, const Allocate& allocate) {
+// Adds the refusals to the plan, and its engine and trials unless no candidate passes the checks.
+void Race(const Request& request, const Binaries& ours, Device& device, const Allocate& allocate,
+          Plan& plan) {
+  const Operation& operation = *request.operation;
+  Candidates candidates = operation.FindCandidates(request.policy, ours, {}, device);
+  for (const Refusal& refusal : candidates.refusals) Log("  left out ", refusal.text());
+  std::ranges::move(candidates.refusals, std::back_inserter(plan.refusals));
+  if (candidates.lacks_compiler) plan.origin = Plan::Origin::kMakeshift;
+  if (candidates.engines.empty()) return;
+
+  std::vector<std::string> names;
   int64_t workspace_bytes = 0;
   for (const auto& engine : candidates.engines) {
+    names.push_back(engine->name());
     workspace_bytes = std::max(workspace_bytes, engine->workspace_bytes());
   }
-  auto bench = TestBench::Make(*request.operation, workspace_bytes, device, allocate);
-  static std::atomic_flag warned;
-  if (!bench) {
+  const TestBench bench(operation, workspace_bytes, device, allocate);
+  const bool timed = request.policy.autotune && !bench.is_on_host();
+  if (timed != request.policy.autotune) {
+    plan.origin = Plan::Origin::kMakeshift;
+    static std::atomic_flag warned;
     WarnOnce(warned,
-             Concat("too little free GPU memory to check and time the engines for the ",
-                    request.operation->Describe(),
-                    ". Here and wherever else that happens, the first of them runs untried."));
+             Concat("too little free GPU memory to time the engines for the ", operation.Describe(),
+                    ". Here and wherever else that happens, they are "
+                    "checked in host memory, and the first that is right runs."));
   }
-  return bench;
-}
-
-// Returns the winner's place among the candidates.
-size_t Race(const Request& request, Candidates& candidates, const TestBench& bench, Plan& plan) {
-  std::vector<std::string> names;
-  for (const auto& engine : candidates.engines) names.push_back(engine->name());
-  BenchReferee referee(*request.operation, candidates, bench);
-  Ranking ranking = Search(names, request.policy.autotune, referee);
-  std::ranges::move(ranking.refusals, std::back_inserter(candidates.refusals));
-  if (ranking.contestants.empty()) ThrowNoEngine(request.policy, candidates.refusals);
-  const size_t winner = ranking.contestants.front().engine;
-  if (ranking.drift > 0) {
-    Warn(Concat("every engine loses precision over the long sums of the ",
-                request.operation->Describe(), ". The best, ", names[winner], ", can be off by ",
-                ranking.drift, " of a sum."));
+  BenchReferee referee(operation, candidates, bench);
+  Ranking ranking = Search(names, timed, referee);
+  std::ranges::move(ranking.refusals, std::back_inserter(plan.refusals));
+  if (ranking.contestants.empty()) return;
+  if (timed) {
+    for (const auto& [i, microseconds] : ranking.contestants) {
+      plan.trials.push_back({names[i], candidates.engines[i]->workspace_bytes(), microseconds});
+    }
   }
-  if (!request.policy.autotune) return winner;
-  for (const auto& [i, microseconds] : ranking.contestants) {
-    plan.trials.push_back({names[i], candidates.engines[i]->workspace_bytes(), microseconds});
-  }
-  return winner;
+  plan.engine = std::move(candidates.engines[ranking.contestants.front().engine]);
 }
 
 }  // namespace
@@ -122,17 +110,16 @@ std::unique_ptr<Plan> Tune(const Request& request, std::span<const Request> upco
     requests += started > 0;
     kernels += started;
   }
-  Candidates candidates = request.operation->FindCandidates(request.policy, ours, {}, device);
-  for (const Refusal& refusal : candidates.refusals) Log("  left out ", refusal.text());
-  if (candidates.engines.empty()) ThrowNoEngine(request.policy, candidates.refusals);
-
   auto plan = std::make_unique<Plan>();
-  const auto bench = MakeBench(request, candidates, device, allocate);
-  const size_t winner = bench ? Race(request, candidates, *bench, *plan) : 0;
-  plan->origin =
-      bench && !candidates.lacks_compiler ? Plan::Origin::kTried : Plan::Origin::kMakeshift;
-  plan->engine = std::move(candidates.engines[winner]);
-  plan->refusals = std::move(candidates.refusals);
+  plan->origin = Plan::Origin::kTried;
+  Race(request, ours, device, allocate, *plan);
+  const std::optional<std::string> name = request.operation->Fallback();
+  if (!plan->engine && name && request.policy.engine == "auto") {
+    Request fallback = request;
+    fallback.policy.engine = *name;
+    Race(fallback, {}, device, allocate, *plan);
+  }
+  if (!plan->engine) ThrowNoEngine(request.policy, plan->refusals);
   return plan;
 }
 

@@ -32,7 +32,7 @@ class Turn {
   using Clock = std::chrono::steady_clock;
   static inline thread_local const Turn* current_ = nullptr;
 
-  const InterruptionWatch watch_;
+  const InterruptionWatch watch_{cuda::CountDevices()};
   const std::lock_guard<std::mutex> lock_;
   const Clock::time_point start_ = Clock::now();
 };

@@ -130,7 +130,8 @@ def cudnn_conv2d(
       residual: An array of the result's shape.
       layout: "NHWC" for channels last with an HWIO kernel, as in Flax, or "NCHW" for channels
         first with an OIHW kernel, as in PyTorch and Equinox.
-      precision: As in `jax.lax`. float32 may use TF32 unless this is "highest".
+      precision: As in `jax.lax`. float32 may use TF32 unless this is "highest" or the layer
+        has few channels.
       preferred_element_type: The result's dtype, if wider than x's.
       out_sharding: The result's sharding, under explicit mesh axes.
 

@@ -33,7 +33,7 @@ class _Norm:
             raise TypeError(
                 f"{caller}: x must be floating-point, in 16 bits or more. Got {x.dtype}."
             )
-        if jnp.ndim(epsilon) or (isinstance(epsilon, int | float) and not epsilon >= 0):
+        if jnp.ndim(epsilon) or not (isinstance(epsilon, jax.core.Tracer) or epsilon >= 0):
             raise ValueError(f"{caller}: epsilon must be a number of at least 0. Got {epsilon!r}.")
         self.axis = 1 if is_channels_first(caller, layout, (1, 2, 3)) else -1
         self.shape, self.x = x.shape, jnp.moveaxis(x, self.axis, -1)
@@ -57,7 +57,7 @@ class _Norm:
         ):
             ends = None if how else Ends(x, rows, options)
             both = ends.moments() if ends else Tally(rows).moments(x)
-            mean, variance = pool(*jnp.unstack(both, axis=-2))
+            mean, variance = pool(*jnp.unstack(both, axis=-2)[:2])
             y = self.finish(mean, variance, scale, bias, activation, residual, ends)
         return y, mean, variance
 
@@ -93,7 +93,7 @@ class _Norm:
             return jnp.moveaxis(y, -1, self.axis)
         if ends:
             y = ends.affine((mean, factor, shift), Fusable(), None, x.dtype)
-        else:  # As a convolution before it can take it in.
+        else:
             spread = [
                 jnp.expand_dims(a, range(a.ndim - 1, x.ndim - 1)) for a in (mean, factor, shift)
             ]

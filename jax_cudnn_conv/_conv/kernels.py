@@ -9,7 +9,7 @@ from .._runtime.custom_call import Attributes
 from .._runtime.library import native
 from .problem import ROLES, Pass, Problem, Role, Shape
 
-_VERSION = 5  # ffi/conv/problem.h says what each added.
+_VERSION = 6  # ffi/conv/problem.h says what each added.
 _NO_EPILOGUE = {"bias": 0, "residual": 0, "activation": "none", "slope": 0.0}
 
 
@@ -72,6 +72,17 @@ def least_workspace(pass_: Pass, problem: Problem, dtype: np.dtype) -> int | Non
     """The bytes that the leading families need, or None if there are none."""
     needs = [offer.least_workspace for offer in leading_offers(pass_, problem, dtype)]
     return max(*needs, 1 << 10) if needs else None
+
+
+@functools.lru_cache(4096)
+def specific_workspace(
+    problem: Problem, dtype: np.dtype, result_dtype: np.dtype, capability: int, multiprocessors: int
+) -> int | None:
+    """The bytes that the weight-gradient kernels for that very GPU can use, if there are any."""
+    if not _offers(Pass.WGRAD, problem, dtype, result_dtype):
+        return None
+    attributes = describe(Pass.WGRAD, problem, dtype, result_dtype)
+    return native().specific_workspace(attributes, capability, multiprocessors)
 
 
 def keeps_sums_in_float32(problem: Problem, dtype: np.dtype) -> bool:

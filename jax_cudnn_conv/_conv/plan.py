@@ -174,6 +174,8 @@ def _native_plan(call: Call, problem: Problem, cut: Cut) -> NativePlan:
     rewrite, rewrite_reason, operands, result, dtype_reason = _shape_and_dtypes(call, problem)
     pass_, options = rewrite.inner_pass(call.pass_), call.options
     size, purpose = workspace.wanted(pass_, rewrite.inner, operands, result)
+    if pass_ is Pass.WGRAD and options.engine != "cudnn":
+        size = min(size, workspace.on_this_gpu(rewrite.inner, operands, result) or size)
     scratch = workspace.fit(size, purpose, rewrite.stack, options.workspace_limit)
     needed = kernels.least_workspace(pass_, rewrite.inner, operands)
     ours_run = needed is not None and scratch.each >= needed and options.engine != "cudnn"

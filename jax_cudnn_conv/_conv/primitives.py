@@ -37,6 +37,7 @@ def bind(
     # Under shard_map this marks a replicated operand as varying. The mark's transpose is the psum
     # that its gradient needs.
     a, b = align_varying_axes(*steady(*(tensors[role] for role in pass_.operands)))
+    problem = problem.as_precise_as_xla(a.dtype)
     return PRIMITIVES[pass_].bind(
         a, b, problem=problem, dtype=np.dtype(dtype), options=options or current_options()
     )

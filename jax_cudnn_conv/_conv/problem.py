@@ -12,11 +12,12 @@ tensors, computed from the other two.
 import dataclasses
 import enum
 import math
+import os
 from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
-from jax import core, lax
+from jax import core, export, lax
 
 from .._runtime.jax_private import canonicalize_precision
 
@@ -147,6 +148,20 @@ class Problem:
     @property
     def is_empty(self) -> bool:
         return any(0 in self.shape(role) for role in ROLES)
+
+    def as_precise_as_xla(self, dtype: np.dtype) -> "Problem":
+        """Forbids TF32 for operands of that dtype where XLA would not use it. It comes before any
+        `vmap` or rewrite, which make more channels of a thin layer."""
+        channels = (self.in_channels, self.out_channels)
+        if dtype != np.float32 or not self.uses_tensor_cores(dtype):
+            return self
+        # Either side may be the layer's input, as a transposed layer is an input gradient here.
+        is_thin = not any(map(export.is_symbolic_dim, channels)) and (
+            max(channels) < 8 or (self.rank == 3 and min(channels) < 4)
+        )
+        if is_thin or os.environ.get("NVIDIA_TF32_OVERRIDE", "").strip() == "0":
+            return dataclasses.replace(self, precision=(lax.Precision.HIGHEST,) * 2)
+        return self
 
     def uses_tensor_cores(self, dtype: np.dtype) -> bool:
         """Whether a floating-point dtype may, at this precision."""

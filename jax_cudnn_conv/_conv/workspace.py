@@ -1,10 +1,12 @@
-"""Scratch memory for a pass, by a rule, so that the program does not depend on any GPU."""
+"""Scratch memory for a pass, by a rule, so that the program does not depend on a timing."""
 
 import dataclasses
 
+import jax
 import numpy as np
 
 from .._runtime.custom_call import VECTOR_BYTES
+from .._runtime.library import compute_capability
 from . import kernels
 from .problem import ROLES, Pass, Problem, round_up
 
@@ -49,6 +51,15 @@ def wanted(
     if copies := _copies(pass_, problem, dtype):
         return size + copies, "partial sums, and cuDNN's copies of the activations"
     return size, "partial sums"
+
+
+def on_this_gpu(problem: Problem, dtype: np.dtype, result_dtype: np.dtype) -> int | None:
+    """All that a weight gradient needs if this machine's GPU has a kernel of its own for it. Any
+    other GPU can still run it in that."""
+    device = jax.local_devices()[0]  # The default one may differ between a lowering and `explain`.
+    if (capability := compute_capability(device)) is None:
+        return None
+    return kernels.specific_workspace(problem, dtype, result_dtype, capability, device.core_count)
 
 
 def _copies(pass_: Pass, problem: Problem, dtype: np.dtype) -> int:

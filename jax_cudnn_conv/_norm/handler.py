@@ -15,7 +15,7 @@ from .._sharding.mode import Mode
 from .tally import Tally
 
 TARGET = "jax_cudnn_conv_norm_sums"
-_VERSION = 1
+_VERSION = 2
 _DTYPES = ("float16", "bfloat16", "float32")
 _LEAST_ELEMENTS, _LEAST_POSITIONS, _LEAST_VECTOR_BYTES = 1 << 16, 16, 8
 
@@ -72,12 +72,13 @@ def call(
     rows, _, channels = shape = tally.flat(x.shape)
     attributes = _describe(tally, like, x, len(values) > 1, stores)
     workspace = native().norm_sums_workspace(attributes)
-    *gated, first, second = custom_call.call(
+    results = custom_call.call(
         TARGET,
         attributes | custom_call.policy(options, "auto", workspace) | {"autotune": 0},
         [*(array.reshape(shape) for array in values), *known_operands(known, shape, rows)],
         [jax.ShapeDtypeStruct(shape, like.dtype)] * stores
-        + [jax.ShapeDtypeStruct((rows, channels), np.float32)] * 2,
+        + [jax.ShapeDtypeStruct((rows, channels), np.float32)] * tally.results(x),
         workspace,
     )
-    return [*(array.reshape(x.shape) for array in gated), tally.stack(x.shape, first, second)]
+    gated, sums = results[:stores], results[stores:]
+    return [*(array.reshape(x.shape) for array in gated), tally.stack(x.shape, *sums)]

@@ -38,7 +38,7 @@ def _bind(primitive: Primitive, *operands: jax.Array, **params: Any) -> list[jax
 
 
 def constant_moments(x: jax.Array, rows: int, options: Options) -> jax.Array:
-    """The mean and the variance, stacked. They have no derivative."""
+    """As `Tally.moments` stacks them. They have no derivative."""
     return _bind(MOMENTS, x, tally=Tally(rows), options=options)[0]
 
 
@@ -51,6 +51,7 @@ class Ends:
         self._rows, self._options = rows, options
 
     def moments(self) -> jax.Array:
+        """The mean and the variance, stacked."""
         both = constant_moments(self._x, self._rows, self._options)
         params = {"tally": Tally(self._rows), "options": self._options}
         return _bind(AS_MOMENTS, self._x, self._wide, both, **params)[0]
@@ -58,17 +59,18 @@ class Ends:
     def affine(
         self, small: Sequence[jax.Array], gate: Fusable, residual: jax.Array | None, dtype: np.dtype
     ) -> jax.Array:
-        """From the centre, the scale and the shift. A residual is in `dtype`."""
+        """From the centre, the scale and the shift. If the centre is far from x's mean, the mean
+        follows, for the backward sums to be taken about. A residual is in `dtype`."""
         tally, x = Tally(self._rows, gate, residual is not None and bool(gate)), jax.typeof(self._x)
-        stacked = reshard_like(jnp.stack(small, -2), small_type(tally, x, 3))
+        stacked = reshard_like(jnp.stack(small, -2), small_type(tally, x, len(small)))
         terms = [] if residual is None else [reshard_like(residual, x)]
         params = {"tally": tally, "options": self._options, "dtype": dtype, "absorb": None}
         return _bind(AFFINE, self._x, self._wide, stacked, *terms, **params)[0]
 
 
-def small_type(tally: Tally, x: Any, stacked: int = 2) -> Any:
+def small_type(tally: Tally, x: Any, stacked: int | None = None) -> Any:
     sharding = x.sharding.update(spec=spec_of(tally.small(cuts_of(x), ())))
-    shape = tally.small(x.shape, stacked)
+    shape = tally.small(x.shape, stacked or tally.results(x))
     return x.update(shape=shape, dtype=small_dtype(x), sharding=sharding, weak_type=False)
 
 
@@ -112,6 +114,9 @@ def _as_moments_jvp(primals: Any, tangents: Any, *, tally: Tally, options: Optio
         plain, dx = Tally(tally.rows, Fusable()), ad.instantiate_zeros(tangents[1])
         _, sums = _bind(GRADIENT_SUMS, dx, x, coefficients, tally=plain, options=options)
         first, second = jnp.unstack(sums, axis=-2)
+        # The variance is about the true mean, and `second` about the rounded one.
+        for remainder in jnp.unstack(primals[2], axis=-2)[2:]:
+            second -= remainder * first
         return [both], [jnp.stack([first / tally.count(x), 2 * second / tally.count(x)], -2)]
 
 
@@ -121,12 +126,16 @@ def _affine_jvp(
     (y,) = AFFINE.bind(*primals, tally=tally, dtype=dtype, **params)
     (x, _, coefficients, *_), (_, dx, small, *terms) = primals, tangents
     with x64_for(x, y):
-        scale = coefficients[..., 1, :]
+        centre, scale, shift, *mean = jnp.unstack(coefficients, axis=-2)
         terms = [term for term in terms if not isinstance(term, ad.Zero)]
         if not isinstance(dx, ad.Zero):
             terms.append(cast(dx * jnp.expand_dims(scale, tally.positions(x)), dtype))
         values = sum(terms[1:], terms[0]) if terms else jnp.zeros_like(y)
-        d_centre, d_scale, d_shift = jnp.unstack(ad.instantiate_zeros(small), axis=-2)
+        d_centre, d_scale, d_shift, *_ = jnp.unstack(ad.instantiate_zeros(small), axis=-2)
+        if mean:
+            distance = mean[0] - centre
+            coefficients = jnp.stack([mean[0], scale, distance * scale + shift], -2)
+            d_shift += distance * d_scale
         small = jnp.stack([d_shift - scale * d_centre, d_scale], -2)
         known = (x, coefficients, y)[: tally.known]
         return [y], _bind(SPREAD, values, small, *known, tally=tally, **params)
@@ -166,7 +175,11 @@ def _batch(primitive: Primitive, operands: Any, axes: Any, *, tally: Tally, **pa
 
 
 MOMENTS = composite("norm_moments", _moments, lambda x, tally, **_: [small_type(tally, x)])
-AS_MOMENTS = composite("norm_as_moments", lambda *a, **_: [a[2]], lambda *a, **_: [a[2]])
+AS_MOMENTS = composite(
+    "norm_as_moments",
+    lambda *a, **_: [a[2][..., :2, :]],
+    lambda x, *_, tally, **__: [small_type(tally, x, 2)],
+)
 AFFINE = composite(
     "norm_affine", _affine, lambda x, *_, dtype, **__: [x.update(dtype=dtype, weak_type=False)]
 )

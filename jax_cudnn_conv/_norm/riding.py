@@ -2,9 +2,11 @@
 
 import dataclasses
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from .._conv import kernels
@@ -15,7 +17,7 @@ from .._conv.plan import NativePlan, make_plan
 from .._conv.workspace import Workspace
 from .._sharding.mode import Mode
 from . import handler
-from .tally import Tally
+from .tally import Tally, merged_moments
 
 # Of a row. With fewer, tiles that keep to one row would be too small for the tensor cores.
 _LEAST_POSITIONS = 256
@@ -66,10 +68,10 @@ def ride(
     inner = plan.rewrite.inner.shape(plan.pass_.result)
     rows, _, channels = tally.flat(outer)
     more = [*(array.reshape(inner) for array in other), *handler.known_operands(known, inner, rows)]
-    wanted = [jax.ShapeDtypeStruct((rows, inner[-1]), np.float32)] * 2
+    wanted = [jax.ShapeDtypeStruct((rows, inner[-1]), np.float32)] * tally.results(plan.call)
     result, *sums = run_native(plan, *operands, more_operands=more, more_results=wanted)
     if inner[-1] > channels:
-        first, second = (part.reshape(rows, -1, channels) for part in sums)
-        merged = [first.mean(1), second.mean(1) + first.var(1)]
-        sums = [first.sum(1), second.sum(1)] if known else merged
+        parts = [part.reshape(rows, -1, channels) for part in sums]
+        average = partial(jnp.mean, axis=1, keepdims=True)
+        sums = [part.sum(1) for part in parts] if known else merged_moments(parts, average)
     return [result, tally.stack(outer, *sums)]

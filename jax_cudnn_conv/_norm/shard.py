@@ -10,7 +10,7 @@ from .._conv.problem import Shape
 from .._runtime.custom_call import cache_token
 from .._runtime.options import Options
 from .._sharding.operation import Collectives, Cuts, Parts, Placement
-from .tally import Tally
+from .tally import Tally, merged_moments
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,7 +68,7 @@ class _Division:
             return sums
         if self.whole.tally.known:
             return devices.sum(sums, self.summed)
-        own, variance = jnp.unstack(sums, axis=-2)
-        mean = devices.sum(own, self.summed) / self.count
-        variance = devices.sum(variance + (own - mean) ** 2, self.summed) / self.count
-        return jnp.stack([mean, variance], -2)
+        parts = jnp.unstack(sums, axis=-2)
+        return jnp.stack(
+            merged_moments(parts, lambda a: devices.sum(a, self.summed) / self.count), -2
+        )

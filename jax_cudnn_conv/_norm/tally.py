@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -29,11 +29,31 @@ def small_dtype(x: Any) -> np.dtype:
     return widest(x.dtype, np.float32)
 
 
+def _moments_about(origin: jax.Array, offset: jax.Array, variance: jax.Array) -> list[jax.Array]:
+    mean = origin + offset
+    return [mean, variance, offset - (mean - origin)]
+
+
+def merged_moments(
+    parts: Sequence[jax.Array], average: Callable[[jax.Array], jax.Array]
+) -> list[jax.Array]:
+    """Of a whole, from those of its equal parts. `average` is over the parts."""
+    mean, variance, *remainder = parts
+    rough = average(mean)
+    distance = sum(remainder, mean - rough)
+    pooled = average(variance + jnp.square(distance))
+    return _moments_about(rough, average(distance), pooled) if remainder else [rough, pooled]
+
+
 @dataclasses.dataclass(frozen=True)
 class Tally:
     """Moments, if it has no gate; or else the sums of the backward pass.
 
     Those have as known operands x, the centre, scale and shift, and perhaps the output.
+
+    Moments are the mean and the variance. From 32 bits on, x may be as precise as its mean, so they
+    also have the remainder that rounding has taken off the mean. Without it, x's gradient would not
+    add up to zero, and a weight gradient multiplies that error by the mean of its own input.
     """
 
     rows: int  # How many leading axes.
@@ -43,6 +63,10 @@ class Tally:
     @property
     def known(self) -> int:
         return 0 if self.gate is None else 2 + self.reads_output
+
+    def results(self, x: Any) -> int:
+        """How many small arrays it gives for x."""
+        return 3 if self.gate is None and x.dtype.itemsize > 2 else 2
 
     def positions(self, x: Any) -> tuple[int, ...]:
         return tuple(range(self.rows, x.ndim - 1))
@@ -64,7 +88,7 @@ class Tally:
     def attributes(self, x: Any) -> Attributes:
         common = {"tally": "moments", "tally_rows": self.flat(x.shape)[0]}
         if self.gate is None:
-            return common
+            return common | {"remainders": self.results(x) - 2}
         return common | {
             "tally": "gradient",
             "input_dtype": x.dtype.name,
@@ -77,11 +101,15 @@ class Tally:
         return [jnp.expand_dims(part, self.positions(x)) for part in jnp.unstack(small, axis=-2)]
 
     def moments(self, x: jax.Array) -> jax.Array:
-        x = cast(x, small_dtype(x))
-        return jnp.stack([x.mean(self.positions(x)), x.var(self.positions(x))], -2)
+        wide, axes = cast(x, small_dtype(x)), self.positions(x)
+        rough = wide.mean(axes)
+        deviation = wide - jnp.expand_dims(rough, axes)
+        offset = deviation.mean(axes)
+        variance = jnp.maximum(jnp.square(deviation).mean(axes) - jnp.square(offset), 0)
+        return jnp.stack(_moments_about(rough, offset, variance)[: self.results(x)], -2)
 
     def _deviation_and_input(self, x: jax.Array, coefficients: jax.Array) -> list[jax.Array]:
-        centre, scale, shift = self._unstacked(coefficients, x)
+        centre, scale, shift, *_ = self._unstacked(coefficients, x)
         deviation = cast(x, coefficients.dtype) - centre
         return [deviation, deviation * scale + shift]
 

@@ -79,9 +79,9 @@ def is_cuda(device: Any) -> bool:
     return device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
 
 
-def compute_capability() -> int | None:
-    """Of the default device, such as 90 for an H100. None unless that is an NVIDIA GPU."""
-    if not is_cuda(device := default_device()):
+def compute_capability(device: Any = None) -> int | None:
+    """Of that device or the default one, such as 90 for an H100. None if it is no NVIDIA GPU."""
+    if not is_cuda(device := device or default_device()):
         return None
     real = round(10 * float(device.compute_capability))
     return min(real, native().pretended_capability() or real)

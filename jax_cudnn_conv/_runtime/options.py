@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Literal, TypedDict, Unpack
 
 import jax
+import numpy as np
 from jax.extend.core import JaxprEqn
 
 from .library import set_default_cache_dir
@@ -78,6 +79,7 @@ class Options:
         known = [field.name for field in dataclasses.fields(self)]
         if unknown := sorted(changes.keys() - known):
             raise TypeError(f"unknown option {unknown[0]!r}. The options are {', '.join(known)}.")
+        changes = {k: v.item() if isinstance(v, np.generic) else v for k, v in changes.items()}
         if isinstance(path := changes.get("cache_dir"), str | os.PathLike) and path:
             changes = {**changes, "cache_dir": os.path.abspath(os.path.expanduser(path))}
         return dataclasses.replace(self, **changes)
@@ -136,8 +138,8 @@ def options(**changes: Unpack[OptionChanges]) -> Iterator[None]:
         False, XLA applies them.
       norms: Whether batch, group and instance norms are restated, with their sums in our kernels.
         If False, XLA runs them as they are written.
-      deterministic: Whether to give the same bits in every call and process on one GPU model.
-        Engines are then chosen by rule instead of by timing, and none uses atomics.
+      deterministic: Whether to give the same bits in every process on one GPU model, and not
+        only in every call. Engines are then chosen by rule instead of by timing.
       cache_dir: Where engine choices and compiled kernels are kept between processes, or None for
         nowhere. By default it is $JAX_CUDNN_CONV_CACHE_DIR, or jax_cudnn_conv in the user's cache.
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import jax_cudnn_conv as jcc
+from jax_cudnn_conv import _native
 
 from ..helpers.random_cases import random_depthwise_case
 from ..helpers.reference import Conv
@@ -39,11 +40,16 @@ def test_large_windows(rng, dtype, case):
     check_passes(rng, case, dtype, engines="/kernel")
 
 
+def cudnn_may_race():
+    """Earlier versions can mix up depthwise layers."""
+    return _native.cudnn_version() >= 92400
+
+
 def test_both_families_are_timed_and_can_be_named(rng):
     x, w, _ = tensors(rng, CASE, "float16")
     (entry,) = jcc.explain(drop_in(CASE), x, w)
     last_of_family = {"/kernel" in c.engine: c.engine for c in entry.candidates}
-    assert len(last_of_family) == 2
+    assert len(last_of_family) == 1 + cudnn_may_race()
     for name in last_of_family.values():
         with jcc.options(engine=name):
             assert_close(run(drop_in(CASE), x, w, engines=name), CASE.forward(x, w))
@@ -79,6 +85,8 @@ def test_layers_whose_kernels_are_compiled_together_each_get_their_own(rng):
 
 
 def test_cudnns_good_engine_is_reached_behind_its_hopeless_ones():
+    if not cudnn_may_race():
+        pytest.skip("needs cuDNN 9.24")
     case = Conv((64, 56, 56, 96), (7, 7, 1, 96), None, ((3, 3), (3, 3)), groups=96)
     shapes = [jax.ShapeDtypeStruct(shape, "bfloat16") for shape in (case.x, case.w, case.y)]
     both = jcc.explain(three_passes(drop_in(case)), *shapes)
@@ -96,7 +104,9 @@ def test_no_engine_gets_to_launch_a_kernel_for_each_of_very_many_groups(rng, eng
     with jcc.options(engine=engine):
         check_passes(rng, case, "bfloat16")
         report = jcc.explain(drop_in(case), *tensors(rng, case, "bfloat16")[:2])
-    assert "launches a kernel for each group" in str(report[0].refusals)
+    is_asked = engine == "cudnn" or cudnn_may_race()
+    reason = "launches a kernel for each group" if is_asked else "known to be wrong here"
+    assert reason in str(report[0].refusals)
 
 
 def test_without_autotuning_a_kernel_runs(rng):

@@ -74,9 +74,9 @@ def test_parts_add_up_to_the_whole(force, monkeypatch, seed):
     while True:
         case = random_case(rng)
         case = dataclasses.replace(case, x=(int(rng.choice([1, 2, 6, 23])), *case.x[1:]))
-        wide = case.w[-2] % 4 == 0 == case.w[-1] // case.groups % 4
         problem = problem_of(case, np.dtype("float32"))
-        if wide and not problem.is_empty and math.prod(problem.shape("y")[:-1]) > 40:
+        can_stack = members == 1 or case.w[-2] % 4 == 0 == case.w[-1] // case.groups % 4
+        if can_stack and not problem.is_empty and math.prod(problem.shape("y")[:-1]) > 40:
             break
     force(lambda rewrite: seed % 4 > 1 and "fold" in str(rewrite), seed, stack=True)
     monkeypatch.setattr(parts, "longest_sum", lambda p, _: -(-math.prod(p.shape("y")[:-1]) // 5))
@@ -87,6 +87,18 @@ def test_parts_add_up_to_the_whole(force, monkeypatch, seed):
         assert_close(run(gradient, x, dy), np.stack([case.passes(*data)[2] for data in each]))
         count = int(re.search(r"members = (\d+)", lower_for_cuda(gradient, x, dy))[1])
     assert count > members
+
+
+@pytest.mark.parametrize(("inputs", "outputs", "groups"), [(9, 11, 1), (3, 5, 3), (1, 1, 5)])
+def test_parts_of_any_number_of_channels(monkeypatch, rng, inputs, outputs, groups):
+    monkeypatch.setattr(parts, "longest_sum", lambda *_: 100)
+    case = Conv(
+        (3, 9, 11, inputs * groups), (3, 3, inputs, outputs * groups), None, SAME, groups=groups
+    )
+    x, _, dy = data = tensors(rng, case)
+    with jcc.options(engine="cudnn"):
+        assert call_of(case, "float32")[2] == 3
+        assert_close(run(weight_gradient(case, precision="highest"), x, dy), case.passes(*data)[2])
 
 
 def test_parts_that_overflow_16_bits_and_then_cancel(monkeypatch):
@@ -113,6 +125,7 @@ def test_parts_that_overflow_16_bits_and_then_cancel(monkeypatch):
         (4096, 1024, 1024, "bfloat16", {"engine": "cudnn"}, ("float32", 8)),
         (4096, 1024, 1024, "float16", {"workspace_limit": 0}, ("float32", 8)),
         (4096, 1024, 1020, "bfloat16", {"rewrites": False}, ("float32", 8)),
+        (4096, 1024, 1023, "float32", {"fallback": "error"}, ("float32", 8)),  # No whole vectors.
         (8192, 1024, 32, "bfloat16", {}, ("bfloat16", 1)),
         (8192, 1024, 32, "bfloat16", {"engine": "cudnn"}, ("float32", 2)),
     ],
@@ -157,6 +170,7 @@ def test_the_tuner_knows_the_sum_by_which_it_measures_drift(case, dtype, outputs
         (384, 1, 2049, "float16", {}),
         (384, 1, 2049, "float16", {"deterministic": True}),
         (384, 1, 1031, "float32", {}),
+        (255, 1, 1031, "float32", {"fallback": "error"}),
         (256, 1, 1031, "float16", {"engine": "cudnn"}),
         (32, 1, 8192, "float16", {}),
         (32, 32, 8192, "float16", {}),

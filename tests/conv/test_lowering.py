@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 from functools import partial
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 
 import jax_cudnn_conv as jcc
+from jax_cudnn_conv._conv import workspace as scratch
 from jax_cudnn_conv._conv.attributes import TARGET
 from jax_cudnn_conv._conv.call import Call
 from jax_cudnn_conv._conv.lowering import run_plan
@@ -19,6 +21,7 @@ from jax_cudnn_conv._conv.primitives import PRIMITIVES
 
 from ..helpers import handler_model
 from ..helpers.random_cases import random_case
+from ..helpers.recipes import kernels
 from ..helpers.reference import Conv
 from ..helpers.support import (
     assert_close,
@@ -68,6 +71,23 @@ def test_precision_reaches_every_pass(rng, argument, default, exact):
     with jax.default_matmul_precision(default):
         lines = handler_calls(three_passes(drop_in(CASE, precision=argument)), *tensors(rng, CASE))
     assert [f"exact = {exact} :" in line for line in lines] == [True] * 3
+
+
+def test_on_hopper_a_weight_gradient_gets_only_the_workspace_that_its_kernel_can_use():
+    case = Conv((64, 20, 20, 128), (3, 3, 128, 256))
+    shapes = [jax.ShapeDtypeStruct(shape, "bfloat16") for shape in (case.x, case.w, case.y)]
+
+    def size_on(capability):
+        with (
+            mock.patch.object(scratch, "compute_capability", return_value=capability),
+            mock.patch.object(scratch, "jax", local_devices=lambda: [mock.Mock(core_count=132)]),
+        ):
+            report = jcc.explain(three_passes(drop_in(case)), *shapes)
+        return next(entry.on_cuda.workspace_bytes for entry in report if entry.pass_ == "wgrad")
+
+    _, recipes = kernels(case, "wgrad", "bfloat16", family="hopper")
+    needs = [132 // recipe["launches"][0]["blocks"] * recipe["split_bytes"] for recipe in recipes]
+    assert max(needs) == size_on(90) < size_on(80) == size_on(None)
 
 
 def test_workspace_follows_the_problem_and_the_limit(rng):

@@ -4,6 +4,7 @@ does, through the same lowering rule."""
 import dataclasses
 import math
 import re
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -163,17 +164,24 @@ def test_stacks_replay_in_a_cuda_graph(force, rng, exact):
 
 
 @pytest.mark.gpu
-def test_a_stack_makes_no_graph_in_the_run_that_first_sees_its_buffers(force, rng):
-    """Only the next run's initialize stage may, since there no collective is under way."""
+def test_a_stack_is_tuned_and_runs_under_the_profiler(force, rng, tmp_path):
     force(lambda _: False, stack=True)
     case = Conv((2, 7, 10, 16), (3, 3, 16, 24))
     data = ensemble(rng, case, 6, "float16")
     layer, expected = jax.jit(jax.vmap(drop_in(case))), reference_for_each(case, data)[0]
-    arrays, made = jax.device_put(data[:2]), [_native.counters()["stack_graphs"]]
-    for _ in range(8):
-        assert_close(np.array(layer(*arrays)), expected)
-        made.append(_native.counters()["stack_graphs"])
-    assert made[0] == made[1] < made[-2] == made[-1]
+    arrays = jax.device_put(data[:2])
+    with jax.profiler.trace(tmp_path):
+        for _ in range(8):
+            assert_close(np.array(layer(*arrays)), expected)
+    profile = jax.profiler.ProfileData.from_file(str(next(tmp_path.rglob("*.xplane.pb"))))
+    lines = [line for plane in profile.planes if "GPU" in plane.name for line in plane.lines]
+    assert sum(1 for line in lines for _ in line.events) >= 8 * 6
+
+
+def test_the_native_module_cannot_launch_a_graph():
+    """Under a profiler that can corrupt memory, and only XLA knows when there is one."""
+    code = Path(_native.__file__).read_bytes()
+    assert (b"cuLaunchKernel" in code, b"cuGraphLaunch" in code) == (True, False)
 
 
 @grid(mapped=["x w y", "x y", "w y"], kind=["fold", "fold the adjoint", "unfold", "merge"])

@@ -57,6 +57,7 @@ def _tally(call, values, *known):
 
     if call["tally"] == "moments":
         assert not known
+        assert call["remainders"] == (values.dtype == "float32")
         return values, *jnp.unstack(Tally(1).moments(in_rows(values)), axis=1)
     assert (len(known), known[0].dtype.name) == (4 + call["reads_output"], call["input_dtype"])
     tally = Tally(1, Fusable(call["gate"], call["gate_slope"]), call["reads_output"])

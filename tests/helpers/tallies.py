@@ -8,7 +8,7 @@ from jax_cudnn_conv._fusion.activations import NAMES
 
 from .support import ACTIVATIONS, normal, on_cpu
 
-INPUT, COEFFICIENTS, OUTPUT, SUMS = 5, (6, 7, 8), 9, (10, 11)  # Their slots.
+INPUT, COEFFICIENTS, OUTPUT, SUMS, REMAINDER = 5, (6, 7, 8), 9, (10, 11), 6  # Their slots.
 
 
 def draw_tally(rng, is_gradient, rows, input_dtype):

@@ -27,7 +27,7 @@ from ..helpers.recipes import SLOTS, check_compiles
 from ..helpers.reference import Conv
 from ..helpers.support import assert_close, normal, on_gpu, on_hopper
 from ..helpers.sweeps import seeds
-from ..helpers.tallies import SUMS, check_sums, draw_tally, gated, known_operands
+from ..helpers.tallies import REMAINDER, SUMS, check_sums, draw_tally, gated, known_operands
 
 POLICY = {"autotune": 1, "engine": "auto", "workspace_bytes": 64 << 20}
 everywhere = pytest.mark.parametrize(
@@ -84,7 +84,42 @@ def test_the_sums_alone(tmp_path, where, seed):
     check_sums(attributes, (first, second), *stored or [expected], known)
 
 
+@everywhere
+@pytest.mark.parametrize("family", ["alone", "depthwise"])
+def test_the_remainder_is_what_rounding_took_off_the_mean(tmp_path, where, family):
+    rng = np.random.default_rng(0)
+    x = normal(rng, (2, 37, 41, 8)) + np.float32([1e4] * 6 + [0, 0])
+    x[0, 0, 0, -1] = 1e4
+    tally = {"tally": "moments", "tally_rows": 1, "remainders": 1}
+    results = dict.fromkeys((*SUMS, REMAINDER), np.zeros((1, 8), "float32"))
+    if family == "alone":
+        target, operands = TARGET, [x.reshape(1, -1, 8)]
+        attributes = (
+            {"version": 2, "shape": operands[0].shape, "dtype": "float32", "other": 0, "stores": 0}
+            | tally
+            | POLICY
+        )
+        recipe = _native.norm_sums_recipe(attributes, 2)
+    else:
+        target, operands, results = CONVOLUTION, [x, np.ones((1, 1, 1, 8), "f")], {2: x} | results
+        changes = WIDENED | POLICY | tally | {"version": 6}
+        attributes = attributes_of(
+            Conv(x.shape, (1, 1, 1, 8), groups=8), "fprop", "float32", **changes
+        )
+        recipe = recipes_of(attributes, family, 2)[0]
+    if where == "gpu":
+        *_, mean, variance, remainder = call_handler(target, attributes, operands, results.values())
+    else:
+        *_, mean, variance, remainder = emulate(
+            tmp_path, recipe, dict(enumerate(operands)) | results, *results
+        )
+    check_sums(tally, (mean, variance), x, {})
+    exact = np.float64(x).reshape(1, -1, 8)
+    assert np.all(abs(np.float64(mean) + remainder - exact.mean(1)) < 1e-6 * exact.std(1))
+
+
 def run_sums_alone():
+    test_the_remainder_is_what_rounding_took_off_the_mean(None, "gpu", "alone")
     for seed in range(12):
         test_the_sums_alone(None, "gpu", seed)
 
@@ -200,7 +235,7 @@ def test_nvrtc_compiles_them(seed):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"version": 2}, "Upgrade"),
+        ({"version": 3}, "Upgrade"),
         ({"tally_rows": 2}, "rows, positions and channels"),
         ({"stores": 1}, "alone can add and store"),
         ({"dtype": "float64"}, "float64 takes no tally"),

@@ -66,3 +66,16 @@ def test_a_mean_does_not_go_by_way_of_the_sum(rng, divisor):
     assert_close(accelerate(norm)(x), norm(x))
     assert [found.kind for found in explain(accelerate(norm), x).neighbours] == ["instance norm"]
     assert (f"{divisor}.0" in str(jax.make_jaxpr(accelerate(norm))(x))) == (divisor != 30)
+
+
+@pytest.mark.usefixtures("forced")
+@pytest.mark.parametrize("name", ["linen batch, two passes", "centred instance", "tokens group"])
+def test_the_gradient_adds_up_to_zero_as_well_as_the_users_own(rng, name):
+    """A weight gradient multiplies that sum by its input's mean, as of a temperature in kelvins."""
+    x, p = 288 + normal(rng, (4, 37, 41, 8)) / 20, 1 + normal(rng, (2, 1, 1, 1, 8)) / 4
+
+    def total(norm):
+        dx = jax.jit(jax.grad(lambda x: jnp.sum(norm(x, p) ** 4)))(x)
+        return abs(np.float64(dx).sum()) / abs(np.float64(dx)).sum()
+
+    assert total(accelerate(NORMS[name])) < max(3 * total(NORMS[name]), 1e-6)

@@ -69,3 +69,21 @@ def test_the_option_and_xlas_flags_give_the_same_bits_in_every_process():
         outcomes = pool.map(lambda f: in_a_new_process(digests, not f, XLA_FLAGS=f), ways)
     first, *others = (outcome.result for outcome in outcomes)
     assert others == [first] * 3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("case", "dtype"), [*LAYERS, (LAYERS[0][0], "float32")])
+def test_results_repeat_by_default_as_a_jit_may_have_asked_for_that(rng, case, dtype):
+    """On every engine that could have won."""
+    data = jax.device_put(tensors(rng, case, dtype))
+
+    def wgrad(*data):
+        return three_passes(drop_in(case))(*data)[2]
+
+    with jcc.options(fallback="error"):
+        (entry,) = jcc.explain(wgrad, *data)
+        for engine in {c.engine.split("_")[0]: c.engine for c in entry.candidates}.values():
+            with jcc.options(engine=engine):
+                jitted = jax.jit(wgrad, compiler_options={"xla_gpu_deterministic_ops": True})
+                assert len({np.asarray(jitted(*data)).tobytes() for _ in range(10)}) == 1, engine
+    assert entry.candidates

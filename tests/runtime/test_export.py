@@ -12,6 +12,7 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding
 import jax_cudnn_conv as jcc
 from jax_cudnn_conv import _native
 from jax_cudnn_conv._conv.attributes import TARGET
+from jax_cudnn_conv._norm.handler import TARGET as NORM_TARGET
 from jax_cudnn_conv._runtime.custom_call import encode
 
 from ..helpers.handler_model import attributes_of
@@ -21,10 +22,13 @@ from ..helpers.support import assert_close, drop_in, lower_for_cuda, tensors, th
 
 pytestmark = pytest.mark.jax_range
 
-# `model`, as release 0.1 exported it under JAX 0.10.2. It must keep running: never regenerate it.
+# Exported under JAX 0.10.2: `model` by release 0.1, and `normalised` by 0.2. They must keep
+# running, so never regenerate them.
 RELEASED = Path(__file__).parents[1] / "released" / "model.jaxexport"
+RELEASED_NORMS = RELEASED.with_name("normalised.jaxexport")
 DENSE = Conv((2, 9, 12, 40), (3, 3, 40, 24), (2, 1), ((0, 1), (1, 1)))
 DEPTHWISE = Conv((2, 9, 12, 8), (3, 3, 1, 8), None, ((1, 1), (1, 1)), groups=8)
+NORMALISED = Conv((4, 32, 32, 32), (3, 3, 1, 32), None, ((1, 1), (1, 1)), groups=32)
 
 
 def model(dense, depthwise):
@@ -42,6 +46,15 @@ def check_model(run):
     dense, (x, w, residual) = data = arguments()
     fused = np.maximum(DEPTHWISE.forward(x, w) + w[0, 0, 0] + residual, 0)
     assert_close(run(*data), (*DENSE.passes(*dense), fused))
+
+
+def normalised(x, w):
+    """The first norm's moments are taken in the layer's call, and the second's in their own."""
+
+    def norm(y):
+        return (y - y.mean((0, 1, 2), keepdims=True)) / y.std((0, 1, 2), keepdims=True)
+
+    return norm(drop_in(NORMALISED)(x, w)), norm(x)
 
 
 def export(fn, *args):
@@ -84,6 +97,26 @@ def test_the_handler_accepts_the_released_programs_calls():
 @pytest.mark.gpu
 def test_the_released_program_runs():
     check_model(load(RELEASED).call)
+
+
+def test_the_handler_accepts_the_released_norms_calls():
+    calls = handler_calls(load(RELEASED_NORMS))
+    assert sorted((call["version"], call["tally"]) for call in calls) == [
+        (1, "moments"),
+        (5, "moments"),
+    ]
+    for call in calls:
+        _native.check_call(TARGET if "pass" in call else NORM_TARGET, call)
+
+
+@pytest.mark.gpu
+def test_the_released_norms_run(rng):
+    x, w, _ = tensors(rng, NORMALISED)
+    expected = [
+        (a - a.mean((0, 1, 2))) / a.std((0, 1, 2))
+        for a in (NORMALISED.forward(x, w), np.float64(x))
+    ]
+    assert_close(load(RELEASED_NORMS).call(x, w), expected)
 
 
 @pytest.mark.gpu

@@ -15,7 +15,10 @@ import pytest
 
 import jax_cudnn_conv as jcc
 from jax_cudnn_conv import _native
+from jax_cudnn_conv._conv.attributes import TARGET
+from jax_cudnn_conv._runtime.custom_call import encode
 
+from ..helpers.handler_model import attributes_of
 from ..helpers.processes import in_a_new_process
 from ..helpers.reference import Conv
 from ..helpers.support import (
@@ -94,6 +97,17 @@ def test_without_autotuning_nothing_is_timed(rng):
 def test_no_workspace_at_all(rng):
     with jcc.options(workspace_limit=0):
         check_passes(rng, CASE, "float16")
+
+
+def test_a_slow_kernel_of_ours_runs_where_no_other_engine_can(rng):
+    """cuDNN would need a transposed copy of the kernel, and there is no workspace for that."""
+    case = Conv((16, 32, 34, 64), (3, 3, 64, 64))
+    x, w, y = tensors(rng, case)
+    attributes = attributes_of(case, "fprop", "float32", exact=1, outputs_last=1, workspace_bytes=0)
+    encoded = {name: encode(value) for name, value in attributes.items()}
+    result, _ = jax.ffi.ffi_call(TARGET, (y, np.zeros(0, "uint8")))(x, w, **encoded)
+    assert_close(result, case.forward(x, w))
+    assert _native.plan_report(TARGET, 0, attributes)["engine"] == "fprop/stand_in"
 
 
 def test_a_failure_names_the_problem_and_leaves_the_process_usable(rng):

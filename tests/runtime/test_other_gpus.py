@@ -1,5 +1,6 @@
 """GPUs and versions that the tests may not have at hand, with stand-ins for them."""
 
+import dataclasses
 import os
 import subprocess
 import threading
@@ -26,6 +27,7 @@ from ..helpers.support import (
     handler_calls,
     normal,
     run,
+    tensors,
     three_passes,
 )
 
@@ -69,6 +71,21 @@ def test_a_gpu_that_is_newer_than_nvrtc_gets_ptx():
 
 
 @pytest.mark.parametrize(
+    ("driver", "made", "labelled"),
+    [
+        (13000, "9.3", "9.0"),
+        (13020, "9.0", "9.0"),
+        (12040, "8.8", "8.4"),
+        (12080, "8.8", "8.7"),
+        (13000, "8.8", "8.8"),
+    ],
+)
+def test_ptx_is_never_newer_than_the_driver(driver, made, labelled):
+    ptx = "// Based on NVVM\n\n.version {}\n.target sm_80\n"
+    assert _native.label_ptx_for(driver, ptx.format(made)) == ptx.format(labelled)
+
+
+@pytest.mark.parametrize(
     ("driver", "capability", "suits"),
     [(13000, 75, True), (None, 90, True), (12090, 90, False), (13010, 70, False)],
 )
@@ -93,13 +110,48 @@ def test_the_setup_installs_a_cuda_that_suits_every_gpu(tmp_path, lines, extra):
     assert subprocess.check_output(script, env=environment, text=True).strip() == extra
 
 
-def test_a_ban_goes_by_the_engine_and_the_layer_alone():
-    uneven, even = (attributes_of(case, "wgrad", "float32") for case in (DENSE, NARROW))
-    assert _native.is_banned("wgrad/eng20_k2=6_k3=0", uneven)
-    assert not _native.is_banned("wgrad/eng20_k2=6_k3=0", even)
-    assert not _native.is_banned("wgrad/eng2", uneven)
-    rectified = attributes_of(DENSE, "fprop", "float32", **epilogue_of("relu", False))
-    assert _native.is_banned("fprop/eng39_k25=0+fused", rectified)
+def is_banned(engine, case=DENSE, dtype="float32", epilogue=None, **changes):
+    terms = epilogue_of(epilogue, False) if epilogue else {}
+    usual = {"capability": 90, "version": 91900, "compiles": False, "has_rivals": False}
+    attributes = attributes_of(case, engine.partition("/")[0], dtype, **terms)
+    return _native.is_banned(engine, attributes, **usual | changes)
+
+
+def test_a_ban_goes_by_the_engine_and_the_layer():
+    assert is_banned("wgrad/eng20_k2=6_k3=0")
+    assert not is_banned("wgrad/eng20_k2=6_k3=0", NARROW)
+    assert not is_banned("wgrad/eng2")
+    assert is_banned("wgrad/eng61_k2=4", DEPTHWISE, "float16")
+    for dtype in "float32", "bfloat16", "float16":
+        assert is_banned("fprop/eng39_k25=0+fused", DENSE, dtype, "relu")
+        assert is_banned("fprop/eng39+fused", DENSE, dtype, "relu")
+
+
+def test_a_ban_goes_by_the_gpu():
+    for engine in "fprop/eng58_k2=1", "dgrad/eng63", "wgrad/eng58":
+        assert [is_banned(engine, capability=c) for c in (90, 100, 120)] == [False, False, True]
+    assert not is_banned("fprop/eng5", capability=120)
+    assert is_banned("fprop/eng5", capability=86)
+
+
+@pytest.mark.parametrize("circumstance", ["compiles", "has_rivals"])
+def test_a_ban_goes_by_cudnns_version(circumstance):
+    assert is_banned("dgrad/eng7", DEPTHWISE, version=92302, **{circumstance: True})
+    assert not is_banned("dgrad/eng7", DEPTHWISE, version=92400, **{circumstance: True})
+    assert not is_banned("dgrad/eng7", NARROW, **{circumstance: True})
+    assert not is_banned("dgrad/eng7", DEPTHWISE)
+
+
+@pytest.mark.gpu
+def test_depthwise_layers_of_two_sizes_in_turn(rng):
+    cases = [dataclasses.replace(DEPTHWISE, x=(4, size, size, 48)) for size in (14, 28)]
+    for engine in "auto", "cudnn":
+        with jcc.options(engine=engine):
+            for case in cases * 2:
+                check_passes(rng, case, "float16")
+    (entry,) = jcc.explain(drop_in(cases[0]), *tensors(rng, cases[0], "float16")[:2])
+    is_mended = _native.cudnn_version() >= 92400
+    assert any("/eng" in candidate.engine for candidate in entry.candidates) == is_mended
 
 
 def obtain_on_eight_gpus(key, explore):

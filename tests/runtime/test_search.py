@@ -50,8 +50,8 @@ class Referee:
 
 def search(engines, timed=True, elapsed=0):
     referee = Referee(engines, elapsed)
-    ranked, refusals, drift = _native.search(referee.names, timed, referee)
-    return dict(ranked), refusals, drift, referee
+    ranked, refusals = _native.search(referee.names, timed, referee)
+    return dict(ranked), refusals, referee
 
 
 def test_the_fastest_wins_despite_a_slow_start_and_a_rivals_luck():
@@ -60,7 +60,7 @@ def test_the_fastest_wins_despite_a_slow_start_and_a_rivals_luck():
         "p/eng2": Engine(100, loading=5000),
         "p/eng3": Engine(400),
     }
-    ranked, _, _, referee = search(engines)
+    ranked, _, referee = search(engines)
     assert list(ranked.items()) == [("p/eng2", 100), ("p/eng1", 105), ("p/eng3", 400)]
     assert referee.runs["p/eng3"] == 2 < referee.runs["p/eng1"]
 
@@ -74,7 +74,7 @@ def test_a_wrong_engine_is_never_ranked():
 def test_without_timing_the_first_that_works_wins_however_late():
     engines = {"p/eng1": Engine(1, fault="no"), "p/eng2": Engine(1, drift=0.1)}
     engines |= {"p/eng3": Engine(900), "p/eng4": Engine(1)}
-    ranked, _, _, referee = search(engines, timed=False, elapsed=100)
+    ranked, _, referee = search(engines, timed=False, elapsed=100)
     assert list(ranked) == ["p/eng3"]
     assert referee.runs == {"p/eng1": 1, "p/eng2": 1, "p/eng3": 1}
 
@@ -83,7 +83,7 @@ def test_the_good_engine_is_reached_behind_any_number_of_hopeless_ones():
     engines = {"p/kernel_a": Engine(100), "p/kernel_b": Engine(50_000), "p/kernel_c": Engine(95)}
     engines |= {f"p/eng{n}_k{k}": Engine(50_000) for n in range(5) for k in range(4)}
     engines |= {"p/eng0_k0+fused": Engine(300), "p/eng9_k0": Engine(200), "p/eng9_k1": Engine(60)}
-    ranked, _, _, referee = search(engines)
+    ranked, _, referee = search(engines)
     assert list(ranked)[:5] == [
         "p/eng9_k1", "p/kernel_c", "p/kernel_a", "p/eng9_k0", "p/eng0_k0+fused"
     ]  # fmt: skip
@@ -94,21 +94,19 @@ def test_the_good_engine_is_reached_behind_any_number_of_hopeless_ones():
 @pytest.mark.parametrize("elapsed", [0, 14, 19.9])
 def test_the_search_ends_within_30_seconds(seconds, elapsed):
     engines = {f"p/eng{n}": Engine(1e6 * seconds * (1 + n / 500)) for n in range(60)}
-    ranked, _, _, referee = search(engines, elapsed=elapsed)
+    ranked, _, referee = search(engines, elapsed=elapsed)
     assert next(iter(ranked)) == "p/eng0"
     assert referee.elapsed < 30
     assert len(ranked) == 60 or referee.elapsed > 20
 
 
 @pytest.mark.parametrize("elapsed", [0, 21])
-def test_an_engine_that_drifts_loses_to_any_that_does_not(elapsed):
+def test_an_engine_that_drifts_never_runs(elapsed):
     engines = {"p/eng1": Engine(10, drift=0.02), "p/eng2": Engine(12, drift=0.005)}
-    ranked, refusals, drift, _ = search(
-        engines | {"p/kernel": Engine(99, drift=0.003)}, True, elapsed
-    )
-    assert (ranked, drift) == ({"p/kernel": 99}, 0)
+    ranked, refusals, _ = search(engines | {"p/kernel": Engine(99, drift=0.003)}, True, elapsed)
+    assert ranked == {"p/kernel": 99}
     assert refusals[0] == "p/eng1: loses precision over so long a sum"
-    assert search(engines)[::2] == ({"p/eng2": 12}, 0.005)
+    assert search(engines)[0] == {}
 
 
 def still_cached(max_idle, history, keys):
@@ -135,7 +133,7 @@ def test_a_plan_in_use_or_on_another_device_is_never_evicted():
     assert still_cached(0, history, "held far:1 far a b c") == "held far:1 c"
 
 
-def press_ctrl_c_while_tuning(own_handler):
+def press_ctrl_c_while_tuning(own_handler, gpus):
     events = []
     signal.signal(signal.SIGINT, signal.default_int_handler)
     if own_handler:
@@ -143,7 +141,7 @@ def press_ctrl_c_while_tuning(own_handler):
     library.watch_for_interruption()
     try:
         try:
-            _native.interrupt_a_watch()
+            _native.interrupt_a_watch(gpus)
         finally:
             time.sleep(0.01)
     except KeyboardInterrupt as interrupt:
@@ -152,7 +150,10 @@ def press_ctrl_c_while_tuning(own_handler):
 
 
 @pytest.mark.parametrize(
-    ("own_handler", "events"), [(False, ["tuning was interrupted"]), (True, ["handled"])]
+    ("own_handler", "gpus", "events"),
+    [(False, 1, ["tuning was interrupted"]), (True, 1, ["handled"]), (False, 2, ["None"])],
 )
-def test_ctrl_c_ends_tuning_unless_the_program_handles_it(own_handler, events):
-    assert in_a_new_process(press_ctrl_c_while_tuning, own_handler).result == events
+def test_ctrl_c_ends_tuning_unless_the_program_handles_it_or_other_gpus_may_wait(
+    own_handler, gpus, events
+):
+    assert in_a_new_process(press_ctrl_c_while_tuning, own_handler, gpus).result == events

@@ -7,9 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental import io_callback
 
 import jax_cudnn_conv as jcc
+from jax_cudnn_conv import _native
 
+from ..helpers.processes import in_a_new_process
 from ..helpers.reference import Conv
 from ..helpers.support import (
     assert_close,
@@ -145,6 +148,32 @@ def test_a_copy_that_a_graph_has_no_step_for_is_an_error_that_names_the_remedy(r
     function, _ = sliding(jax.jit(drop_in(case)), case, 0, 3)
     with pytest.raises(jax.errors.JaxRuntimeError, match="optimization_barrier"):
         jax.block_until_ready(jax.jit(function)(*signal_and_kernel(rng, case)))
+
+
+def run_slices_with_no_memory_after_the_initialize_stage():
+    rng, case = np.random.default_rng(0), LAYERS["cudnn"]
+    flat, w = signal_and_kernel(rng, case)
+
+    def function(flat, w):
+        # The callback runs in the execute stage, and the layer waits for its result.
+        flat = io_callback(
+            lambda a: _native.pretend_to_lack("GPU memory") or a,
+            jax.ShapeDtypeStruct(flat.shape, flat.dtype),
+            flat,
+        )
+        return drop_in(case)(part(flat, 1, case.x), w)
+
+    assert_close(in_place(function, flat, w)(flat, w), case.forward(part(flat, 1, case.x), w))
+    # Only this loop's later slices need a copy.
+    function, expected = sliding(jax.jit(drop_in(case)), case, 0, 3)
+    no_graphs = {"xla_gpu_enable_command_buffer": ""}
+    compiled = in_place(function, flat, w, compiler_options=no_graphs)
+    assert_close(compiled(flat, w), expected(flat, w), "float16")
+
+
+@pytest.mark.gpu
+def test_the_execute_stage_takes_no_memory_from_the_driver():
+    assert not in_a_new_process(run_slices_with_no_memory_after_the_initialize_stage).warnings
 
 
 @pytest.mark.parametrize("activation", [None, "relu"])

@@ -1,6 +1,7 @@
 """Engine choices and compiled kernels on disk. The files' handling needs no GPU."""
 
 import os
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -33,8 +34,10 @@ PLAIN = CALL | {"bias": 0, "activation": "none", "slope": 0.0, "workspace_bytes"
 CODE = {"first": bytes(range(256)), "second": b"\n\n"}
 
 
-def test_an_entry_in_the_released_format_opens():
-    assert _native.read_cache_entry(str(RELEASED), "a key") == (
+def test_an_entry_in_the_released_format_opens(tmp_path):
+    (file,) = RELEASED.glob("*.plan")
+    Path(shutil.copy(file, tmp_path)).chmod(0o644)  # A clone's modes go by its owner's umask.
+    assert _native.read_cache_entry(str(tmp_path), "a key") == (
         "fprop/eng1",
         [("fprop/eng1", 2.5, 0), ("fprop/eng0", 4.0, 128)],
         ["fprop/eng2: too imprecise"],
@@ -80,6 +83,57 @@ def test_a_spoilt_entry_is_refused_and_can_be_replaced(tmp_path, spoil, message)
         _native.read_cache_entry(directory, "key")
     _native.write_cache_entry(directory, "key", "fprop/eng1", CODE)
     assert _native.read_cache_entry(directory, "key") == ("fprop/eng1", [], [], CODE)
+
+
+def test_a_switched_off_tf32_is_another_request_with_other_kernels(monkeypatch):
+    """As for a stored program, whose call allows TF32."""
+    calls = [
+        attributes_of(WIDE, "dgrad", dtype, exact=0, outputs_last=1)
+        for dtype in ("float32", "float16")
+    ]
+
+    def look():
+        families = [{r["family"] for r in _native.kernel_recipes(call, 132)} for call in calls]
+        return ["hopper" in own for own in families], [_native.cache_key(c, "") for c in calls]
+
+    usual, keys = look()
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
+    switched, new_keys = look()
+    assert (usual, switched) == ([True, True], [False, True])
+    assert [a == b for a, b in zip(keys, new_keys, strict=True)] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("umask", "modes"), [(0, [0o775, 0o775, 0o664]), (0o77, [0o700, 0o700, 0o600])]
+)
+def test_nothing_is_made_writable_by_everyone(tmp_path, umask, modes):
+    before = os.umask(umask)
+    try:
+        _native.write_cache_entry(str(tmp_path / "a" / "b"), "key", "fprop/eng1", CODE)
+    finally:
+        os.umask(before)
+    assert [path.stat().st_mode & 0o777 for path in sorted(tmp_path.rglob("*"))] == modes
+
+
+def test_an_entry_that_everyone_may_write_to_is_refused_and_can_be_replaced(tmp_path):
+    _native.write_cache_entry(str(tmp_path), "key", "fprop/eng1", CODE)
+    next(tmp_path.iterdir()).chmod(0o666)
+    with pytest.raises(RuntimeError, match="everyone may write to it"):
+        _native.read_cache_entry(str(tmp_path), "key")
+    _native.write_cache_entry(str(tmp_path), "key", "fprop/eng1", CODE)
+    assert _native.read_cache_entry(str(tmp_path), "key")[0] == "fprop/eng1"
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
+def test_another_users_entry_is_refused_in_a_directory_that_everyone_may_write_to(tmp_path):
+    _native.write_cache_entry(str(tmp_path), "key", "fprop/eng1", CODE)
+    tmp_path.chmod(0o1777)
+    assert _native.read_cache_entry(str(tmp_path), "key")
+    os.chown(next(tmp_path.iterdir()), 12345, -1)
+    with pytest.raises(RuntimeError, match="another user's"):
+        _native.read_cache_entry(str(tmp_path), "key")
+    tmp_path.chmod(0o775)
+    assert _native.read_cache_entry(str(tmp_path), "key")
 
 
 def write_and_read(directory, writer):

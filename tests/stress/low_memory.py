@@ -53,7 +53,7 @@ def main():
         outcome = in_a_new_process(
             run_when_full, JAX_CUDNN_CONV_CACHE_DIR=cache, XLA_PYTHON_CLIENT_PREALLOCATE="true"
         )
-        assert not os.listdir(cache), "an untried choice was stored"
+        assert not os.listdir(cache), "an untimed choice was stored"
     (warning,) = outcome.warnings
     assert "too little free GPU memory" in warning
     print(outcome.result, warning, sep="\n")

@@ -156,11 +156,14 @@ Candidates FindEngines(const Inquiry& inquiry) {
       found.refusals.push_back({name, "too imprecise"});
       continue;
     }
-    if (policy.deterministic && !plan.deterministic) {
+    // A `jit`'s compiler_options may ask for determinism, and XLA does not pass them on.
+    if (!plan.deterministic && (policy.deterministic || !by_name)) {
       found.refusals.push_back({name, "not deterministic"});
       continue;
     }
-    if (!by_name && IsBanned(name, problem)) {
+    const Circumstances circumstances{problem, device.real_capability, Api().GetVersion(),
+                                      plan.compiles, has_rivals};
+    if (!by_name && IsBanned(name, circumstances)) {
       found.refusals.push_back({name, "known to be wrong here"});
       continue;
     }

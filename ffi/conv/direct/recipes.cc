@@ -104,12 +104,16 @@ std::vector<jit::Recipe> Propose(const Problem& p, int multiprocessors) {
 
 const Family kFamily = {"small and thin layers in 16 and 32 bits", MakeOffer, Propose};
 
+// The name lacks "kernel", so that the engine is looked for among cuDNN's.
+std::string StandInName(const Problem& problem) { return Concat(Name(problem.pass), "/stand_in"); }
+
 Candidates StandIn(const Inquiry& inquiry) {
   const auto& [problem, policy, stored, device, has_rivals, has_favourite] = inquiry;
   if (has_rivals) return {};
-  if (!CanRun(problem)) throw Failure("cuDNN lacks this dtype on this GPU, and the layer is huge");
+  if (!CanRun(problem))
+    throw Failure("our fallback kernel takes neither float64 nor so large a layer");
   jit::Recipe recipe = Propose(problem, device.multiprocessors).front();
-  recipe.name = Concat(Name(problem.pass), "/stand_in");  // So that it is looked for among cuDNN's.
+  recipe.name = StandInName(problem);
   if (!policy.Admits("cudnn", recipe.name)) return {};
   auto image = std::async(std::launch::deferred, [&] {
     const auto found = inquiry.stored.find(recipe.name);

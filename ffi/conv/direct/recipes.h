@@ -8,8 +8,9 @@ namespace jcc::direct {
 
 extern const Family kFamily;
 
-// Takes cuDNN's place where that has no engine for the dtype, whatever the layer's size. The
-// problem has no tally.
+// Takes cuDNN's place where that has no engine for the dtype, or none that passes the tuner's
+// checks, whatever the layer's size. The problem has no tally.
 Candidates StandIn(const Inquiry& inquiry);
+std::string StandInName(const Problem& problem);
 
 }  // namespace jcc::direct

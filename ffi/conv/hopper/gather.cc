@@ -90,7 +90,8 @@ std::vector<Candidate> Tiled(const Problem& p, const Window& window) {
   for (int i = 0; i < kAxes; ++i) size.at[i] = Pieces(size.at[i], g.result_step.at[i]);
   const Load whole =
       LoadOf(g, window, p.bytes(kX) + p.bytes(kY) + g.tally_reads * p.bytes(p.result()));
-  const int64_t most_parts = TallyBytes(p, kTallyPixels) / PartBytes(p.shape(p.result()));
+  const int64_t most_parts =
+      TallyBytes(p, kTallyPixels) / PartBytes(p.epilogue.tally, p.shape(p.result()));
   // Only dilation moves a patch far enough out for skipping to pay.
   const bool may_skip = std::ranges::max(p.dilation) > 1 && g.taps <= 64;
   Shortlist<Candidate> list;

@@ -8,14 +8,34 @@
 namespace jcc {
 
 // For moments, the mean and the sum of squared deviations from it.
+#if JCC_KEEPS_REMAINDERS
+struct Partial {
+  float first, second, remainder;  // The last is what rounding has taken off the mean.
+
+  INLINE static Partial Of(float origin, float offset, float second) {
+    const float mean = origin + offset;
+    return {mean, second, offset - (mean - origin)};
+  }
+};
+#else
 struct alignas(8) Partial {
   float first, second;
+  static constexpr float remainder = 0;
+
+  INLINE static Partial Of(float origin, float offset, float second) {
+    return {origin + offset, second};
+  }
 };
+#endif
 
 #if JCC_TALLIES
 // In double, plain sums of squares have digits to spare.
 struct Total {
   double first, second, positions;
+
+  INLINE float remainder() const {
+    return JCC_KEEPS_REMAINDERS ? first - static_cast<float>(first) : 0;
+  }
 };
 
 // Of `count` parts that lie `step` apart, for the first `width` threads of a block. Each of those
@@ -38,9 +58,11 @@ INLINE inline Total AddParts(const Partial* parts, unsigned count, unsigned step
 #pragma unroll
     for (unsigned i = 0; i < kLoadsInFlight; ++i) {
       const double weight = !kTakesMoments ? 1 : step > 1 ? covered[i].second : covered[i].first;
-      const double sum = weight * loaded[i].first;
+      double first = loaded[i].first;
+      if (JCC_KEEPS_REMAINDERS) first += loaded[i].remainder;
+      const double sum = weight * first;
       own.first += sum;
-      own.second += loaded[i].second + (kTakesMoments ? sum * loaded[i].first : 0);
+      own.second += loaded[i].second + (kTakesMoments ? sum * first : 0);
       own.positions += weight;
     }
   }
@@ -71,15 +93,15 @@ extern "C" __global__ void __launch_bounds__(1024)
   const unsigned taken = count - start < length ? count - start : length;
   const Total total = AddParts(parts, taken, 1, channel, channels, width, slots);
   if (threadIdx.x >= width || channel >= channels) return;
-  parts[channel] = {static_cast<float>(total.first), static_cast<float>(total.second)};
+  parts[channel] = Partial::Of(total.first, total.remainder(), total.second);
   if (channel == 0) parts[channels].second = total.positions;
 }
 
 // Of a row's `count` parts, which have been merged in runs if their `length` is more than 1.
 extern "C" __global__ void __launch_bounds__(1024)
     tally_total(const Partial* __restrict__ parts, float* __restrict__ first_sums,
-                float* __restrict__ second_sums, unsigned count, unsigned length, unsigned channels,
-                unsigned width, unsigned slots) {
+                float* __restrict__ second_sums, float* __restrict__ remainders, unsigned count,
+                unsigned length, unsigned channels, unsigned width, unsigned slots) {
   const unsigned columns = (channels + width - 1) / width, row = blockIdx.x / columns;
   const unsigned channel = blockIdx.x % columns * width + threadIdx.x % width;
   const Total total =
@@ -89,6 +111,7 @@ extern "C" __global__ void __launch_bounds__(1024)
   first_sums[row * channels + channel] = total.first;
   second_sums[row * channels + channel] =
       kTakesMoments ? total.second / total.positions : total.second;
+  if (JCC_KEEPS_REMAINDERS) remainders[row * channels + channel] = total.remainder();
 }
 #endif
 

@@ -52,7 +52,7 @@ struct Tally {
     if (!kTakesMoments) return {first, second};
     if (count == 0) return {0, 0};
     const float offset = first / count;
-    return {centre + offset, fmaf(-first, offset, second)};
+    return Partial::Of(centre, offset, fmaf(-first, offset, second));
   }
 };
 
@@ -103,17 +103,17 @@ struct Tallies {
       for (unsigned i = 0; i < slots * lanes; i += lanes) {
         const float weight = kTakesMoments ? counts[i + c / N] : 1;
         total += weight;
-        sum = fmaf(weight, each[i].first - origin, sum);
+        sum = fmaf(weight, each[i].first - origin + each[i].remainder, sum);
         second += each[i].second;
       }
       if (kTakesMoments) {
-        sum = total > 0 ? origin + sum / total : 0;
+        sum = total > 0 ? sum / total : 0;
         for (unsigned i = 0; i < slots * lanes; i += lanes) {
-          const float distance = each[i].first - sum;
+          const float distance = each[i].first - origin + each[i].remainder - sum;
           second = fmaf(counts[i + c / N] * distance, distance, second);
         }
       }
-      part[first + c] = {sum, second};
+      part[first + c] = Partial::Of(origin, sum, second);
       if (first + c == 0) part[channels] = {total, 0};
     }
   }

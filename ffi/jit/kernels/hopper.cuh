@@ -57,20 +57,25 @@ INLINE inline void ArriveAndPromise(unsigned barrier, unsigned bytes) {
 }
 
 // Waits for the end of the latest phase of that parity. The one before the first has parity 1.
-// After 20 to 25 s, which is 6 ticks of the clock's high word, it traps rather than hang the GPU.
+// After about 20 s it traps rather than hang the GPU. It counts the ticks that it sees of a clock
+// bit that flips every millisecond, so a pause of any length, as in a debugger, counts once at
+// most.
 INLINE inline void Await(unsigned barrier, unsigned parity) {
   asm volatile(R"({
     .reg .pred p;
-    .reg .u32 start, now;
+    .reg .u32 ticks, now;
     mbarrier.try_wait.parity.shared.b64 p, [%0], %1;
     @p bra done;
-    mov.u32 start, %%globaltimer_hi;
+    mov.u32 ticks, 0;
   again:
     mbarrier.try_wait.parity.shared.b64 p, [%0], %1;
     @p bra done;
-    mov.u32 now, %%globaltimer_hi;
-    sub.u32 now, now, start;
-    setp.lt.u32 p, now, 6;
+    mov.u32 now, %%globaltimer_lo;
+    shr.u32 now, now, 20;
+    xor.b32 now, now, ticks;
+    and.b32 now, now, 1;
+    add.u32 ticks, ticks, now;
+    setp.lt.u32 p, ticks, 20000;
     @p bra again;
     trap;
   done:

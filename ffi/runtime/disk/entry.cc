@@ -1,9 +1,12 @@
 #include "runtime/disk/entry.h"
 
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
 #include <cerrno>
 #include <cstring>
 #include <cudnn_frontend/thirdparty/nlohmann/json.hpp>
-#include <fstream>
 #include <iomanip>
 #include <random>
 #include <regex>
@@ -77,6 +80,54 @@ Entry Decode(std::string_view rest) {
   return entry;
 }
 
+// Entries hold code that the GPU runs. Whatever the umask, only the owner and the group may write.
+constexpr mode_t kFileMode = 0664, kDirectoryMode = 0775;
+
+struct Contents {
+  std::string bytes;
+  struct stat status;  // Of the file that was read, even if another has taken its name since.
+};
+
+Contents ReadContents(const fs::path& path) {
+  if (!fs::is_regular_file(path)) throw Failure("it is not a file");
+  auto close = [](std::FILE* file) { std::fclose(file); };
+  const std::unique_ptr<std::FILE, decltype(close)> file(std::fopen(path.c_str(), "rbe"));
+  Contents contents;
+  if (!file || fstat(fileno(file.get()), &contents.status) != 0)
+    throw Failure(std::strerror(errno));
+  std::string& bytes = contents.bytes;
+  bytes.resize(contents.status.st_size);
+  bytes.resize(std::fread(bytes.data(), 1, bytes.size(), file.get()));
+  return contents;
+}
+
+void RequireTrusted(const struct stat& file, const fs::path& directory) {
+  if (file.st_mode & S_IWOTH) throw Failure("it holds code, and everyone may write to it");
+  const bool is_open =
+      (fs::status(directory).permissions() & fs::perms::others_write) != fs::perms::none;
+  if (is_open && file.st_uid != geteuid()) {
+    throw Failure("it holds code, and is another user's in a directory that everyone may write to");
+  }
+}
+
+void MakeDirectories(const fs::path& directory) {
+  fs::path path;
+  for (const fs::path& part : directory) {
+    path /= part;
+    if (!fs::exists(path) && mkdir(path.c_str(), kDirectoryMode) != 0 && errno != EEXIST) {
+      throw Failure(std::strerror(errno));
+    }
+  }
+}
+
+void WriteNewFile(const fs::path& path, const std::string& bytes) {
+  const int descriptor = open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, kFileMode);
+  std::FILE* file = descriptor < 0 ? nullptr : fdopen(descriptor, "wb");
+  if (!file) throw Failure(std::strerror(errno));
+  const bool is_whole = std::fwrite(bytes.data(), 1, bytes.size(), file) == bytes.size();
+  if (std::fclose(file) != 0 || !is_whole) throw Failure(std::strerror(errno));
+}
+
 }  // namespace
 
 fs::path PathOf(const fs::path& directory, const std::string& key) {
@@ -88,18 +139,15 @@ bool IsOurFile(const std::string& name) {
   return std::regex_match(name, ours);
 }
 
-Entry ReadFile(const fs::path& path) {
-  if (!fs::is_regular_file(path)) throw Failure("it is not a file");
-  std::ifstream file(path, std::ios::binary);
-  if (!file) throw Failure(std::strerror(errno));
-  return Decode(Concat(file.rdbuf()));
-}
+Entry ReadFile(const fs::path& path) { return Decode(ReadContents(path).bytes); }
 
 std::optional<Entry> Read(const fs::path& directory, const std::string& key) {
   const fs::path path = PathOf(directory, key);
   if (std::error_code ignored; !fs::exists(path, ignored)) return std::nullopt;
   try {
-    Entry entry = ReadFile(path);
+    const Contents contents = ReadContents(path);
+    RequireTrusted(contents.status, directory);
+    Entry entry = Decode(contents.bytes);
     if (entry.key != key) throw Failure("it is for another layer or machine");
     return entry;
   } catch (const std::exception& error) {
@@ -114,11 +162,8 @@ void Write(const fs::path& directory, const Entry& entry) {
   std::random_device random;
   const fs::path draft = Concat(path.native(), ".", random(), "-", random(), ".tmp");
   try {
-    fs::create_directories(directory);
-    std::ofstream file(draft, std::ios::binary);
-    file << Encode(entry);
-    file.close();
-    if (!file) throw Failure(std::strerror(errno));
+    MakeDirectories(directory);
+    WriteNewFile(draft, Encode(entry));
     fs::rename(draft, path);
   } catch (const std::exception& error) {
     std::error_code ignored;

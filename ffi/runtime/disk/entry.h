@@ -27,7 +27,8 @@ bool IsOurFile(const std::string& name);
 // Throws if it cannot be read, is damaged or is in another format.
 Entry ReadFile(const std::filesystem::path& path);
 
-// Empty if there is no such file. Throws Failure if it is damaged, or holds something else.
+// Empty if there is no such file. Throws Failure if it is damaged, holds something else, or could
+// have been written by anyone.
 std::optional<Entry> Read(const std::filesystem::path& directory, const std::string& key);
 
 // Readers and other writers see a whole file or none. Throws Failure.

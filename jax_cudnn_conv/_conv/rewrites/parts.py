@@ -13,7 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..problem import Pass, Problem, Role
+from ..._runtime.custom_call import VECTOR_BYTES
+from ..problem import Pass, Problem, Role, round_up
 from .rewrite import Rewrite, resize
 from .stack import can_stack
 
@@ -23,9 +24,10 @@ _BUSY_WEIGHTS, _MOST_SPLITS = 1 << 20, 8
 
 
 class Parts(Rewrite):
-    """Cuts the inner problem of `whole` into `count` parts, along one of y's axes."""
+    """Cuts the inner problem of `whole` into `count` parts, along one of y's axes. Each group's
+    channels are padded with zeros to a multiple of `vector`."""
 
-    def __init__(self, whole: Rewrite, axis: int, count: int, length: int) -> None:
+    def __init__(self, whole: Rewrite, axis: int, count: int, length: int, vector: int) -> None:
         self.outer, self.swaps, self.stack = whole.outer, whole.swaps, whole.stack * count
         self._whole, self._axis, self._count, self._length = whole, axis, count, length
         if axis == 0:
@@ -35,6 +37,11 @@ class Parts(Rewrite):
             empty = dataclasses.replace(axes[axis - 1], size=0, out=length, low=0)
             axes[axis - 1] = dataclasses.replace(empty, size=empty.least_high)
             self.inner = dataclasses.replace(whole.inner, axes=tuple(axes))
+        self.inner = dataclasses.replace(
+            self.inner,
+            in_channels=round_up(whole.inner.in_channels, vector),
+            out_channels=round_up(whole.inner.out_channels, vector),
+        )
 
     def __str__(self) -> str:
         return ", ".join(filter(None, (str(self._whole), f"sum of {self._count} parts")))
@@ -44,14 +51,25 @@ class Parts(Rewrite):
         wide = np.dtype(np.float32) if dtype.itemsize == 2 else dtype
         return wide, wide
 
+    def _with_channels(self, array: jax.Array, problem: Problem, role: Role) -> jax.Array:
+        """Pads or crops each group of the last axis to what the problem's tensor has."""
+        channels, groups = problem.shape(role)[-1], problem.groups
+        if array.shape[-1] == channels:
+            return array
+        grouped = array.reshape(*array.shape[:-1], groups, -1)
+        return resize(grouped, -1, 0, channels // groups).reshape(*array.shape[:-1], channels)
+
     def copies(self, role: Role) -> bool:
-        exact = self._axis == 0 and self._count * self._length == self._whole.inner.batch
-        return role == "w" or not exact or self._whole.copies(role)
+        whole, inner = self._whole.inner, self.inner_role(role)
+        is_even = self._axis == 0 and self._count * self._length == whole.batch
+        is_padded = self.inner.shape(inner)[-1] != whole.shape(inner)[-1]
+        return role == "w" or not is_even or is_padded or self._whole.copies(role)
 
     def enter(self, role: Role, array: jax.Array) -> jax.Array:
         """For x and y."""
         array, role = self._whole.enter(role, array), self.inner_role(role)
         array = array.reshape(self._whole.stack, *self._whole.inner.shape(role))
+        array = self._with_channels(array, self.inner, role)
         axis, shape = self._axis + 1, self.inner.shape(role)
         if self._axis == 0:
             array = resize(array, axis, 0, self._count * self._length)
@@ -64,7 +82,8 @@ class Parts(Rewrite):
     def leave(self, role: Role, array: jax.Array) -> jax.Array:
         """For w."""
         parts = array.reshape(self._whole.stack, self._count, *array.shape[1:])
-        total = parts.sum(1)
+        total = resize(parts.sum(1), -2, 0, self._whole.inner.in_channels)
+        total = self._with_channels(total, self._whole.inner, "w")
         return self._whole.leave(role, total if self._whole.stack > 1 else total[0])
 
 
@@ -75,7 +94,7 @@ def longest_sum(problem: Problem, dtype: np.dtype) -> int:
 
 
 def in_parts(whole: Rewrite, dtype: np.dtype) -> Rewrite:
-    """For a weight gradient. Returns `whole` if that is short enough, or its parts cannot stack."""
+    """For a weight gradient. Returns `whole` if that is short enough."""
     sizes = whole.inner.shape("y")[:-1]
     enough = math.ceil(math.prod(sizes) / longest_sum(whole.inner, dtype))
     if enough == 1:
@@ -83,9 +102,15 @@ def in_parts(whole: Rewrite, dtype: np.dtype) -> Rewrite:
     # Equal parts of the batch need no copy. Failing that, the longest axis is cut.
     cuts = [(0, sizes[0] // n) for n in range(enough, 4 * enough) if sizes[0] % n == 0]
     for axis in sorted(range(len(sizes)), key=lambda axis: -sizes[axis]):
+        if sizes[axis] < min(enough, max(sizes)):
+            break
         longest = max(sizes[axis] // enough, 1)
         cuts += [(axis, length) for length in range(longest, max(longest - 4, 0), -1)]
+    # With channels in whole vectors, the parts of any cut can stack.
     every = (
-        Parts(whole, axis, math.ceil(sizes[axis] / n), n) for axis, n in cuts if n < sizes[axis]
+        Parts(whole, axis, math.ceil(sizes[axis] / n), n, vector)
+        for vector in (1, VECTOR_BYTES // 4)
+        for axis, n in cuts
+        if n < sizes[axis]
     )
-    return next((p for p in every if can_stack(p.inner, p.dtypes(Pass.WGRAD, dtype)[0])), whole)
+    return next(p for p in every if can_stack(p.inner, p.dtypes(Pass.WGRAD, dtype)[0]))
