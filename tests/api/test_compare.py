@@ -17,7 +17,7 @@ import jax_cudnn_conv as jcc
 from jax_cudnn_conv._api import compare as comparing
 from jax_cudnn_conv._api.compare import measuring, values
 from jax_cudnn_conv._api.compare.breakdown import read_profile
-from jax_cudnn_conv._api.compare.differences import Gaps, Label
+from jax_cudnn_conv._api.compare.differences import Flaw, Gaps, Label
 from jax_cudnn_conv._api.compare.report import Measured
 from jax_cudnn_conv._api.compare.subject import Subject
 from jax_cudnn_conv._api.compare.widening import widened
@@ -162,11 +162,8 @@ def test_a_wrong_value_is_told_from_rounding(monkeypatch, call, fault, kinds):
     monkeypatch.setattr(comparing, "accelerate", lambda f: lambda *xs: [fault(f(*xs)[0])])
     report = jcc.compare(layer, *call)
     assert {d.kind for d in report.with_gradients.differences if not d.agrees} >= kinds
-    assert (report.agrees, "Do not" in report.verdict, "TOO FAR" in repr(report)) == (
-        False,
-        True,
-        True,
-    )
+    assert (report.agrees, "Do not" in report.verdict) == (False, True)
+    assert ("TOO FAR" if "gradients" in kinds else "NAN OR INF") in repr(report)
 
 
 def test_an_error_that_hangs_on_one_rounding_is_not_taken_for_a_fault(monkeypatch, rng):
@@ -196,7 +193,85 @@ def test_one_small_wrong_array_is_found_among_large_right_ones(rng):
     gaps = Gaps(labels, 2**-11)
     gaps.add(plain, fast, dict(zip(labels, exact, strict=True)))
     found = gaps.differences()
-    assert [d.name for d in found if not d.agrees] == [found[1].name] == ["wrong"]
+    assert [d.name for d in found if not d.agrees] == ["", found[1].name] == ["", "wrong"]
+
+
+def flaws(plain, fast, precise):
+    labels = [Label("results", str(i), i) for i in range(len(plain))]
+    gaps = Gaps(labels, 2**-8)
+    gaps.add(plain, fast, dict(zip(labels, precise, strict=True)))
+    return [d.flaw for d in sorted(gaps.differences(), key=lambda d: d.name)[1:]]
+
+
+def changed(array, index, value):
+    array = array.copy()
+    array[index] = value
+    return array
+
+
+@pytest.fixture
+def runs(rng):
+    """Two that round in their own ways, and the reference."""
+    exact = rng.standard_normal((4, 128, 128, 4))
+    return *(
+        (exact + 1e-3 * rng.standard_normal(exact.shape)).astype(jnp.bfloat16) for _ in "ab"
+    ), exact
+
+
+def test_no_array_borrows_anothers_tolerance(runs):
+    plain, fast, exact = runs
+    noise = [1e3 * np.sin(1e3 * np.float64(a)) for a in runs]
+    assert flaws([plain, noise[0]], [2 * fast, noise[1]], [exact, noise[2]]) == [Flaw.TOO_FAR, None]
+
+
+@pytest.mark.parametrize("fill", [1, -1e9, -np.inf, np.nan])
+def test_a_few_wrong_elements_are_found_whatever_else_the_array_holds(runs, fill):
+    plain, fast, exact = (changed(a, np.s_[:, 40:100], jnp.bfloat16(fill)) for a in runs)
+    cornered = changed(fast, np.s_[:, 0, 0], 0)
+    assert flaws([plain] * 2, [fast, cornered], [exact] * 2) == [None, Flaw.ELEMENTS]
+
+
+@pytest.mark.parametrize(
+    ("values", "flaw"),
+    [
+        ((np.nan, np.nan, np.nan), None),
+        ((np.nan, 0, np.nan), Flaw.NON_FINITE),
+        ((np.inf, np.nan, np.inf), Flaw.NON_FINITE),
+        ((np.inf, -np.inf, np.inf), Flaw.NON_FINITE),
+        ((np.inf, 2**17, 2**17), None),  # XLA has overflowed in a rounding that we leave out.
+        ((np.inf, 1, 2**17), Flaw.TOO_FAR),
+    ],
+)
+def test_an_array_is_judged_by_where_it_is_not_finite(runs, values, flaw):
+    assert flaws(*([changed(a, (0, 0, 0, 0), v)] for a, v in zip(runs, values, strict=True))) == [
+        flaw
+    ]
+
+
+def test_one_nan_in_the_input_hides_nothing(monkeypatch, call):
+    params, x = call
+    x = changed(x, (0, 0, 0), np.nan)
+    report = jcc.compare(lambda p, x: layer(p, x) - layer(p, x).mean(), params, x)
+    assert {d.flaw for d in report.forward.differences} == {Flaw.UNJUDGED}
+    assert (report.agrees, "could not be judged" in report.verdict) == (False, True)
+    monkeypatch.setattr(comparing, "accelerate", lambda f: lambda *xs: [f(*xs)[0] * jnp.nan])
+    assert jcc.compare(layer, params, x).forward.differences[0].flaw is Flaw.NON_FINITE
+
+
+@pytest.mark.parametrize("fault", [1, 30])
+def test_a_norm_of_a_constant_input_is_no_alarm_unless_it_is_wrong(monkeypatch, call, fault):
+    def model(params, x):
+        y = lax.conv(x, params["w"], (1,), "VALID")
+        return jax.nn.relu(
+            (y - y.mean((0, 2), keepdims=True)) * lax.rsqrt(y.var((0, 2), keepdims=True) + 1e-5)
+        )
+
+    monkeypatch.setattr(
+        comparing,
+        "accelerate",
+        lambda f: lambda *xs: [fault * jcc.accelerate(f)(*xs)[0] + 0.1 * (fault - 1)],
+    )
+    assert jcc.compare(model, call[0], np.ones((3, 16, 41), "float32")).agrees == (fault == 1)
 
 
 def test_the_reference_is_in_float32_whatever_the_function_casts_to(rng):
@@ -225,6 +300,7 @@ def test_without_a_reference_it_says_so(monkeypatch, call):
     monkeypatch.setattr(values, "widened", lambda _: exhausted)
     report = jcc.compare(layer, *call)
     assert report.notes == ("There is no run in float32: Out of memory",)
+    assert not report.agrees
     assert "could not be judged" in on_a_gpu(report, 1, 2).verdict
 
 

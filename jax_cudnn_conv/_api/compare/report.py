@@ -3,13 +3,12 @@
 import collections
 import dataclasses
 import html
-import math
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 
 from ..explain.explanation import Explanation
 from ..explain.records import format_bytes
-from .differences import Difference
+from .differences import Difference, Flaw
 
 _COLUMNS, _FIGURE_COLUMNS = 80, 13
 _NOTICEABLE = 1.03  # Repeated timings differ by about so much.
@@ -47,7 +46,7 @@ def _time(milliseconds: float) -> str:
 
 
 def _difference_row(name: str, d: Difference) -> list[str]:
-    name += "" if d.agrees else " (TOO FAR)"
+    name += "" if d.agrees else f" ({d.flaw})"
     return [name, *map(_figure, (d.plain, d.accelerated, d.between))]
 
 
@@ -70,26 +69,27 @@ class Comparison:
 
     @property
     def agrees(self) -> bool:
-        """Whether no array is further from float32 than rounding explains."""
+        """Whether every array could be judged, and differs from float32 only by rounding."""
         return all(d.agrees for d in self._differences())
 
     @property
     def verdict(self) -> str:
-        if not self.agrees:
+        if any(d.flaw not in (None, Flaw.UNJUDGED) for d in self._differences()):
             return (
                 "Do not turn it on yet: some values are further from float32 than XLA's own "
                 "rounding explains. Please report this."
             )
+        doubt = "" if self.agrees else " Some of its values could not be judged."
         if not self.on_gpu:
-            return "This ran without an NVIDIA GPU, so its times say nothing about one."
+            return f"This ran without an NVIDIA GPU, so its times say nothing about one.{doubt}"
         what = "with gradients" if self.with_gradients else "the call"
         speed = (
             f"{what}{', it' * bool(self.with_gradients)} runs at {self.speedup:.2f}x XLA's speed"
         )
         if self.speedup < _NOTICEABLE:
-            return f"Leave it off: {speed}."
-        if any(d.plain is None or math.isnan(d.excess) for d in self._differences()):
-            return f"It is faster: {speed}. But its values could not be judged."
+            return f"Leave it off: {speed}.{doubt}"
+        if doubt:
+            return f"Do not turn it on yet, though {speed}.{doubt}"
         return f"Turn it on: {speed}, and its values differ only by rounding."
 
     def _trials(self) -> dict[str, Trial]:
@@ -135,8 +135,8 @@ class Comparison:
     def _remarks(self) -> Iterator[str]:
         if self.parameters:
             yield f"Gradients are for {self.parameters}. The forward run reuses their tuning."
-        if any(math.isnan(d.excess) for d in self._differences()):
-            yield "Some values are not finite under plain XLA either. Try other inputs."
+        if any(d.flaw is Flaw.UNJUDGED and d.plain is not None for d in self._differences()):
+            yield "Some arrays are all NaNs under plain XLA too. Try other inputs."
         if any((d.plain or 0) > _CHAOTIC for d in self._differences() if not d.name):
             yield (
                 "Rounding alone moves XLA's own values a long way, as it does in deep models with "

@@ -121,23 +121,32 @@ class Subject:
         results = jax.core.eval_jaxpr(self.jaxpr, constants, *arrays[:count])
         return [results[i] for i in self._kept]
 
+    def _may_move(self, index: int) -> bool:
+        """The parameters and the cotangents. The function may test its data for exact values."""
+        return index in self._wrt or index >= len(self.programs[-1].arguments)
+
     def nudged(self, arguments: Sequence[Any]) -> list[Any]:
-        """With the parameters a last bit of float32 away. A value that should be zero is all
-        rounding, and a reference must not share that with a plain run in the same dtype."""
+        """With the parameters and cotangents a last bit of float32 away. A value that should be
+        zero is all rounding, and a reference must not share that with a plain run in its dtype."""
         return [
-            a * (1 + jnp.finfo(a.dtype).eps) if i in self._wrt and a.dtype.itemsize > 2 else a
+            a * (1 + jnp.finfo(a.dtype).eps) if self._may_move(i) and a.dtype.itemsize > 2 else a
             for i, a in enumerate(arguments)
         ]
 
-    def shaken(self, arguments: Sequence[Any], share: float) -> list[Any]:
-        """With each parameter moved by up to that share of itself, so that all rounds anew."""
+    def shaken(self, arguments: Sequence[Any], share: float, data_share: float) -> list[Any]:
+        """With each parameter and cotangent moved by up to that share of itself, so that all rounds
+        anew, and each number of the data by up to the second."""
 
-        def moved(array: jax.Array) -> jax.Array:
+        def moved(array: jax.Array, share: float) -> jax.Array:
+            if not share or not _is_inexact(array):
+                return array
             values = np.asarray(array) * (1 + self._rng.uniform(-share, share, array.shape))
             sharding = array.sharding if array.committed else None
             return jax.device_put(values.astype(array.dtype), sharding)
 
-        return [moved(a) if i in self._wrt else a for i, a in enumerate(arguments)]
+        return [
+            moved(a, share if self._may_move(i) else data_share) for i, a in enumerate(arguments)
+        ]
 
     def _add_gradients(self, places: Sequence[Place], result_places: Sequence[Place]) -> str:
         """Returns why not."""

@@ -41,6 +41,11 @@ def judge_values(
             plain, fast = (jax.device_get(step.compiled(*own)) for step in steps[program.name])
             gaps[program.name].add(plain, fast, precise)
 
+    def add_shaken_runs(count: int, data_share: float) -> None:
+        for _ in range(count):
+            shaken = subject.shaken(arguments, 2 * unit, data_share)
+            add_run(shaken, reference(shaken))
+
     notes, reference = [], _in_float32(subject)
     try:
         with progress("compare: the reference in float32"):
@@ -50,12 +55,17 @@ def judge_values(
         precise = {}
     with progress("compare: the values"):
         add_run(arguments, precise)
-        if precise and not all(d.agrees for own in gaps.values() for d in own.differences()):
-            for _ in range(_RUNS_IN_DOUBT - 1):
-                shaken = subject.shaken(arguments, 2 * unit)
-                add_run(shaken, reference(shaken))
+        if any(own.is_in_doubt for own in gaps.values()):
+            add_shaken_runs(_RUNS_IN_DOUBT - 1, 0)
             notes.append(
                 f"One run looked too far off, so the differences are pooled over {_RUNS_IN_DOUBT} "
                 f"runs, whose parameters are a rounding apart."
+            )
+        # After a norm of a constant input, say, a gradient is nothing but rounding errors.
+        if sum(own.restart_noise() for own in gaps.values()):
+            add_shaken_runs(_RUNS_IN_DOUBT, 1)
+            notes.append(
+                "On this input some arrays are all rounding noise, under plain XLA too. They were "
+                "judged on inputs whose every number is scaled by its own factor from 0 to 2."
             )
     return {name: pooled.differences() for name, pooled in gaps.items()}, notes
