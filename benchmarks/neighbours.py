@@ -37,10 +37,6 @@ def _upsampled(conv: Any, x: jax.Array, w: jax.Array) -> jax.Array:
     return conv(jax.image.resize(x, grown, "nearest"), w)
 
 
-def _normalised(conv: Any, x: jax.Array, w: jax.Array, scale: jax.Array) -> jax.Array:
-    return jax.nn.relu((conv(x, w) * scale.astype(jnp.float32) + scale).astype(x.dtype))
-
-
 def _embedded(conv: Any, x: jax.Array, w: jax.Array, embedding: jax.Array) -> jax.Array:
     return jax.nn.relu(conv(x, w) + embedding)
 
@@ -63,7 +59,6 @@ CASES = {
     "upsample_to_rgb": Case(_upsampled, [(8, 128, 128, 64), (3, 3, 64, 3)]),
     "upsample_1x1": Case(_upsampled, [(32, 32, 32, 128), (1, 1, 128, 64)]),
     "upsample_depthwise": Case(_upsampled, [(32, 32, 32, 128), (3, 3, 1, 128)]),
-    "batch_norm": Case(_normalised, [_X, _W, (1, 1, 1, 128)]),
     "embedding": Case(_embedded, [_X, _W, (32, 1, 1, 128)]),
     "embedding_small": Case(_embedded, [(256, 8, 8, 128), _W, (256, 1, 1, 128)]),
     "pool_3x3_by_2": Case(partial(_pooled, 3, 2), [(128, 112, 112, 64)]),

@@ -1,4 +1,4 @@
-"""Adds up a run of shifts and scales, each with one value for a channel, to one of either."""
+"""Small arrays that shift or scale a large one, and a run of shifts as one bias."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -27,8 +27,8 @@ class Thin(NamedTuple):
         return jnp.squeeze(array, units).transpose(order)
 
 
-class AffineStep(NamedTuple):
-    operation: str
+class Shift(NamedTuple):
+    operation: str  # "add" or "sub"
     term: Thin
     # The larger array's shape; its axes that make up the examples, if the term differs between
     # those; and then its channels'.
@@ -44,21 +44,13 @@ class AffineStep(NamedTuple):
         return array.reshape(math.prod(examples), channels) if examples else array
 
 
-def scale_and_shift(
-    steps: Sequence[AffineStep], read: Callable[[Any], Any], dtype: np.dtype
-) -> tuple[jax.Array | None, jax.Array | None]:
-    scale = shift = None
-    for step in steps:
-        value = cast(step.value(jnp.asarray(read(step.term.atom))), dtype)
+def bias_of(
+    shifts: Sequence[Shift], read: Callable[[Any], Any], dtype: np.dtype
+) -> jax.Array | None:
+    bias = None
+    for shift in shifts:
+        value = cast(shift.value(jnp.asarray(read(shift.term.atom))), dtype)
+        value = -value if shift.operation == "sub" else value
         with jax.numpy_rank_promotion("allow"):
-            if step.operation in SHIFTS:
-                if step.operation == "rsub":
-                    scale = -(jnp.ones(value.shape[-1], dtype) if scale is None else scale)
-                    shift = None if shift is None else -shift
-                value = -value if step.operation == "sub" else value
-                shift = value if shift is None else shift + value
-            else:
-                value = 1 / value if step.operation == "div" else value
-                scale = value if scale is None else scale * value
-                shift = None if shift is None else shift * value
-    return scale, shift
+            bias = value if bias is None else bias + value
+    return bias

@@ -18,7 +18,7 @@ from .._norm.primitives import constant_moments
 from .._runtime.findings import Finding, reporting
 from .._runtime.options import Options
 from .._sharding.explicit import reshard_like
-from .affine import AffineStep, scale_and_shift
+from .affine import Shift, bias_of
 from .graph import Graph
 from .matches import Read
 from .views import Space
@@ -71,7 +71,7 @@ class Chain:
     channel_axis: int
     batch_axes: tuple[int, ...] | None  # From the outermost in, unless they are mixed with others.
     views: tuple[View, ...] = ()
-    affine: tuple[AffineStep, ...] = ()
+    shifts: tuple[Shift, ...] = ()
     residual: Any = None
     residual_views: tuple[View, ...] = ()  # Those that come after it.
     activation: Fusable = dataclasses.field(default_factory=Fusable)
@@ -95,7 +95,7 @@ class Chain:
 
     @property
     def inputs(self) -> list[Any]:
-        terms = [step.term.atom for step in self.affine]
+        terms = [shift.term.atom for shift in self.shifts]
         return [
             self.source.atom,
             self.weights,
@@ -108,17 +108,13 @@ class Chain:
         return (self.moments.equation,) if self.moments else ()
 
     @property
-    def has_scale(self) -> bool:
-        return any(step.operation not in ("add", "sub") for step in self.affine)
-
-    @property
     def awaits_cast(self) -> bool:
         return self.must_narrow and self.widened_from is not None
 
     def extended(self, graph: Graph, *indices: int, **changes: Any) -> "Chain":
         """By those equations, of which the last has the new result."""
         result = graph.equations[indices[-1]].outvars[0]
-        computes = not changes.keys().isdisjoint(("affine", "residual", "activation"))
+        computes = not changes.keys().isdisjoint(("shifts", "residual", "activation"))
         defaults: dict[str, Any] = {
             "has_gained": True,
             "is_wide": self.is_wide or (computes and self.widened_from is not None),
@@ -131,10 +127,11 @@ class Chain:
         for view in self.source.views:
             x = view(x)
         y = self.convolve(x, read(self.weights), self.source.prologue)
-        dtype = widest(y.dtype, np.float32) if self.is_wide or self.has_scale else y.dtype
+        # In 16 bits, a small shift would be lost beside a large one that y may then cancel.
+        dtype = widest(y.dtype, np.float32) if self.is_wide or self.shifts[1:] else y.dtype
         for view in self.views:
             y = view(y)
-        scale, bias = scale_and_shift(self.affine, read, dtype)
+        bias = bias_of(self.shifts, read, dtype)
         if bias is None and self.is_wide:  # A float32 bias makes the whole epilogue so.
             bias = jnp.asarray(np.zeros(y.shape[self.channel_axis], dtype))
         epilogue = Epilogue(
@@ -143,7 +140,6 @@ class Chain:
             activation=self.activation,
             dtype=self.aval.dtype,
             left_out=(self.source.left_out, self.left_out),
-            scale=scale,
             names=self.names,
         )
         for view in self.residual_views:

@@ -4,10 +4,10 @@ import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from typing import TypeVar
 
-import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn, Primitive, Var
 
+from .._conv.plan import NATIVE_DTYPES
 from .._fusion.primitive import is_convolution
 from .._norm.primitives import MOMENTS
 from .._runtime.options import Options, options_of
@@ -63,7 +63,7 @@ def _what_follows(graph: Graph, chain: Chain, is_called: bool) -> str:
 
 
 def _grow(graph: Graph, chain: Chain, taken: set[int], is_called: bool) -> Chain:
-    if not jnp.issubdtype(chain.aval.dtype, jnp.floating):
+    if chain.aval.dtype.name not in NATIVE_DTYPES:
         return chain
     best = chain
     while True:

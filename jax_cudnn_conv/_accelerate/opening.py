@@ -66,6 +66,9 @@ def _open(call: JaxprEqn, constants: dict[Var, Any]) -> Iterator[JaxprEqn]:
 
 
 def open_calls(jaxpr: Jaxpr) -> Graph:
+    # These options look at every result outside of a `jit`, and `jnp.var` has a NaN inside its own.
+    if jax.debug_nans.value or jax.debug_infs.value:
+        return Graph(jaxpr.eqns, jaxpr.outvars)
     equations: list[JaxprEqn] = []
     calls: dict[int, JaxprEqn] = {}
     constants: dict[Var, Any] = {}

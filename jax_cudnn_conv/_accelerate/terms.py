@@ -34,14 +34,13 @@ def find_combination(graph: Graph, chain: Chain, *operations: str) -> Combinatio
         name = operation_of(equation, chain.result)
         if name not in operations or not others:
             continue
-        obstacle, verb = "", "multiplied" if name in ("mul", "div") else "added"
+        obstacle = ""
         if chain.activation:
             if graph.only_user(chain.result) is None:  # A skip connection starts here.
                 return None
-            obstacle = f"it is {verb} after the activation"
+            obstacle = "it is added after the activation"
         elif graph.only_user(chain.result) is None:
-            joined = "multiplies" if verb == "multiplied" else "is added to"
-            obstacle = f"what it {joined} is used elsewhere too, and so must be stored"
+            obstacle = "what it is added to is used elsewhere too, and so must be stored"
         elif equation.outvars[0].aval != chain.aval:
             obstacle = "the sum has another shape, type or sharding"
         return Combination(index, name, others[0], obstacle)

@@ -20,7 +20,7 @@ LARGEST_INT = 2**63 - 1  # XLA's.
 def as_int(value: Any) -> int | None:
     """The value of any kind of integer scalar, else None."""
     try:
-        return None if isinstance(value, bool) else operator.index(value)
+        return None if isinstance(value, bool | np.bool_) else operator.index(value)
     except TypeError:
         return None
 

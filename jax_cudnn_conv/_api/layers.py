@@ -10,7 +10,7 @@ from .._conv.xla import channels_last
 from .._fusion.activations import resolve_activation
 from .._fusion.deferred import Deferred, computed
 from .._fusion.prologue import Prologue, repeat
-from .arguments import per_axis
+from .arguments import as_int, per_axis
 from .drop_ins import defer_general_dilated, defer_transpose
 from .geometry import window_extents
 from .layout import one_batch_axis
@@ -20,7 +20,7 @@ from .terms import check_and_finish
 
 def window_of(layer: Any) -> Shape:
     size = layer.kernel_size
-    return (size,) if isinstance(size, int) else tuple(size)
+    return tuple(size) if as_int(size) is None else (int(size),)
 
 
 def check_input(layer: Any, x: jax.Array, channels: int | None = None) -> None:

@@ -1,4 +1,4 @@
-"""What follows the sums: activation(y * scale + bias + residual), in the widest of the dtypes."""
+"""What follows the sums: activation(y + bias + residual), in the widest of the dtypes."""
 
 import dataclasses
 import functools
@@ -33,7 +33,7 @@ def named(array: jax.Array, names: Sequence[str]) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class Epilogue:
-    """The scale is a vector, the bias a vector or one for each example, and the residual like y."""
+    """The bias is a vector or one for each example, and the residual is like y."""
 
     bias: jax.Array | None = None
     residual: jax.Array | None = None
@@ -41,7 +41,6 @@ class Epilogue:
     dtype: np.dtype | None = None  # Of the result, if it is cast to one.
     left_out: tuple[str, ...] | None = None  # Why no more joined, if somebody has looked.
     taken: tuple[str, ...] = ()  # What else has become part of the call, in words.
-    scale: jax.Array | None = None  # It goes into the weights, so a kernel never sees it.
     names: tuple[str, ...] = ()  # For `jax.checkpoint`, of what the backward pass needs of it.
     # Binds one of the `CARRIERS` in the convolution's place, if nothing stays outside the call.
     carrier: Callable[..., jax.Array] | None = None
@@ -66,8 +65,7 @@ class Epilogue:
         self, y: jax.Array, channel_axis: int = -1, batch_axis: int = 0, keeping_sign: bool = False
     ) -> jax.Array:
         """As plain JAX operations."""
-        operands = [*self.arrays.values(), *([] if self.scale is None else [self.scale])]
-        wide = widest(y, *operands) if operands else y.dtype
+        wide = widest(y, *self.arrays.values()) if self.arrays else y.dtype
         y = cast(named(y, self.names), wide)
 
         def spread(term: jax.Array) -> jax.Array:
@@ -75,8 +73,6 @@ class Epilogue:
             others = [axis for axis in range(y.ndim) if axis not in axes]
             return jnp.expand_dims(cast(term.T if axes[0] > axes[-1] else term, wide), others)
 
-        if self.scale is not None:
-            y = y * spread(self.scale)
         if self.bias is not None:
             y = y + spread(self.bias)
         if self.residual is not None:

@@ -19,6 +19,7 @@ from jax.interpreters import ad, batching
 from .._conv import lowering
 from .._conv.batching import Fold
 from .._conv.call import Term
+from .._conv.plan import NATIVE_DTYPES
 from .._conv.primitives import PRIMITIVES, bind, transpose
 from .._conv.problem import Pass, Problem
 from .._runtime.jax_private import align_varying_axes, apply_primitive
@@ -55,21 +56,13 @@ def _obstacle(
     terms = zip(epilogue.form(dtype).terms, avals[2:], strict=True)
     if not options.fusion:
         return "the option fusion is off"
-    if not jnp.issubdtype(dtype, jnp.floating):
+    if dtype.name not in NATIVE_DTYPES:
         return f"nothing joins a convolution in {dtype}"
     if any(aval.weak_type for aval in avals):
         return "an operand is weakly typed; give it a dtype"
     if not all(fits(aval, term.axes(cuts)) for term, aval in terms):
         return "the bias or the residual is sharded otherwise than the result"
     return ""
-
-
-def _scaled(pass_: Pass, problem: Problem, w: jax.Array, scale: jax.Array) -> jax.Array:
-    """The weights that give a result whose channels are scaled."""
-    if pass_ is Pass.DGRAD:  # Its channels are a group, and then one of w's inputs.
-        scale = jnp.repeat(scale.reshape(problem.groups, -1).T, problem.out_channels, axis=1)
-    scale = jnp.expand_dims(scale, range(w.ndim - scale.ndim))
-    return cast(cast(w, scale.dtype) * scale, w.dtype)
 
 
 def bind_fused(
@@ -82,13 +75,9 @@ def bind_fused(
 ) -> jax.Array:
     """`bind`, and then the epilogue."""
     pair, dtype = [tensors[role] for role in pass_.operands], np.dtype(dtype)
-    joins = bool(epilogue or epilogue.carrier) or epilogue.scale is not None
+    problem = problem.as_precise_as_xla(pair[0].dtype)
+    joins = bool(epilogue or epilogue.carrier)
     obstacle = _obstacle(pass_, problem, dtype, options, epilogue, pair) if joins else ""
-    if epilogue.scale is not None and not obstacle:
-        tensors["w"] = _scaled(pass_, problem, tensors["w"], epilogue.scale)
-        pair = [tensors[role] for role in pass_.operands]
-        taken = (*epilogue.taken, "a scale for each channel")
-        epilogue = dataclasses.replace(epilogue, scale=None, taken=taken)
     with noting(pass_, [obstacle] if obstacle else epilogue.left_out, epilogue.taken):
         if obstacle or not (epilogue or epilogue.carrier):
             return epilogue.apply(bind(pass_, problem, dtype, options, **tensors))

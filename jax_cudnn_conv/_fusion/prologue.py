@@ -4,7 +4,6 @@ import dataclasses
 import math
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -18,6 +17,7 @@ from .epilogue import widest
 _FLOPS_PER_BYTE = 250  # In 16 bits, on an H100.
 _LAUNCH_BYTES = 1 << 20  # Moving so few is lost in the time of a launch.
 _MOST_TAPS = 512
+_AS_WIDE_AS_SUMS = ("bfloat16", "float32", "float64")  # They have the range of their accumulators.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,8 +50,15 @@ class Prologue:
         """Of what the convolution would be given."""
         return [n * f + sum(z) for n, f, z in zip(source, self.factors, self.zeros, strict=True)]
 
-    def _obstacle(self, pass_: Pass, problem: Problem, dtype: np.dtype, options: Options) -> str:
-        """Why the layer would be no faster with the upsampling inside, if so."""
+    def _obstacle(
+        self,
+        pass_: Pass,
+        problem: Problem,
+        dtype: np.dtype,
+        result_dtype: np.dtype,
+        options: Options,
+    ) -> str:
+        """Why the layer would be less precise or no faster with the upsampling inside, if so."""
         grown = [axis for axis, f in zip(problem.axes, self.factors, strict=True) if f > 1]
         if not grown:
             return ""
@@ -61,8 +68,10 @@ class Prologue:
             return "the layer is strided or transposed"
         if any(axis.dilation > 1 for axis in grown):
             return "the layer is dilated"
-        if not jnp.issubdtype(dtype, jnp.floating):
-            return f"the taps of a {dtype} layer cannot be added up"
+        if dtype.name not in _AS_WIDE_AS_SUMS:
+            return f"a sum of taps could overflow {dtype}"
+        if result_dtype != dtype:
+            return f"a sum of taps would be rounded to {dtype}, and the result is {result_dtype}"
         if problem.groups > 1 and not problem.is_depthwise:
             return "a transposed layer with groups is slow"
         sizes = (*problem.shape("x"), *problem.shape("w"))
@@ -112,7 +121,9 @@ class Prologue:
     ) -> Deferred:
         """`defer` for a tensor `role` that has yet to go through this."""
         options = options or current_options()
-        if obstacle := self._obstacle(pass_, problem, tensors[role].dtype, options):
+        if obstacle := self._obstacle(
+            pass_, problem, tensors[role].dtype, np.dtype(dtype), options
+        ):
             tensors[role] = repeat(tensors[role], (1, *self.factors, 1))
             padding = dataclasses.replace(self, factors=(1,) * problem.rank)
             result = padding.defer(role, pass_, problem, dtype, options, **tensors)

@@ -22,7 +22,10 @@ def with_gradients(function):
     return jax.grad(loss, (0, 1), has_aux=True)
 
 
-@pytest.mark.parametrize("seed", seeds(18, 5000, "DRAWN_PROGRAMS"))
+KEPT = (848, 992, 2259, 3500, 4173)  # Each of these has found a fault.
+
+
+@pytest.mark.parametrize("seed", sorted({*seeds(18, 5000, "DRAWN_PROGRAMS"), *KEPT}))
 def test_values_and_gradients_are_the_plain_functions(seed):
     with on_cpu(), jax.enable_x64(True):
         function, arguments, story = draw_program(np.random.default_rng([15, seed]))

@@ -182,30 +182,28 @@ def test_a_layer_and_its_weight_gradient_both_do_without_the_padded_copy(data):
     assert taken == {"fprop": (PADDED,), "wgrad": (PADDED,), "dgrad": ()}
 
 
-SCALED, ROWS = ("a scale for each channel",), "bias for each example"
+ROWS = "bias for each example"
 AFTER = {
-    "batch norm": (SCALED, "bias, relu", lambda y, x, b: jax.nn.relu((y - b) * jnp.cos(b) + b * b)),
-    "division": (SCALED, "bias, residual", lambda y, x, b: (b - y) / (2 + b * b) * 0.5 + 1 + x),
-    "scale alone": (SCALED, "", lambda y, x, b: b * y),
-    "two biases": ((), "bias", lambda y, x, b: y + b - b * b),
-    "embedding": ((), f"{ROWS}, silu", lambda y, x, b: jax.nn.silu(y + b + x[:, :1, :1])),
-    "embedding, scaled": (SCALED, f"{ROWS}, residual", lambda y, x, b: (y + x[:, :1, :1]) * b + x),
-    "channels first": ((), ROWS, lambda y, x, b: y.swapaxes(0, 3) + x[:, :1, :1]),
-    "two batch axes": ((), ROWS, lambda y, x, b: y.reshape(2, 2, -1, 4) + x[:1, :2, :1]),
+    "batch norm": ("bias", lambda y, x, b: jax.nn.relu((y - b) * jnp.cos(b) + b * b)),
+    "taken from": ("", lambda y, x, b: b - y),
+    "scale alone": ("", lambda y, x, b: b * y),
+    "two biases": ("bias", lambda y, x, b: y + b - b * b),
+    "embedding": (f"{ROWS}, silu", lambda y, x, b: jax.nn.silu(y + b + x[:, :1, :1])),
+    "channels first": (ROWS, lambda y, x, b: y.swapaxes(0, 3) + x[:, :1, :1]),
+    "two batch axes": (ROWS, lambda y, x, b: y.reshape(2, 2, -1, 4) + x[:1, :2, :1]),
     "swapped batch axes": (
-        (),
         ROWS,
         lambda y, x, b: y.reshape(2, 2, -1, 4).swapaxes(0, 1) + x[:2, :2, :1],
     ),
-    "a lone number": ((), "", lambda y, x, b: y / 9),
-    "a scale for each example": ((), "bias", lambda y, x, b: (y + b) * x[:, :1, :1]),
-    "divided by": ((), "", lambda y, x, b: b / (2 + y * y)),
+    "a lone number": ("", lambda y, x, b: y / 9),
+    "a scale for each example": ("bias", lambda y, x, b: (y + b) * x[:, :1, :1]),
+    "divided by": ("", lambda y, x, b: b / (2 + y * y)),
 }
 
 
 @grid(layer=["plain", "transposed in groups"], name=AFTER)
-def test_scales_and_shifts_join(data, name, layer):
-    taken, epilogue, after = AFTER[name]
+def test_shifts_join_and_scales_do_not(data, name, layer):
+    epilogue, after = AFTER[name]
 
     def block(x, w, b):
         if layer == "plain":
@@ -213,7 +211,7 @@ def test_scales_and_shifts_join(data, name, layer):
         return after(conv(x, jnp.flip(w[:, :, :2], (0, 1)), feature_group_count=2), x, b)
 
     (entry,) = check(block, *data)
-    assert (entry.taken_in, entry.epilogue) == (taken, epilogue)
+    assert (entry.taken_in, entry.epilogue) == ((), epilogue)
 
 
 @pytest.mark.parametrize("family", ["dense", "pointwise", "depthwise", "narrow", "thin", "cudnn"])
@@ -263,7 +261,7 @@ class Bottleneck(linen.Module):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
-def test_flaxs_batch_norm_joins_in_inference(rng, dtype):
+def test_flaxs_batch_norm_in_inference_leaves_the_weights_alone(rng, dtype):
     model, x = Bottleneck(dtype), normal(rng, (2, 6, 6, 16))
     shapes = jax.eval_shape(model.init, jax.random.key(0), x)
     draw = lambda a: normal(rng, a.shape) / 12 + np.float32(a.ndim == 1) * 0.7  # noqa: E731
@@ -277,11 +275,7 @@ def test_flaxs_batch_norm_joins_in_inference(rng, dtype):
         < 2 * jnp.finfo(dtype).eps * np.linalg.norm(expected) + 1e-4
     )
     report = explain(accelerate(model.apply), variables, x)
-    if dtype == "float16":
-        assert "range of float16" in report[0].not_joined[0]
-    else:
-        assert [e.epilogue for e in report] == ["bias, relu", "bias", "bias, residual, relu"]
-        assert {entry.taken_in for entry in report} == {SCALED}
+    assert [entry.taken_in for entry in report] == [()] * 3
 
 
 def test_haikus_layers_join_under_vmap(rng):
@@ -303,7 +297,7 @@ def test_haikus_layers_join_under_vmap(rng):
     params["batch_norm"] = {name: normal(rng, (1, 1, 1, 4)) for name in ("scale", "offset")}
     mapped = jax.vmap(lambda p, x: model.apply(p, state, x)[0], (None, 0))
     report = check(mapped, params, x)
-    assert [(e.epilogue, e.taken_in) for e in report] == [("bias, relu", ()), ("bias", SCALED)]
+    assert [(e.epilogue, e.taken_in) for e in report] == [("bias, relu", ()), ("bias", ())]
 
 
 WRITTEN = [
@@ -365,20 +359,29 @@ def test_a_name_still_tells_a_checkpoint_what_to_save(data, activation):
 def test_patterns_cross_the_edge_of_a_jit_with_constants_and_two_results(data):
     # Small, as the loss takes a square's sine, and float32 loses the digits of a large one's.
     gain = np.float32([[[[1, 2, 3, 4]]]]) / 4
-    inner = jax.jit(lambda x, w: (jnp.cos(x), conv(x, w) * gain))
+    inner = jax.jit(lambda x, w: (jnp.cos(x), conv(x, w) + gain))
 
     def block(x, w, b):
         other, y = inner(x, w)
         return jax.jit(lambda y: jax.nn.relu(y + b))(y) * other + inner(-x, w)[1] ** 2
 
-    assert [entry.epilogue for entry in check(block, *data)] == ["bias, relu", ""]
+    assert [entry.epilogue for entry in check(block, *data)] == ["bias, relu", "bias"]
 
 
 def test_the_options_turn_them_off(data):
     def block(x, w, b):
-        return conv(nearest(x, 2, 2), w) * b
+        return conv(nearest(x, 2, 2), w) + b
 
     with jcc.options(fusion=False, rewrites=False):
         (entry,) = check(block, *data)
         assert "gather" not in lower_for_cuda(accelerate(block), *data)
-    assert (entry.pass_, entry.taken_in, len(entry.not_joined)) == ("fprop", (), 2)
+    assert (entry.pass_, entry.taken_in, len(entry.not_joined)) == ("fprop", (), 1)
+    assert not entry.epilogue
+    assert "fusion is off" in entry.not_joined[0]
+
+
+@pytest.mark.jax_range
+def test_a_jit_with_constants_can_be_opened_inside_a_checkpoint(data):
+    inner = jax.jit(lambda x, w: conv(x, w) + np.float32([[[[1, 2, 3, 4]]]]))
+    block = jax.checkpoint(lambda x, w: jax.nn.relu(inner(x, w)))
+    assert [entry.epilogue for entry in check(block, *data[:2])] == ["bias, relu"]

@@ -255,7 +255,6 @@ def with_silu(x, w, b):
 LEFT_OUT = {
     "used elsewhere too, and so": accelerate(lambda x, w, b: ((y := conv(x, w)) + b, y)),
     "the input of relu is used": accelerate(lambda x, w, b: (jax.nn.relu(y := conv(x, w)), y * x)),
-    "scale the residual too": accelerate(lambda x, w, b: (conv(x, w) + x) * b),
     "a residual: it has one already": accelerate(lambda x, w, b: conv(x, w) + x + x),
     "added after the activation": accelerate(lambda x, w, b: jax.nn.relu(conv(x, w)) + x),
     "neither one value for each channel": accelerate(lambda x, w, b: conv(x, w) + x[:, :, :1]),

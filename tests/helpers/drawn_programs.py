@@ -6,7 +6,7 @@ Sizes are small and repeat, so that a wrong axis still gives the right shape.
 
 import dataclasses
 import math
-from functools import partial
+from functools import partial, reduce
 
 import jax
 import jax.numpy as jnp
@@ -158,8 +158,7 @@ def bias(p, shape):
 
 def norm_in_inference(p, shape):
     """Along any axis, with lone numbers among its steps."""
-    axis = p.pick(-1, -1, 1, int(p.rng.integers(len(shape))))
-    thin = [size if i == axis % len(shape) else 1 for i, size in enumerate(shape)]
+    thin = _thin(p, shape)
     mean, scale, shift = (p.parameter(thin) for _ in range(3))
     divide, gain = p.pick(False, True), p.pick(lambda z: z, lambda z: 1.5 * z + 1)
 
@@ -198,6 +197,98 @@ def norm(p, shape):
         return after(y * scale(parameters) + shift(parameters), x)
 
     return normalise
+
+
+def _thin(p, shape):
+    """A shape that varies along one axis, which is mostly the channels of a usual layout."""
+    axis = p.pick(-1, -1, 1, int(p.rng.integers(len(shape)))) % len(shape)
+    return [size if i == axis else 1 for i, size in enumerate(shape)]
+
+
+def _untied(p, shape):
+    """Moves each element a little, so that none is a zero or a neighbour's twin by chance."""
+    return partial(jnp.add, 1e-3 * p.rng.standard_normal(shape))
+
+
+def mask(p, shape):
+    """Exact zeros, for whatever follows."""
+    kept = p.rng.random(p.pick(shape, _thin(p, shape))) < 0.7
+    return p.pick(lambda x, *_: x * kept, lambda x, *_: jnp.where(kept, x, 0))
+
+
+def uncentred_norm(p, shape):
+    """Of an input with exact zeros. The result shows each zero and each sign."""
+    axes = p.pick(tuple(range(p.pick(0, 1), len(shape) - 1)), tuple(range(2, len(shape))))
+    mean, untie = partial(jnp.mean, axis=axes, keepdims=True), _untied(p, shape)
+    clear, gain = p.pick(jax.nn.relu, mask(p, shape)), p.parameter(_thin(p, shape))
+    divide = p.pick(
+        lambda z: z / jnp.sqrt(mean(z * z) + 0.1),
+        lambda z: z * lax.rsqrt((z**2).sum(axes, keepdims=True) + 0.1),
+        lambda z: z * lax.rsqrt(z.var(axes, keepdims=True) + 0.1),
+    )
+
+    def normalise(x, parameters, _):
+        y = divide(clear(untie(x))) * gain(parameters)
+        return y + jnp.sign(y)
+
+    return normalise
+
+
+def _along_an_axis(x, w):
+    """A channels-last layer, along the last spatial axis and without padding."""
+    rows = x.reshape(-1, *x.shape[-2:])
+    groups, layout = x.shape[-1] // w.shape[1], ("NWC", "WIO", "NWC")
+    y = lax.conv_general_dilated(rows, w, (1,), "VALID", None, None, layout, groups)
+    return y.reshape(*x.shape[:-2], *y.shape[1:])
+
+
+def masked_weight_norm(p, shape):
+    """The last position is huge, and only a tap that is masked reads it."""
+    kernel = p.parameter((3, shape[-1], 3))
+    causal, edges = np.array([1, 1, 0])[:, None, None], [(0, 0)] * (len(shape) - 2)
+
+    def layer(x, parameters, _):
+        v = kernel(parameters) * causal
+        w = v / jnp.sqrt((v * v).sum((0, 1), keepdims=True))
+        x = jnp.pad(x, [*edges, (1, 1), (0, 0)], constant_values=(0, 1e14))
+        return _along_an_axis(x, lax.stop_gradient(w))
+
+    return layer
+
+
+def stencil(p, shape):
+    """Its taps cancel a level that dwarfs the signal. All is exact up to the spacing's division."""
+    taps = np.array(p.pick([-1.0, 1], [1.0, -2, 1], [-1.0, 16, -30, 16, -1]))
+    w, untie = np.tile(taps[:, None, None], (1, 1, shape[-1])), _untied(p, shape)
+    spacing = p.parameter([1] * (len(shape) - 1) + [shape[-1]])
+    factor = max(p.pick(1, 2), -(-len(taps) // shape[-2]))
+    scale = p.pick(jnp.divide, jnp.multiply)
+
+    def differentiate(x, parameters, _):
+        field = 2.0**40 + jnp.round(8 * jnp.tanh(untie(x))) / 8
+        return scale(_along_an_axis(field.repeat(factor, -2), w), 9 + spacing(parameters) ** 2)
+
+    return differentiate
+
+
+def extreme_scale(p, shape):
+    """Zero, infinite, huge or tiny, after a layer or a norm. Where there is a NaN shows as a 2."""
+    untie, space = _untied(p, shape), tuple(range(len(shape) - 1))
+    thin = [1] * len(space) + [shape[-1]]
+    kernel, shift = p.parameter((1, shape[-1], shape[-1])), p.parameter(thin)
+    before = p.pick(
+        lambda x, parameters: _along_an_axis(x, kernel(parameters)),
+        lambda x, _: jax.nn.standardize(x, space, epsilon=0.1, algorithm="stable"),
+    )
+    scales = p.rng.choice([0, np.inf, -np.inf, 1e300, 1e-300, 1], (p.pick(1, 2), *thin))
+    combine, is_shifted = p.pick(jnp.multiply, jnp.divide), p.pick(False, True)
+
+    def scale(x, parameters, _):
+        y = before(untie(x), parameters)
+        y = reduce(combine, scales, y + shift(parameters) if is_shifted else y)
+        return lax.stop_gradient(jnp.nan_to_num(jnp.tanh(y), nan=2))
+
+    return scale
 
 
 def _some_axes(p, shape):
@@ -256,8 +347,8 @@ def pool(p, shape):
         *p.pick(*[(-np.inf, lax.max)] * 4, (np.inf, lax.min)),
     )
     # Neighbours that are equal but for a rounding must not tie, or either could win.
-    tilt = 1e-3 * p.rng.standard_normal(shape)
-    return lambda x, *_: lax.reduce_window(x + tilt, start, combine, window, strides, padding)
+    untie = _untied(p, shape)
+    return lambda x, *_: lax.reduce_window(untie(x), start, combine, window, strides, padding)
 
 
 def residual(p, shape):
@@ -351,6 +442,7 @@ STEPS = {
     convolution: 3, transpose: 2, reshape: 2, squeeze: 0.5, broadcast: 2, bias: 3, residual: 2,
     activation: 3, almost_an_activation: 1, cast: 0.7, control_flow: 1.5,
     norm_in_inference: 1.5, norm: 2.5, pad: 0.7, upsample: 0.7, pool: 0.7,
+    mask: 1, uncentred_norm: 1, masked_weight_norm: 0.5, stencil: 0.7, extreme_scale: 0.7,
 }  # fmt: skip
 
 

@@ -104,7 +104,6 @@ NORMS = {
     "film group": with_film,
     "tokens group": as_tokens,
     "float32 group": lambda x, p: jax.nn.silu(as_tokens(x.astype(p.dtype), p)).astype(x.dtype),
-    "uncentred instance": lambda x, p: x * lax.rsqrt((x**2).mean(SPACE, keepdims=True)) * p[0],
 }
 
 

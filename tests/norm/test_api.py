@@ -73,7 +73,7 @@ def test_batch_norm_returns_its_statistics_and_takes_them_back(rng):
     assert_close(pooled(x), (y, mean, variance))
 
 
-def test_in_inference_it_joins_the_layer_before(rng):
+def test_in_inference_only_its_mean_joins_the_layer_before(rng):
     def block(x, w, mean):
         return jcc.batch_norm(
             jcc.cudnn_conv2d(x, w), mean=mean, variance=mean**2, activation="relu"
@@ -83,7 +83,7 @@ def test_in_inference_it_joins_the_layer_before(rng):
         jcc.accelerate(block),
         *(normal(rng, s, "bfloat16") for s in ((1, 5, 5, 8), (3, 3, 8, 8), (8,))),
     )
-    assert (entry.epilogue, entry.taken_in) == ("bias, relu", ("a scale for each channel",))
+    assert (entry.epilogue, entry.taken_in) == ("bias", ())
 
 
 X = np.ones((2, 5, 6), "float32")
@@ -97,6 +97,8 @@ X = np.ones((2, 5, 6), "float32")
         (partial(jcc.batch_norm, X, X[0, 0], layout="NCHW"), r"scale must have shape \(5,\)"),
         (partial(jcc.batch_norm, X, mean=X[0, 0]), "both mean and variance"),
         (partial(jcc.batch_norm, X, epsilon=-1), "epsilon must be a number"),
+        (partial(jcc.batch_norm, X, epsilon=np.float32(-1)), "epsilon must be a number"),
+        (partial(jcc.batch_norm, X, epsilon=np.array(np.nan)), "epsilon must be a number"),
         (partial(jcc.batch_norm, X, layout="HWCN"), "layout must be"),
         (partial(jcc.group_norm, X), "divides the 6 channels"),
         (partial(jcc.group_norm, X, groups=2, residual=X[0]), "residual must have x's shape"),

@@ -109,6 +109,7 @@ def test_explain_says_why_a_norm_was_left(data):
 
     masked = of_flax(linen.BatchNorm(False), mask=data[0] > -1)
     assert "left to XLA, as it is masked" in how(masked)
+    assert "it subtracts no mean" in how(lambda x, p: x / x.std(SPACE, keepdims=True))
     alone = lambda norm: lambda x, w, p: norm(x[0], p.reshape(2, -1)[:, :6])  # noqa: E731
     assert "channels are not last" in how(equinox_group_norm, alone)
     with jcc.options(norms=False):
@@ -240,3 +241,11 @@ def test_explain_does_not_list_a_norm_as_an_unknown_neighbour():
     )
     report = explain(accelerate(jax.vmap(block)), jnp.ones((4, 8, 12, 12)))
     assert (report[0].not_joined, [norm.taken for norm in report.neighbours]) == ((), [True])
+
+
+def test_the_tangent_in_a_custom_jvp_rule_is_not_taken_for_a_norm(data):
+    norm = jax.custom_jvp(NORMS["centred instance"])
+    norm.defjvp(partial(jax.jvp, NORMS["centred instance"]))
+    x, _, p = data
+    with on_cpu():
+        close(jax.jit(with_gradients(accelerate(norm)))(x, p), with_gradients(norm)(x, p))

@@ -15,10 +15,10 @@ from .test_sharding import AUTO, EXPLICIT, make_mesh, place
 pytestmark = [pytest.mark.usefixtures("exact", "calls"), pytest.mark.jax_range]
 
 
-def block(x, w, scale, embedding):
+def block(x, w, bias, embedding):
     x = jnp.pad(x.repeat(2, 1).repeat(2, 2), ((0, 0), (0, 0), (1, 1), (0, 0)))
     y = lax.conv_general_dilated(x, w, (1, 1), ((1, 1), (0, 0)), None, None, channels_last(2))
-    y = jax.nn.relu(y * scale[None, None, None] + embedding[:, None, None])
+    y = jax.nn.relu(y + bias[None, None, None] + embedding[:, None, None])
     return linen.max_pool(y, (3, 3), (2, 2), "SAME")
 
 
@@ -43,7 +43,7 @@ def test_a_block_of_them_all(rng, kind, spec):
         compiled = jax.jit(step(wrap)).lower(*placed).compile()
         assert_close(jax.device_get(compiled(*placed)), expected)
         report = explain(wrap(block), *placed)
-    assert len(report[0].taken_in) == 3
+    assert len(report[0].taken_in) == 2
     assert report[0].epilogue == "bias for each example, relu"
     assert [found.taken for found in report.neighbours] == [True]
     assert {kind for kind, _ in collectives(compiled)} <= {"all-reduce", "collective-permute"}

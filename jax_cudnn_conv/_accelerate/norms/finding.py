@@ -1,9 +1,15 @@
 """Decides which sums of squares belong to a norm, and which axes of its input are which."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
+from jax import lax
+from jax.extend.core import JaxprEqn, Var
+
+from ..._fusion.primitive import is_convolution, pass_of
+from ..._runtime.jax_private import is_backward
 from ..affine import SHIFTS
 from ..graph import Graph, shape_of
 from ..terms import operation_of, unbroadcast
@@ -57,7 +63,7 @@ def _way_back(
             atom = whole[0]
         else:
             break
-        way += [atom] * is_squared
+        way += [atom] * (is_squared and isinstance(atom, Var))
     return way, passed
 
 
@@ -90,6 +96,29 @@ def _with_axes(following: Following, covered: set[int], grouped: bool) -> Norm |
     return Norm(following, (*rows, *middle, channel), len(rows), kind)
 
 
+def _kernel_of(equation: JaxprEqn) -> Any:
+    """None unless it is a convolution. lax's backward passes take an activation in that place."""
+    if equation.primitive is lax.conv_general_dilated_p:
+        return None if is_backward(equation) else equation.invars[1]
+    pass_ = pass_of(equation.primitive, equation.params)
+    return dict(zip(pass_.operands, equation.invars, strict=False)).get("w") if pass_ else None
+
+
+def _become_a_kernel(graph: Graph, values: list[Any]) -> bool:
+    """By steps that keep their size, as after weight norm or weight standardisation."""
+    for value in itertools.islice(values, _LONGEST_WAY):
+        for user in (graph.equations[i] for i in graph.users[value] if i < len(graph.equations)):
+            if _kernel_of(user) is value:
+                return True
+            if not is_convolution(user.primitive):
+                values += [v for v in user.outvars if is_float(v) and _size(v) == _size(value)]
+    return False
+
+
+def _size(atom: Any) -> int:
+    return atom.aval.size
+
+
 def _norm_of(graph: Graph, index: int, way: list[Any]) -> Norm | None:
     """With the last of the `way` as its input."""
     root, equation = way[-1], graph.equations[index]
@@ -104,6 +133,8 @@ def _norm_of(graph: Graph, index: int, way: list[Any]) -> Norm | None:
         outer = [axis for axis in following.parameter_axes if axis in (min(covered), max(covered))]
         following = Following(graph, root, covered.difference(outer[:1]))
     if index not in following.sums or not _ends(following):
+        return None
+    if _become_a_kernel(graph, _ends(following)):
         return None
     # What is needed anyway had better be the input.
     if any(map(following.has_other_users, way[:-1])):

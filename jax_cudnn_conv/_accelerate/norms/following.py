@@ -2,7 +2,7 @@
 
 import dataclasses
 import heapq
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -24,6 +24,21 @@ class Step(NamedTuple):
     operation: str
     term: Term
     arrangement: Arrangement  # Of the array that it is broadcast to.
+    centres: bool  # Whether it shifts by something that the root's plain sums gave.
+
+
+class Split(NamedTuple):
+    """A run of steps, in which the scales come together."""
+
+    before: Sequence[Step]
+    scales: Sequence[Step]
+    after: Sequence[Step]
+
+
+def split(steps: Sequence[Step]) -> Split:
+    places = [i for i, step in enumerate(steps) if step.operation in SCALES]
+    start, stop = (places[0], places[-1] + 1) if places else (len(steps), len(steps))
+    return Split(steps[:start], steps[start:stop], steps[stop:])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -129,21 +144,26 @@ class Following:
         own = next(atom for atom in equation.invars if isinstance(atom, Var) and atom in self.forms)
         if (operation := operation_of(equation, own)) not in (*SHIFTS, *SCALES):
             return None
+        # Multiplied out, (a * x + b) * c would lose its zeros, and make NaNs of an infinite c.
+        if operation in SCALES and split(form.factors[0]).after:
+            return None
         term = term_of(self.graph, next(a for a in equation.invars if a is not own), shape_of(own))
         if varying := form.arrangement.sources(term.axes).intersection(self.positions):
             self.parameter_axes += list(varying) * (len(varying) == 1)
             return None
-        is_normalised = form.is_normalised or (operation in SCALES and self._comes_of_squares(term))
-        steps = (*form.factors[0], Step(operation, term, form.arrangement))
+        is_normalised = form.is_normalised or (operation in SCALES and self._comes_of(term, 2))
+        centres = operation in SHIFTS and self._comes_of(term, 1)
+        steps = (*form.factors[0], Step(operation, term, form.arrangement, centres))
         return dataclasses.replace(form, factors=(steps,), is_normalised=is_normalised)
 
-    def _comes_of_squares(self, term: Term) -> bool:
-        squares = {index for index in self.sums if len(self.summand(index).factors) == 2}
+    def _comes_of(self, term: Term, degree: int) -> bool:
+        """Whether it depends on a sum of the root, for a degree of 1, or of its squares, for 2."""
+        sums = {index for index in self.sums if len(self.summand(index).factors) == degree}
         seen, waiting = set[int](), [self.graph.index_of(leaf.atom) for leaf in term.leaves]
-        while squares and waiting and len(seen) < _MOST_SMALL_EQUATIONS:
-            if (index := waiting.pop()) in squares:
+        while sums and waiting and len(seen) < _MOST_SMALL_EQUATIONS:
+            if (index := waiting.pop()) in sums:
                 return True
-            if index > min(squares) and index not in seen:
+            if index > min(sums) and index not in seen:
                 seen.add(index)
                 waiting += map(self.graph.index_of, self.graph.equations[index].invars)
         return False

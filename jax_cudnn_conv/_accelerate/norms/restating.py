@@ -25,7 +25,7 @@ from ..graph import Graph, bind, shape_of
 from ..matches import Match, Replacement
 from ..views import is_reshape
 from .finding import Norm, find_masked_sums, find_norms
-from .following import Form, Step, is_float, narrows
+from .following import Form, Step, is_float, narrows, split
 from .term import OPERATIONS
 
 
@@ -57,7 +57,7 @@ class _Restatement:
     ) -> list[jax.Array]:
         """What the steps make of a value, and by how much they scale."""
         scale = jnp.ones_like(value)
-        for operation, given, arrangement in steps:
+        for operation, given, arrangement, _ in steps:
             shape = arrangement.shape(self._positions)
             term = given.value(terms, shape, value.dtype)
             term = arrangement.undo(term, self._positions)
@@ -84,19 +84,28 @@ class _Restatement:
 
     def end(self, form: Form, gate: Fusable, dtype: Any, root: jax.Array, *terms: Any) -> jax.Array:
         """The last of the `terms` is the residual, if there is one."""
-        # Any centre gives the same function, and this one keeps the digits.
-        centre, given = lax.stop_gradient(self._mean_and_variance(root)[0]), iter(terms)
-        shift, scale = self._through(form.factors[0], given, centre)
+        steps, given = split(form.factors[0]), iter(terms)
+        # The centre is the x that the first shifts take to zero. Any value of x would lead there,
+        # and the mean does so without rounding.
+        mean = lax.stop_gradient(self._mean_and_variance(root)[0])
+        distance, sign = self._through(steps.before, given, mean)
+        scale, _ = self._through(steps.scales, given, sign)
+        shift, last_sign = self._through(steps.after, given, jnp.zeros_like(mean))
+        centre, scale = mean - sign * distance, last_sign * scale
         order, residual = self.norm.order, next(given, None)
         small = [
             a.transpose(order).squeeze(range(self.norm.rows, a.ndim - 1))
-            for a in (centre, scale, shift)
+            for a in (centre, scale, shift, *([] if _centres(steps.before) else [mean]))
         ]
         if residual is not None:
             residual = form.arrangement.undo(residual).transpose(order)
         assert self._ends is not None
         y = self._ends.affine(small, gate, residual, dtype)
         return form.arrangement.apply(y.transpose(sorted(range(y.ndim), key=order.__getitem__)))
+
+
+def _centres(steps: Sequence[Step]) -> bool:
+    return any(step.centres for step in steps)
 
 
 def _mean(values: jax.Array, axes: Sequence[int]) -> jax.Array:
@@ -147,6 +156,7 @@ def _tail(graph: Graph, end: Any, taken: set[int]) -> tuple[list[int], Fusable, 
     index = graph.only_user(graph.equations[indices[-1]].outvars[0])
     if (
         not residual
+        and end.aval.dtype == jnp.float32
         and index is not None
         and graph.equations[index].primitive is lax.convert_element_type_p
     ):
@@ -159,6 +169,8 @@ def _tail(graph: Graph, end: Any, taken: set[int]) -> tuple[list[int], Fusable, 
 def _obstacle(graph: Graph, norm: Norm, options: Options) -> str:
     if not options.norms:
         return "the option norms is off"
+    if not all(_centres(norm.following.forms[end].factors[0]) for end in norm.ends):
+        return "it subtracts no mean"
     is_turned = any(
         shape_of(norm.following.root)[axis] != 1
         for axis in norm.order[:-1]
@@ -184,7 +196,7 @@ def restate_norms(graph: Graph, options: Options) -> list[Match]:
         if obstacle := _obstacle(graph, norm, own):
             matches.append(
                 Replacement.none(
-                    graph, following.sums[0], Finding(norm.kind, shapes, False, obstacle)
+                    graph, graph.index_of(norm.ends[0]), Finding(norm.kind, shapes, False, obstacle)
                 )
             )
             continue

@@ -19,7 +19,6 @@ from . import (
     padding,
     pooling,
     residual,
-    scale,
     upsampling,
     view,
 )
@@ -43,7 +42,6 @@ NEIGHBOURS: tuple[Callable[[Graph, Chain], Chain | str | None], ...] = (
     activation.join,
     bias.join,
     residual.join,
-    scale.join,
     casts.join,
     name.join,
     view.join,

@@ -1,14 +1,13 @@
 """A sum with one value for each channel, and perhaps for each example too."""
 
-from ..affine import SHIFTS, AffineStep
+from ..affine import Shift
 from ..chain import Chain
 from ..graph import Graph
 from ..terms import find_combination, unbroadcast
-from .scale import scaling_obstacle
 
 
 def join(graph: Graph, chain: Chain) -> Chain | str | None:
-    if (found := find_combination(graph, chain, *SHIFTS)) is None:
+    if (found := find_combination(graph, chain, "add", "sub")) is None:
         return None
     term, shape = unbroadcast(graph, found.term), chain.aval.shape
     axes: tuple[int, ...] = (chain.channel_axis,)
@@ -17,14 +16,12 @@ def join(graph: Graph, chain: Chain) -> Chain | str | None:
         is_whole = len(term.axes) == sum(size != 1 for size in shape)
         if is_whole or not {*term.axes} <= {*axes}:
             return None
-    if not term.axes and shape[chain.channel_axis] != 1 and not chain.affine:
+    if not term.axes and shape[chain.channel_axis] != 1 and not chain.shifts:
         return None  # XLA adds a lone number at no cost, in whatever reads the result.
     obstacle = found.obstacle or "it is weakly typed" * (
-        chain.aval.weak_type and bool(chain.affine)
+        chain.aval.weak_type and bool(chain.shifts)
     )
-    if found.operation == "rsub":
-        obstacle = obstacle or scaling_obstacle(graph, chain)
     if obstacle:
         return f"a bias: {obstacle}"
-    step = AffineStep(found.operation, term, shape, axes)
-    return chain.extended(graph, found.equation, affine=(*chain.affine, step))
+    step = Shift(found.operation, term, shape, axes)
+    return chain.extended(graph, found.equation, shifts=(*chain.shifts, step))

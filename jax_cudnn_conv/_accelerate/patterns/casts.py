@@ -16,7 +16,7 @@ def join(graph: Graph, chain: Chain) -> Chain | None:
         is_back = new == old.update(dtype=chain.widened_from) and chain.is_wide
         return chain.extended(graph, index, widened_from=None) if is_back else None
     # XLA applies an epilogue that is never cast back. What has joined already is spared that.
-    is_bare = not chain.affine and chain.residual is None
+    is_bare = not chain.shifts and chain.residual is None
     widens = old.dtype in (jnp.float16, jnp.bfloat16) and new == old.update(
         dtype=jnp.dtype("float32")
     )

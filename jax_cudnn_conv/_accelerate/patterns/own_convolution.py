@@ -11,7 +11,7 @@ from ..._fusion.deferred import Deferred
 from ..._fusion.primitive import FUSED, pass_of
 from ..._fusion.prologue import Prologue
 from ..._runtime.options import Options
-from ..affine import AffineStep, Thin
+from ..affine import Shift, Thin
 from ..chain import Chain, Source
 from ..graph import Graph, shape_of
 
@@ -31,7 +31,7 @@ def start(graph: Graph, index: int, options: Options) -> Chain | None:
         axes = (0, channel_axis) if form.terms[0].by_example else (channel_axis,)
         thin = Thin(bias, tuple(axis for axis in axes if shape_of(result)[axis] != 1))
         terms = {
-            "affine": (AffineStep("add", thin, shape_of(result), axes),),
+            "shifts": (Shift("add", thin, shape_of(result), axes),),
             "residual": next(iter(residual), None),
             "activation": form.activation,
             "names": form.names,

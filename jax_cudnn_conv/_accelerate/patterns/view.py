@@ -73,6 +73,17 @@ def _on_smaller(equation: JaxprEqn, before: Space, after: Space, x: jax.Array) -
         return bind(equation, [x], **changes)[0]
 
 
+def _only_rounds(graph: Graph, equation: JaxprEqn) -> bool:
+    """Whether it ends a cast down and up again. That is written for its rounding, which in the
+    gradient must come before an upsampling's sum."""
+    down = graph.producer(equation.invars[0], "convert_element_type")
+    if down is None or equation.primitive.name != "convert_element_type":
+        return False
+    types: list[Any] = [atom.aval for atom in (*down.invars, *down.outvars, *equation.outvars)]
+    first, middle, last = (aval.dtype.itemsize for aval in types)
+    return middle < min(first, last)
+
+
 def precede(graph: Graph, source: Source) -> Source | None:
     equation = graph.producer(source.atom, *_IN_PLACE, "transpose", *RESHAPES)
     if equation is None or graph.only_user(source.atom) is None or len(source.views) == _MOST_VIEWS:
@@ -82,7 +93,7 @@ def precede(graph: Graph, source: Source) -> Source | None:
         space = tuple(None if a is None else equation.params["permutation"][a] for a in space)
     elif is_reshape(equation):
         space = space_before(shape_of(equation.invars[0]), shape_of(source.atom), space)
-    elif name not in _IN_PLACE:
+    elif name not in _IN_PLACE or _only_rounds(graph, equation):
         return None
     views = (partial(_on_smaller, equation, space, source.space), *source.views)
     index = graph.index_of(source.atom)

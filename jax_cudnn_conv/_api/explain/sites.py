@@ -10,7 +10,6 @@ from typing import Any
 
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
-from ..._accelerate.affine import SCALES
 from ..._accelerate.graph import Graph
 from ..._accelerate.joining import find_chains
 from ..._fusion.primitive import is_convolution
@@ -64,9 +63,7 @@ def _could_join(jaxpr: Jaxpr) -> dict[int, str]:
     found = {}
     for chain in find_chains(Graph(jaxpr.eqns, jaxpr.outvars), current_options()):
         equation = jaxpr.eqns[chain.indices[0]]
-        terms = [
-            ("a scale" if s.operation in SCALES else "a bias", s.term.atom) for s in chain.affine
-        ]
+        terms = [("a bias", shift.term.atom) for shift in chain.shifts]
         terms += [("a residual", chain.residual)] * (chain.residual is not None)
         new = [name for name, atom in terms if not any(atom is a for a in equation.invars[2:])]
         form = equation.params.get("epilogue")
