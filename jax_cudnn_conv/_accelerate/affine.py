@@ -1,4 +1,4 @@
-"""Small arrays that shift or scale a large one, and a run of shifts as one bias."""
+"""Small arrays that are broadcast to a large one, and a run of shifts as one bias."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,8 +10,6 @@ import numpy as np
 
 from .._conv.problem import Shape
 from .._fusion.epilogue import cast
-
-SHIFTS, SCALES = ("add", "sub", "rsub"), ("mul", "div")
 
 
 class Thin(NamedTuple):

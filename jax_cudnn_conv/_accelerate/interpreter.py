@@ -21,8 +21,8 @@ from .matches import run_steps, schedule
 from .norms.restating import restate_norms
 from .opening import is_jaxs_own, open_calls
 
-# The primitives whose jaxprs can be traced again from outside. A Pallas kernel's, say, cannot.
 _CHECKPOINTS = ("remat2", "checkpoint")
+# The primitives whose jaxprs can be traced again from outside. A Pallas kernel's, say, cannot.
 _CALLS = {
     *("jit", "scan", "while", "cond", *_CHECKPOINTS, "closed_call", "call", "eval_jaxpr"),
     *("custom_linear_solve", "linear_call", "custom_vmap_call"),

@@ -10,11 +10,11 @@ from jax.extend.core import JaxprEqn, Var
 
 from ..._fusion.primitive import is_convolution, pass_of
 from ..._runtime.jax_private import is_backward
-from ..affine import SHIFTS
 from ..graph import Graph, shape_of
 from ..terms import operation_of, unbroadcast
 from ..views import is_reshape
 from .following import Following, is_float, is_square, narrows
+from .term import SHIFTS
 
 _LONGEST_WAY = 16
 
@@ -111,12 +111,9 @@ def _become_a_kernel(graph: Graph, values: list[Any]) -> bool:
             if _kernel_of(user) is value:
                 return True
             if not is_convolution(user.primitive):
-                values += [v for v in user.outvars if is_float(v) and _size(v) == _size(value)]
+                results: list[Any] = list(filter(is_float, user.outvars))
+                values += [v for v in results if v.aval.size == value.aval.size]
     return False
-
-
-def _size(atom: Any) -> int:
-    return atom.aval.size
 
 
 def _norm_of(graph: Graph, index: int, way: list[Any]) -> Norm | None:

@@ -9,12 +9,11 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
 
 from ..._norm.tally import small_dtype
-from ..affine import SCALES, SHIFTS
 from ..graph import Graph, shape_of
 from ..terms import operation_of
 from ..views import is_reshape
 from .arrangement import Arrangement
-from .term import Term, term_of
+from .term import SCALES, SHIFTS, Term, term_of
 
 _MOST_EQUATIONS, _MOST_SMALL_EQUATIONS = 64, 200
 _FLOATS = ("float16", "bfloat16", "float32", "float64")

@@ -18,7 +18,6 @@ from ..._norm.tally import can_gate
 from ..._runtime.findings import Finding
 from ..._runtime.options import Options, options_of
 from ..._sharding.explicit import cuts_of, reshard_like
-from ..affine import SCALES
 from ..constants import value_of
 from ..formulas import find_activation
 from ..graph import Graph, bind, shape_of
@@ -26,7 +25,7 @@ from ..matches import Match, Replacement
 from ..views import is_reshape
 from .finding import Norm, find_masked_sums, find_norms
 from .following import Form, Step, is_float, narrows, split
-from .term import OPERATIONS
+from .term import OPERATIONS, SCALES
 
 
 @dataclasses.dataclass

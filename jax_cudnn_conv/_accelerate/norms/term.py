@@ -18,6 +18,7 @@ OPERATIONS: dict[str, Callable[..., jax.Array]] = {
     **{name: getattr(lax, name) for name in ("add", "sub", "mul", "div", "neg", "sqrt", "rsqrt")},
     "rsub": lambda a, b: b - a,
 }
+SHIFTS, SCALES = ("add", "sub", "rsub"), ("mul", "div")
 
 
 class Term(NamedTuple):

@@ -98,9 +98,8 @@ class _Gap:
         wide = np.complex128 if jnp.iscomplexobj(plain) else np.float64
         has_reference, plain, fast = precise is not None, plain.astype(wide), fast.astype(wide)
         precise = plain if precise is None else precise.astype(wide)
-        if (
-            not self._worst
-        ):  # Later runs are shaken, which may take them out of a function's domain.
+        # Only the first run counts here: shaking may take later ones out of a function's domain.
+        if not self._worst:
             self._margin = _MARGIN + _LUCK / max(int(np.isfinite(fast).sum()), 1)
             if not (_are_alike(fast, plain) | _are_alike(fast, precise)).all():
                 self._first_flaw = Flaw.NON_FINITE
