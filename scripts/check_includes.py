@@ -15,8 +15,8 @@ def _level(path: Path) -> int:
 
 
 def _family(path: Path) -> Path | None:
-    """An operation's subfolder. Its kernels/ are for all of them."""
-    is_family = path.parts[0] not in _LAYERS and len(path.parts) > 2 and path.parts[1] != "kernels"
+    """An operation's subfolder. Its tiling/ is for all of them."""
+    is_family = path.parts[0] not in _LAYERS and len(path.parts) > 2 and path.parts[1] != "tiling"
     return Path(*path.parts[:2]) if is_family else None
 
 

@@ -16,7 +16,7 @@ from scripts.check_includes import find_faults
     [
         ("conv/narrow/a.cc", "runtime/b.h", True),
         ("conv/a.cc", "conv/narrow/b.h", True),
-        ("conv/narrow/a.cc", "conv/kernels/b.cuh", True),
+        ("conv/narrow/a.cc", "conv/tiling/b.cuh", True),
         ("python/a.cc", "norm/b.h", True),
         ("runtime/disk/a.cc", "conv/b.h", False),
         ("jit/a.cc", "runtime/b.h", False),

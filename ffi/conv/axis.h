@@ -3,8 +3,8 @@
 
 #include <string>
 
-#include "conv/kernels/axis.h"
 #include "conv/problem.h"
+#include "conv/tiling/kernels/axis.h"
 
 namespace jcc {
 

@@ -1,7 +1,7 @@
 // Gathers every engine that can run a pass: our kernels, and cuDNN's in their several forms.
 #pragma once
 
-#include "conv/inquiry.h"
+#include "conv/query.h"
 #include "fusion/separate.h"
 #include "runtime/kernel_engines.h"
 

@@ -38,7 +38,7 @@ std::vector<jit::Launch> Launches(const Problem& p, const UsualKernel& k,
 }  // namespace
 
 jit::Recipe MakeRecipe(const Problem& p, const UsualKernel& k) {
-  const std::string kind = p.pass == Pass::kWgrad ? "wgrad" : "gather";
+  const std::string kind = p.pass == Pass::kWgrad ? "wgrad" : "fprop_dgrad";
   const std::string folder = Concat("conv/", k.family, "/kernels/");
   jit::Recipe recipe{
       .name = k.name,

@@ -29,9 +29,9 @@ struct Family {
 };
 
 // A kernel of one of the two usual kinds, `<family>_<kind>` in <family>/kernels/<kind>.cu. A
-// "gather" takes x or y, w, the result, the bias, the residual and a tally's tensors, of which each
-// split leaves a part. A "wgrad" takes x, y and rows of partial sums, which kernels/sum.cuh then
-// adds up. Both take the number of splits last.
+// "fprop_dgrad" takes x or y, w, the result, the bias, the residual and a tally's tensors, of which
+// each split leaves a part. A "wgrad" takes x, y and rows of partial sums, which kernels/sum.cuh
+// then adds up. Both take the number of splits last.
 struct UsualKernel {
   std::string name;
   std::string family;

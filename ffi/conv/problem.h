@@ -6,7 +6,7 @@
 
 #include "base/tensor.h"
 #include "fusion/epilogue.h"
-#include "fusion/separate_tally.h"
+#include "fusion/separate_reduction.h"
 #include "runtime/attributes.h"
 
 namespace jcc {

@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "conv/problem.h"
-#include "runtime/exam.h"
+#include "runtime/reference_check.h"
 
 namespace jcc {
 

@@ -6,7 +6,7 @@
 
 #include "base/tensor.h"
 #include "fusion/kernels/activations.h"
-#include "fusion/tally.h"
+#include "fusion/reduction.h"
 #include "runtime/attributes.h"
 
 namespace jcc {

@@ -5,7 +5,7 @@
 #include <string>
 
 #include "fusion/epilogue.h"
-#include "fusion/separate_tally.h"
+#include "fusion/separate_reduction.h"
 
 namespace jcc::fusion {
 

@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "base/error.h"
-#include "fusion/separate_tally.h"
+#include "fusion/separate_reduction.h"
 
 namespace jcc {
 namespace {

@@ -1,4 +1,4 @@
-// A norm's sums as an operation of their own. fusion/tally.h says what they are.
+// A norm's sums as an operation of their own. fusion/reduction.h says what they are.
 #pragma once
 
 #include <memory>

@@ -2,7 +2,7 @@
 #include <nanobind/stl/pair.h>
 
 #include "base/idle_cache.h"
-#include "base/pioneers.h"
+#include "base/single_flight.h"
 #include "python/conversions.h"
 #include "python/test_hooks.h"
 #include "runtime/device.h"

@@ -33,7 +33,7 @@ struct Device : Gpu {
 
   const int ordinal;
 
-  // Held for a turn (turn.h).
+  // Held for a turn (tuning_lock.h).
   std::mutex tuning{};
   // Capturing XLA's own stream would swallow what other threads enqueue on it.
   const cuda::Stream tuning_stream = cuda::MakeStream();

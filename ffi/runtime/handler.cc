@@ -5,7 +5,7 @@
 #include <optional>
 
 #include "base/error.h"
-#include "runtime/backlog.h"
+#include "runtime/compile_queue.h"
 #include "runtime/plan_cache.h"
 #include "runtime/poison.h"
 #include "runtime/staging.h"

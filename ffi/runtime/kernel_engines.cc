@@ -3,7 +3,7 @@
 #include <atomic>
 
 #include "jit/kernel.h"
-#include "runtime/turn.h"
+#include "runtime/tuning_lock.h"
 
 namespace jcc {
 namespace {

@@ -9,9 +9,9 @@
 #include "jit/recipe.h"
 #include "runtime/device.h"
 #include "runtime/engine.h"
-#include "runtime/exam.h"
 #include "runtime/kernel_engines.h"
 #include "runtime/policy.h"
+#include "runtime/reference_check.h"
 
 namespace jcc {
 

@@ -4,13 +4,13 @@
 #include <atomic>
 
 #include "base/idle_cache.h"
-#include "base/pioneers.h"
-#include "runtime/backlog.h"
+#include "base/single_flight.h"
+#include "runtime/compile_queue.h"
 #include "runtime/compiling.h"
 #include "runtime/disk/store.h"
 #include "runtime/rebuilding.h"
 #include "runtime/tuner.h"
-#include "runtime/turn.h"
+#include "runtime/tuning_lock.h"
 
 namespace jcc {
 namespace {

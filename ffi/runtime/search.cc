@@ -6,7 +6,7 @@
 
 #include "base/error.h"
 #include "runtime/engine.h"
-#include "runtime/turn.h"
+#include "runtime/tuning_lock.h"
 
 namespace jcc {
 namespace {

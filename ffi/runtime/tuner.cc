@@ -7,7 +7,7 @@
 #include "runtime/compiling.h"
 #include "runtime/search.h"
 #include "runtime/test_bench.h"
-#include "runtime/turn.h"
+#include "runtime/tuning_lock.h"
 
 namespace jcc {
 namespace {

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from .._fusion.activations import Activation, Fusable, resolve_activation
 from .._norm.primitives import Ends
-from .._norm.tally import Tally, can_gate, small_dtype
+from .._norm.reduction import Tally, can_gate, small_dtype
 from .._runtime.findings import Finding, reporting
 from .._runtime.options import current_options
 from .arguments import as_int

@@ -12,7 +12,7 @@ from .._runtime import custom_call
 from .._runtime.library import native
 from .._runtime.options import Options
 from .._sharding.mode import Mode
-from .tally import Tally
+from .reduction import Tally
 
 TARGET = "jax_cudnn_conv_norm_sums"
 _VERSION = 2

@@ -22,9 +22,9 @@ from .._runtime.options import Options
 from .._sharding.mode import Mode, mode_of_lowering
 from . import lowering, primitives
 from .composite import composite
+from .fusing import plan_ride, ride
 from .primitives import GRADIENT_SUMS, small_type
-from .riding import plan_ride, ride
-from .tally import Tally
+from .reduction import Tally
 
 
 def _convolution(params: dict[str, Any]) -> tuple[Primitive, dict[str, Any], int]:

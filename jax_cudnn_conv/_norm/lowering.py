@@ -15,8 +15,8 @@ from .._runtime.x64 import x64_for
 from .._sharding import automatic, explicit
 from .._sharding.mode import Mode, mode_of_lowering
 from . import handler
+from .reduction import Tally
 from .shard import ShardedTally
-from .tally import Tally
 
 
 def lower(function: Callable[..., Sequence[jax.Array]], ctx: Any, operands: Any) -> Any:

@@ -27,7 +27,7 @@ from .._runtime.x64 import x64_for
 from .._sharding.explicit import cuts_of, reshard_like, spec_of
 from . import lowering
 from .composite import composite
-from .tally import Tally, small_dtype
+from .reduction import Tally, small_dtype
 
 # Returns the gated values and their sums from the call that makes the values, or else None.
 Absorb = Callable[[Tally, Options, jax.Array, Sequence[jax.Array]], Sequence[jax.Array] | None]

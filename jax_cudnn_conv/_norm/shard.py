@@ -10,7 +10,7 @@ from .._conv.problem import Shape
 from .._runtime.custom_call import cache_token
 from .._runtime.options import Options
 from .._sharding.operation import Collectives, Cuts, Parts, Placement
-from .tally import Tally, merged_moments
+from .reduction import Tally, merged_moments
 
 
 @dataclasses.dataclass(frozen=True)

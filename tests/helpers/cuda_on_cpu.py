@@ -17,9 +17,9 @@ from jax_cudnn_conv._conv.problem import Pass, make_problem
 from jax_cudnn_conv._fusion.activations import Fusable
 from jax_cudnn_conv._fusion.epilogue import Epilogue
 from jax_cudnn_conv._fusion.primitive import CARRIERS
-from jax_cudnn_conv._norm import riding
+from jax_cudnn_conv._norm import fusing
 from jax_cudnn_conv._norm.primitives import GRADIENT_SUMS, MOMENTS
-from jax_cudnn_conv._norm.tally import Tally
+from jax_cudnn_conv._norm.reduction import Tally
 
 
 def _convolve(pass_, problem, a, b):
@@ -130,7 +130,7 @@ def run_as_on_cuda(fn, *args):
     with (
         _stand_in() as calls,
         mock.patch.object(lowering, "make_plan", record),
-        mock.patch.object(riding, "make_plan", record),
+        mock.patch.object(fusing, "make_plan", record),
     ):
         traced = jax.jit(lambda *args: fn(*args)).trace(*args)
         compiled = traced.lower().compile()

@@ -24,10 +24,10 @@ from ..helpers.picky_nvrtc import nvrtc_that_refuses
 from ..helpers.processes import in_a_new_process
 from ..helpers.random_cases import random_depthwise_case, random_hopper_case
 from ..helpers.recipes import SLOTS, check_compiles
+from ..helpers.reductions import REMAINDER, SUMS, check_sums, draw_tally, gated, known_operands
 from ..helpers.reference import Conv
 from ..helpers.support import assert_close, normal, on_gpu, on_hopper
 from ..helpers.sweeps import seeds
-from ..helpers.tallies import REMAINDER, SUMS, check_sums, draw_tally, gated, known_operands
 
 POLICY = {"autotune": 1, "engine": "auto", "workspace_bytes": 64 << 20}
 everywhere = pytest.mark.parametrize(

@@ -66,7 +66,7 @@ def test_no_kernel_is_compiled_that_needs_more_shared_memory_than_the_gpu_has():
 def test_a_gpu_that_is_newer_than_nvrtc_gets_ptx():
     kernel, *_ = wanted(NARROW, "fprop", 990)
     ptx = _native.compile(kernel["main"], kernel["files"], "990").decode()
-    assert ".entry narrow_gather" in ptx
+    assert ".entry narrow_fprop_dgrad" in ptx
     assert 120 <= int(ptx.split(".target sm_")[1].split()[0]) < 990
 
 

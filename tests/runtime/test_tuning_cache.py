@@ -328,7 +328,7 @@ def run_a_forward_pass_and_then_a_weight_gradient():
 @pytest.mark.gpu
 def test_a_kernel_that_fails_to_compile_keeps_only_its_own_pass_out_of_the_cache(tmp_path):
     environment = {"JAX_CUDNN_CONV_CACHE_DIR": tmp_path / "cache"}
-    preloaded = nvrtc_that_refuses("gather", tmp_path)
+    preloaded = nvrtc_that_refuses("fprop_dgrad", tmp_path)
     run = run_a_forward_pass_and_then_a_weight_gradient
     (warning,) = in_a_new_process(run, **environment, LD_PRELOAD=preloaded).warnings
     assert "cannot build our depthwise kernel fprop" in warning

@@ -5,9 +5,9 @@
 
 #include "base/error.h"
 #include "conv/cudnn/bans.h"
+#include "conv/cudnn/dry_run.h"
 #include "conv/cudnn/graph.h"
-#include "conv/cudnn/rehearsal.h"
-#include "runtime/turn.h"
+#include "runtime/tuning_lock.h"
 
 namespace jcc::cudnn {
 namespace {

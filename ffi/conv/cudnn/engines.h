@@ -1,7 +1,7 @@
 // cuDNN's execution plans as engines.
 #pragma once
 
-#include "conv/inquiry.h"
+#include "conv/query.h"
 
 namespace jcc::cudnn {
 

@@ -7,7 +7,7 @@
 
 #include "base/counters.h"
 #include "base/error.h"
-#include "runtime/turn.h"
+#include "runtime/tuning_lock.h"
 
 namespace cudnn_frontend {
 void* cudnn_dlhandle = nullptr;  // The frontend looks every cuDNN function up here.

@@ -1,7 +1,7 @@
 // Lets cuDNN's engines compete on problems whose kernel has the layout that our own kernels want.
 #pragma once
 
-#include "conv/inquiry.h"
+#include "conv/query.h"
 
 namespace jcc::cudnn {
 

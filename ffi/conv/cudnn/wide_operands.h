@@ -3,7 +3,7 @@
 
 #include <functional>
 
-#include "conv/inquiry.h"
+#include "conv/query.h"
 
 namespace jcc::cudnn {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "conv/family.h"
-#include "conv/inquiry.h"
+#include "conv/query.h"
 
 namespace jcc::direct {
 

@@ -2,7 +2,7 @@
 // best.
 #pragma once
 
-#include "conv/hopper/kernels/gather_schedule.h"
+#include "conv/hopper/kernels/fprop_dgrad_schedule.h"
 #include "conv/hopper/kernels/wgrad_schedule.h"
 
 namespace jcc::hopper {

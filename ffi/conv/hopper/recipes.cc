@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "base/arithmetic.h"
-#include "conv/hopper/boxes.h"
-#include "conv/hopper/gather.h"
+#include "conv/hopper/fprop_dgrad.h"
 #include "conv/hopper/source.h"
+#include "conv/hopper/tma.h"
 #include "conv/hopper/wgrad.h"
 #include "runtime/engine.h"
 

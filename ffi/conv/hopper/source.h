@@ -32,7 +32,8 @@ std::string Table(const char* type, const char* name, const std::vector<T>& rows
   return text + "};\n";
 }
 
-// All but its launches and steps. `kind` is "gather" or "wgrad", and a product has `n` columns.
+// All but its launches and steps. `kind` is "fprop_dgrad" or "wgrad", and a product has `n`
+// columns.
 jit::Recipe StartRecipe(const Problem& problem, const std::string& kind,
                         const std::string& settings, int n, const std::string& constants);
 

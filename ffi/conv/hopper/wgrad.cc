@@ -6,10 +6,10 @@
 
 #include "base/arithmetic.h"
 #include "conv/family.h"
-#include "conv/hopper/boxes.h"
 #include "conv/hopper/cost.h"
-#include "conv/hopper/shortlist.h"
 #include "conv/hopper/source.h"
+#include "conv/hopper/tma.h"
+#include "conv/tiling/shortlist.h"
 
 namespace jcc::hopper {
 namespace {

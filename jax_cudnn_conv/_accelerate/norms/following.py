@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
 
-from ..._norm.tally import small_dtype
+from ..._norm.reduction import small_dtype
 from ..graph import Graph, shape_of
 from ..terms import operation_of
 from ..views import is_reshape

@@ -14,7 +14,7 @@ from ..._fusion.activations import Fusable
 from ..._fusion.epilogue import cast
 from ..._fusion.primitive import is_convolution
 from ..._norm.primitives import Ends
-from ..._norm.tally import can_gate
+from ..._norm.reduction import can_gate
 from ..._runtime.findings import Finding
 from ..._runtime.options import Options, options_of
 from ..._sharding.explicit import cuts_of, reshard_like

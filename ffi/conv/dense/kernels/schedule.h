@@ -6,7 +6,7 @@
 // block sums over y's positions, which are numbered in one line, a step of `depth` at a time.
 #pragma once
 
-#include "conv/kernels/axis.h"
+#include "conv/tiling/kernels/axis.h"
 
 namespace jcc::dense {
 

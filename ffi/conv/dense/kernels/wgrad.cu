@@ -1,6 +1,6 @@
 // The weight gradient of any layer whose channels are whole vectors, as a matrix product. Every sum
 // has a fixed order, so the result is reproducible.
-#include "conv/kernels/sum.cuh"
+#include "conv/tiling/kernels/split_k.cuh"
 #include "jit/kernels/tensor_cores.cuh"
 
 namespace jcc::dense {

@@ -1,6 +1,6 @@
 // The weight gradient, in two kernels. Every sum has a fixed order, so the result is reproducible.
 #include "conv/depthwise/kernels/sweep.cuh"
-#include "conv/kernels/sum.cuh"
+#include "conv/tiling/kernels/split_k.cuh"
 
 namespace jcc::depthwise {
 

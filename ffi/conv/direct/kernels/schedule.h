@@ -6,7 +6,7 @@
 //   wgrad          taps and x's channels      y's channels      y's positions
 #pragma once
 
-#include "conv/kernels/axis.h"
+#include "conv/tiling/kernels/axis.h"
 
 namespace jcc::direct {
 

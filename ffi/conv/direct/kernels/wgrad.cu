@@ -1,6 +1,6 @@
 // The weight gradient. Without splits it writes the result itself, and so needs no second kernel.
 #include "conv/direct/kernels/tile.cuh"
-#include "conv/kernels/sum.cuh"
+#include "conv/tiling/kernels/split_k.cuh"
 
 namespace jcc::direct {
 

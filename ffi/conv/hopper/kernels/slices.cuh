@@ -2,8 +2,8 @@
 // at a time, over the residual if there is one, and one thread has the copy engine store them.
 #pragma once
 
-#include "conv/hopper/kernels/ring.cuh"
-#include "conv/hopper/kernels/tally.cuh"
+#include "conv/hopper/kernels/pipeline.cuh"
+#include "conv/hopper/kernels/reduction.cuh"
 #include "specialisation.h"
 
 namespace jcc::hopper {

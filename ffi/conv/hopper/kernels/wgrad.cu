@@ -1,6 +1,6 @@
 // The weight gradient, and the kernel that adds up its splits in a fixed order. wgrad_schedule.h
 // has the words.
-#include "conv/hopper/kernels/ring.cuh"
+#include "conv/hopper/kernels/pipeline.cuh"
 #include "jit/kernels/vector.cuh"
 #include "specialisation.h"
 

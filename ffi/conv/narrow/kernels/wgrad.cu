@@ -1,7 +1,7 @@
 // The weight gradient. A warp sums, for some taps, x's slab transposed times y's slab over all of
 // its block's tiles. Every sum has a fixed order, so the result is reproducible.
-#include "conv/kernels/sum.cuh"
 #include "conv/narrow/kernels/tile.cuh"
+#include "conv/tiling/kernels/split_k.cuh"
 
 namespace jcc::narrow {
 

@@ -1,7 +1,7 @@
 // A tally in kernels of its own: alone, or after an engine that takes none.
 #pragma once
 
-#include "fusion/tally.h"
+#include "fusion/reduction.h"
 #include "runtime/device.h"
 #include "runtime/engine.h"
 

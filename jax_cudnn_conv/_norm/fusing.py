@@ -17,7 +17,7 @@ from .._conv.plan import NativePlan, make_plan
 from .._conv.workspace import Workspace
 from .._sharding.mode import Mode
 from . import handler
-from .tally import Tally, merged_moments
+from .reduction import Tally, merged_moments
 
 # Of a row. With fewer, tiles that keep to one row would be too small for the tensor cores.
 _LEAST_POSITIONS = 256

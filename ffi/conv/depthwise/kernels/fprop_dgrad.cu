@@ -1,6 +1,6 @@
 // The forward pass and the input gradient. A thread sums one tile of the result in registers.
 #include "conv/depthwise/kernels/sweep.cuh"
-#include "fusion/kernels/tally.cuh"
+#include "fusion/kernels/reduction.cuh"
 
 namespace jcc::depthwise {
 
@@ -78,10 +78,10 @@ INLINE inline void SumSwept(const Element* source, const Element* weights,
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, kSchedule.min_blocks)
-    depthwise_gather(const Element* __restrict__ source, const Element* __restrict__ weights,
-                     Result* __restrict__ result, const Bias* __restrict__ bias,
-                     const Residual* __restrict__ residual, JCC_TALLY_PARAMETERS,
-                     unsigned /*splits*/) {
+    depthwise_fprop_dgrad(const Element* __restrict__ source, const Element* __restrict__ weights,
+                          Result* __restrict__ result, const Bias* __restrict__ bias,
+                          const Residual* __restrict__ residual, JCC_TALLY_PARAMETERS,
+                          unsigned /*splits*/) {
   constexpr unsigned kLanes = kSchedule.lanes, kLaneBlocks = kSchedule.lane_blocks();
   constexpr UnsignedIndex kTiles = kSchedule.tiles(), kSlots = kSchedule.slots;
 

@@ -1,6 +1,6 @@
 // The forward pass and the input gradient.
 #include "conv/direct/kernels/tile.cuh"
-#include "fusion/kernels/tally.cuh"
+#include "fusion/kernels/reduction.cuh"
 
 namespace jcc::direct {
 
@@ -124,10 +124,10 @@ INLINE inline Index ResultOffset(unsigned position, const Phase& phase) {
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads)
-    direct_gather(const Element* __restrict__ source, const Element* __restrict__ weights,
-                  Result* __restrict__ result, const Bias* __restrict__ bias,
-                  const Residual* __restrict__ residual, JCC_TALLY_PARAMETERS,
-                  unsigned /*splits*/) {
+    direct_fprop_dgrad(const Element* __restrict__ source, const Element* __restrict__ weights,
+                       Result* __restrict__ result, const Bias* __restrict__ bias,
+                       const Residual* __restrict__ residual, JCC_TALLY_PARAMETERS,
+                       unsigned /*splits*/) {
   constexpr int kTapSteps = Pieces(kTaps, kTermLanes), kSteps = Pieces(kVectors, kChannelLanes);
   constexpr int kUnrolledTaps = kSteps < kUnrolled ? kUnrolled / kSteps : 1;
   const Place place;

@@ -2,7 +2,7 @@
 // registers, as the b of MultiplyMatrices. Column n of half h stands for the slab's channel
 // 2 * n + h, which leaves each lane with four adjacent channels to store.
 #include "conv/narrow/kernels/tile.cuh"
-#include "fusion/kernels/tally.cuh"
+#include "fusion/kernels/reduction.cuh"
 
 namespace jcc::narrow {
 
@@ -49,9 +49,10 @@ INLINE inline void Finish(TalliedOutput<4>& output, Position corner, unsigned fr
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, kSchedule.min_blocks())
-    narrow_gather(const Element* __restrict__ source, const Element* __restrict__ weights,
-                  Result* __restrict__ result, const Bias* __restrict__ bias,
-                  const Residual* __restrict__ residual, JCC_TALLY_PARAMETERS, unsigned splits) {
+    narrow_fprop_dgrad(const Element* __restrict__ source, const Element* __restrict__ weights,
+                       Result* __restrict__ result, const Bias* __restrict__ bias,
+                       const Residual* __restrict__ residual, JCC_TALLY_PARAMETERS,
+                       unsigned splits) {
   const unsigned slab = threadIdx.x / 32 % kSlabs, sharer = threadIdx.x / 32 / kSlabs;
   const int channel = blockIdx.x % kColumns * kTiled.channels + slab * kSlab;
   const unsigned group_bytes = slab * kSlab / kTiledWidth * kSourceWidth * kElementBytes;

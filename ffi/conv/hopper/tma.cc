@@ -1,4 +1,4 @@
-#include "conv/hopper/boxes.h"
+#include "conv/hopper/tma.h"
 
 #include <algorithm>
 #include <set>

@@ -1,4 +1,5 @@
-// The two sums of a norm, taken as values pass through a kernel. fusion/tally.h says what they are.
+// The two sums of a norm, taken as values pass through a kernel. fusion/reduction.h says what they
+// are.
 #pragma once
 
 #include "fusion/kernels/parts.cuh"

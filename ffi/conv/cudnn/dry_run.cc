@@ -1,4 +1,4 @@
-#include "conv/cudnn/rehearsal.h"
+#include "conv/cudnn/dry_run.h"
 
 #include <algorithm>
 

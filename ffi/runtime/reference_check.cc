@@ -1,4 +1,4 @@
-#include "runtime/exam.h"
+#include "runtime/reference_check.h"
 
 #include <random>
 

@@ -1,4 +1,4 @@
-#include "fusion/tally.h"
+#include "fusion/reduction.h"
 
 #include <algorithm>
 #include <array>

@@ -1,5 +1,5 @@
 // A tally as a kernel of its own. `stored` may be `values`.
-#include "fusion/kernels/tally.cuh"
+#include "fusion/kernels/reduction.cuh"
 
 namespace jcc::fusion {
 

@@ -1,4 +1,4 @@
-#include "runtime/backlog.h"
+#include "runtime/compile_queue.h"
 
 #include <algorithm>
 #include <mutex>

@@ -1,13 +1,13 @@
-#include "conv/hopper/gather.h"
+#include "conv/hopper/fprop_dgrad.h"
 
 #include <algorithm>
 
 #include "base/arithmetic.h"
 #include "conv/family.h"
-#include "conv/hopper/boxes.h"
 #include "conv/hopper/cost.h"
-#include "conv/hopper/shortlist.h"
 #include "conv/hopper/source.h"
+#include "conv/hopper/tma.h"
+#include "conv/tiling/shortlist.h"
 
 namespace jcc::hopper {
 namespace {
@@ -185,14 +185,14 @@ jit::Recipe RecipeOf(const Problem& p, const Gather& g, const Window& window) {
       Concat(g.pixels_are_m ? "m" : "n", g.positions, "_t", Name(g.tiling.tile, p.rank()), "_p",
              Name(g.tiling.patch, p.rank()), "_c", g.channels, "_k", g.chunk, "_s", g.patch_stages,
              "x", g.resident ? 0 : g.weight_stages, "x", g.slice_stages, g.skips ? "_skips" : "");
-  jit::Recipe recipe = StartRecipe(p, "gather", settings, g.n(), Constants(g, window));
+  jit::Recipe recipe = StartRecipe(p, "fprop_dgrad", settings, g.n(), Constants(g, window));
   auto like_result = [&](size_t slot, bool exists) {
     jit::TensorMap map = PixelMap(p, p.result(), g.result_block(), g.tiling.tile, g.result_step);
     if (exists) map.slot = slot;
     return map;
   };
   recipe.launches = {
-      {"hopper_gather",
+      {"hopper_fprop_dgrad",
        {1, g.team().threads(), g.shared_bytes()},
        true,
        {PixelMap(p, SourceOf(p), g.chunk, g.tiling.patch, g.source_step),

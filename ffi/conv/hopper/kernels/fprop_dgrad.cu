@@ -1,8 +1,8 @@
-// The forward pass and the input gradient. gather_schedule.h has the words.
+// The forward pass and the input gradient. fprop_dgrad_schedule.h has the words.
 //
 // Two warpgroups take the block's jobs in turns, so that one multiplies while the other finishes.
 // Of the third, one thread loads patches, one loads weights, and one stores.
-#include "conv/hopper/kernels/ring.cuh"
+#include "conv/hopper/kernels/pipeline.cuh"
 #include "conv/hopper/kernels/slices.cuh"
 #include "specialisation.h"
 
@@ -155,14 +155,12 @@ INLINE inline void Compute(unsigned warpgroup, Patches patches, Weights weights,
   }
 }
 
-extern "C" __global__ void __launch_bounds__(g.team().threads(), 1)
-    hopper_gather(const __grid_constant__ TensorMap source,
-                  const __grid_constant__ TensorMap weights,
-                  const __grid_constant__ TensorMap result,
-                  const __grid_constant__ TensorMap residual,
-                  const __grid_constant__ TensorMap input, const __grid_constant__ TensorMap output,
-                  const Bias* bias, const float* centre, const float* scale, const float* shift,
-                  Partial* parts, unsigned blocks) {
+extern "C" __global__ void __launch_bounds__(g.team().threads(), 1) hopper_fprop_dgrad(
+    const __grid_constant__ TensorMap source, const __grid_constant__ TensorMap weights,
+    const __grid_constant__ TensorMap result, const __grid_constant__ TensorMap residual,
+    const __grid_constant__ TensorMap input, const __grid_constant__ TensorMap output,
+    const Bias* bias, const float* centre, const float* scale, const float* shift, Partial* parts,
+    unsigned blocks) {
   const unsigned memory = SharedMemory(), turns = memory + g.barriers_at();
   const Patches patch_ring{memory, turns + 2 * kBarrierBytes};
   const Weights weight_ring{memory + g.weights_at(), patch_ring.barriers + Patches::kBarriersBytes};

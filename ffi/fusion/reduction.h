@@ -54,7 +54,7 @@ std::string Specialisation(const Tally& tally);
 std::vector<TensorSpec> TallyOperands(const Tally& tally, DType dtype, const Sizes& shape);
 std::vector<TensorSpec> TallyResults(const Tally& tally, const Sizes& shape);
 
-// For JCC_TALLY_PARAMETERS in kernels/tally.cuh.
+// For JCC_TALLY_PARAMETERS in kernels/reduction.cuh.
 std::vector<jit::Argument> TallyArguments();
 int64_t PartBytes(const Tally& tally, const Sizes& shape);
 

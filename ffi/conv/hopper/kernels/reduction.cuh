@@ -3,8 +3,8 @@
 // pixel.
 #pragma once
 
-#include "conv/hopper/kernels/ring.cuh"
-#include "fusion/kernels/tally.cuh"
+#include "conv/hopper/kernels/pipeline.cuh"
+#include "fusion/kernels/reduction.cuh"
 #include "specialisation.h"
 
 namespace jcc::hopper {

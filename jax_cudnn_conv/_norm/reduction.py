@@ -1,4 +1,4 @@
-"""What a norm sums over its positions, and the same in plain JAX. ffi/fusion/tally.h agrees."""
+"""What a norm sums over its positions, and the same in plain JAX. ffi/fusion/reduction.h agrees."""
 
 import dataclasses
 import math

@@ -1,4 +1,4 @@
-#include "fusion/separate_tally.h"
+#include "fusion/separate_reduction.h"
 
 #include <algorithm>
 #include <numeric>
@@ -79,7 +79,7 @@ jit::Recipe TallyRecipe(const TallyTarget& t, int multiprocessors) {
   jit::Recipe recipe{
       .name = "sums/kernel",
       .family = "fusion",
-      .main_file = "fusion/kernels/tally.cu",
+      .main_file = "fusion/kernels/reduction.cu",
       .specialisation =
           Concat(Specialisation(epilogue, t.dtype, t.shape),
                  "namespace jcc::fusion {\nconstexpr int kThreads = ", kThreads,
