@@ -64,7 +64,9 @@ def main() -> int:
     rows = []
     for layer in layers:
         rows.append([_measure(layer, *epilogue) for epilogue in _EPILOGUES.values()])
-        cells = (f"{ours:.0f} / {xla:.0f}" + " (wrong)" * (not ok) for ours, xla, ok in rows[-1])
+        cells = (
+            f"{ours:.0f} / {xla:.0f}" + ("" if ok else " (wrong)") for ours, xla, ok in rows[-1]
+        )
         print_row(layer.name, *cells)
     columns = zip(*rows, strict=True)
     means = (statistics.geometric_mean(xla / ours for ours, xla, _ in c) for c in columns)

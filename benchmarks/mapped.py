@@ -78,7 +78,7 @@ def main() -> int:
         for contender in contenders:
             busy, wall, error = _measure(case, _FUNCTIONS[contender])
             wrong = error > reference.TOLERANCE["bfloat16"]
-            cells.append(f"{busy:.0f} / {wall:.0f}" + f" (error {error:.1e})" * wrong)
+            cells.append(f"{busy:.0f} / {wall:.0f}" + (f" (error {error:.1e})" if wrong else ""))
             right &= not (wrong and contender == "ours")
         print_row(name, *cells)
     return 0 if right else 1

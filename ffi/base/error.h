@@ -38,7 +38,7 @@ inline void Require(bool condition, const char* rule) {
   if (!condition) throw InvalidArgument(rule);
 }
 
-// The enumerator whose place among `names` that name has.
+// The enumerator whose index is that of `name` in `names`.
 template <typename Enum>
 Enum Parse(const auto& names, std::string_view name, const char* what) {
   const auto found = std::ranges::find(names, name);

@@ -28,7 +28,7 @@ struct sigaction CurrentAction() {
   return action;
 }
 
-// Python's takes one argument.
+// Python's signal handler takes one argument.
 bool IsPlainHandler(const struct sigaction& action) {
   return !(action.sa_flags & SA_SIGINFO) && action.sa_handler != SIG_DFL &&
          action.sa_handler != SIG_IGN && action.sa_handler != CountAndPassOn;

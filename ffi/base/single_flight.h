@@ -1,4 +1,4 @@
-// Lets one thread find a value out, and the others that want it follow.
+// Single flight: of the threads that want one key, the first computes its value and the rest wait.
 #pragma once
 
 #include <chrono>
@@ -12,7 +12,7 @@
 namespace jcc {
 
 template <typename Value>
-class Pioneers {
+class SingleFlight {
  public:
   using Held = std::shared_ptr<const Value>;
 

@@ -13,16 +13,16 @@ namespace jcc {
 namespace {
 
 // cuDNN has no bfloat16 before Ampere. Elsewhere the tuner asks for the stand-in by name.
-bool NeedsStandIn(const Inquiry& inquiry) {
-  return (inquiry.problem.dtype == DType::kBF16 && inquiry.device.compute_capability < 80) ||
-         inquiry.policy.engine == direct::StandInName(inquiry.problem);
+bool NeedsFallback(const Query& query) {
+  return (query.problem.dtype == DType::kBF16 && query.device.compute_capability < 80) ||
+         query.policy.engine == direct::FallbackName(query.problem);
 }
 
-Candidates FindPlans(const Inquiry& inquiry) {
+Candidates FindPlans(const Query& query) {
   try {
-    if (NeedsStandIn(inquiry)) return direct::StandIn(inquiry);
-    return inquiry.problem.outputs_last ? cudnn::FindEnginesForOutputsLast(inquiry)
-                                        : cudnn::FindEngines(inquiry);
+    if (NeedsFallback(query)) return direct::FallbackEngine(query);
+    return query.problem.outputs_last ? cudnn::FindEnginesForOutputsLast(query)
+                                      : cudnn::FindEngines(query);
   } catch (const Failure& failure) {
     return {{}, {{"", failure.what()}}};
   }
@@ -42,33 +42,33 @@ Candidates Merge(Candidates a, Candidates b, size_t run = SIZE_MAX / 2) {
   return both;
 }
 
-Candidates FindPlansWithEpilogue(const Inquiry& inquiry) {
-  const Problem& p = inquiry.problem;
-  if (!p.epilogue.bias) return FindPlans(inquiry);
-  Inquiry plain = inquiry, fused = inquiry;
+Candidates FindPlansWithEpilogue(const Query& query) {
+  const Problem& p = query.problem;
+  if (!p.epilogue.bias) return FindPlans(query);
+  Query plain = query, fused = query;
   plain.problem.epilogue = {};
   Candidates separate =
-      fusion::WithSeparateEpilogue(TargetOf(p), FindPlans(plain), inquiry.stored, inquiry.device);
+      fusion::WithSeparateEpilogue(TargetOf(p), FindPlans(plain), query.stored, query.device);
   if (p.exact) return separate;  // cuDNN's fused engines all use tensor cores.
   fused.has_rivals = true;
   // In turns, so that both kinds get theirs before the time is up.
   return Merge(FindPlans(fused), std::move(separate), 1);
 }
 
-Candidates FindCudnnEngines(Inquiry inquiry) {
-  const Problem& p = inquiry.problem;
-  if (!inquiry.policy.AdmitsSource("cudnn")) return {};
-  if (p.epilogue.tally) {
-    const fusion::TallyTarget target = TallyTargetOf(p);
-    inquiry.problem.epilogue.tally = {};
-    if (target.other) inquiry.problem.epilogue = {};
-    return fusion::WithSeparateTally(target, FindCudnnEngines(inquiry), inquiry.policy,
-                                     inquiry.stored, inquiry.device);
+Candidates FindCudnnEngines(Query query) {
+  const Problem& p = query.problem;
+  if (!query.policy.AdmitsSource("cudnn")) return {};
+  if (p.epilogue.reduction) {
+    const fusion::ReductionTarget target = ReductionTargetOf(p);
+    query.problem.epilogue.reduction = {};
+    if (target.other) query.problem.epilogue = {};
+    return fusion::WithSeparateReduction(target, FindCudnnEngines(query), query.policy,
+                                         query.stored, query.device);
   }
-  if (!p.widens() || NeedsStandIn(inquiry)) return FindPlansWithEpilogue(inquiry);
+  if (!p.widens() || NeedsFallback(query)) return FindPlansWithEpilogue(query);
   if (p.pass == Pass::kWgrad) {
-    if (inquiry.has_rivals) return {};
-    Candidates rounding = FindPlans(inquiry);
+    if (query.has_rivals) return {};
+    Candidates rounding = FindPlans(query);
     static std::atomic_flag warned;
     if (!rounding.engines.empty()) {
       WarnOnce(warned, Concat("cuDNN runs the ", Describe(p),
@@ -78,29 +78,29 @@ Candidates FindCudnnEngines(Inquiry inquiry) {
     return rounding;
   }
   // cuDNN has few engines from 16 bits to 32, and for many layers none.
-  Candidates wide = cudnn::OnWideOperands(inquiry, FindPlansWithEpilogue);
-  inquiry.has_rivals |= !wide.engines.empty();
-  return Merge(FindPlansWithEpilogue(inquiry), std::move(wide), 1);
+  Candidates wide = cudnn::OnWideOperands(query, FindPlansWithEpilogue);
+  query.has_rivals |= !wide.engines.empty();
+  return Merge(FindPlansWithEpilogue(query), std::move(wide), 1);
 }
 
 }  // namespace
 
-Candidates FindCandidates(Inquiry inquiry, const Binaries& binaries) {
+Candidates FindCandidates(Query query, const Binaries& binaries) {
   // Ours compile while cuDNN builds its plans, some of which it compiles too.
-  for (const Offer& offer : FindOffers(inquiry.problem)) {
-    const bool runs = offer.architecture.Suits(inquiry.device.compute_capability);
+  for (const Offer& offer : FindOffers(query.problem)) {
+    const bool runs = offer.architecture.Suits(query.device.compute_capability);
     if (binaries.empty() || !offer.leads || !runs) continue;
-    inquiry.has_rivals = true;
-    inquiry.has_favourite |= offer.is_favourite;
+    query.has_rivals = true;
+    query.has_favourite |= offer.is_favourite;
   }
-  const bool ours_lead = inquiry.has_rivals;
-  Candidates theirs = FindCudnnEngines(inquiry);
-  Candidates ours = LoadKernels(inquiry.policy, binaries, inquiry.device);
-  if (binaries.empty() && inquiry.policy.engine == "kernel") {
+  const bool ours_lead = query.has_rivals;
+  Candidates theirs = FindCudnnEngines(query);
+  Candidates ours = LoadKernels(query.policy, binaries, query.device);
+  if (binaries.empty() && query.policy.engine == "kernel") {
     ours.refusals.push_back({"", DescribeFamilies()});
   }
-  inquiry.has_rivals = inquiry.has_favourite = false;
-  if (ours_lead && ours.engines.empty()) theirs = FindCudnnEngines(inquiry);
+  query.has_rivals = query.has_favourite = false;
+  if (ours_lead && ours.engines.empty()) theirs = FindCudnnEngines(query);
   return ours_lead ? Merge(std::move(ours), std::move(theirs))
                    : Merge(std::move(theirs), std::move(ours));
 }

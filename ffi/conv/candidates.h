@@ -7,7 +7,7 @@
 
 namespace jcc {
 
-Candidates FindCandidates(Inquiry inquiry, const Binaries& binaries);
+Candidates FindCandidates(Query query, const Binaries& binaries);
 
 fusion::Target TargetOf(const Problem& problem);
 

@@ -32,9 +32,9 @@ std::vector<jit::Recipe> ProposeRecipes(const Problem& p, int multiprocessors) {
     const std::optional<Offer> offer = family->offer(p);
     if (!offer) continue;
     for (jit::Recipe& recipe : family->propose(p, multiprocessors)) {
-      // A tally's parts may be too many.
+      // A reduction's parts may be too many.
       const int64_t bytes = recipe.fixed_bytes + !recipe.loops * recipe.steps * recipe.split_bytes;
-      if (!p.epilogue.tally || bytes <= offer->least_workspace)
+      if (!p.epilogue.reduction || bytes <= offer->least_workspace)
         recipes.push_back(std::move(recipe));
     }
   }

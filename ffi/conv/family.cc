@@ -22,7 +22,7 @@ std::vector<jit::Launch> Launches(const Problem& p, const UsualKernel& k,
   using jit::Address, jit::Splits, jit::Workspace;
   const cuda::Grid grid{k.columns, k.threads, k.shared_bytes};
   if (p.pass != Pass::kWgrad) {
-    std::vector<jit::Argument> arguments = TallyArguments();
+    std::vector<jit::Argument> arguments = ReductionArguments();
     arguments.insert(arguments.begin(), {Address{p.pass == Pass::kFprop ? kX : kY}, Address{kW},
                                          Address{p.result()}, Address{kBias}, Address{kResidual}});
     arguments.push_back(Splits{});
@@ -57,23 +57,24 @@ jit::Recipe MakeRecipe(const Problem& p, const UsualKernel& k) {
       .loops = k.loops,
       .split_bytes = PartialSumBytes(p, k.parts),
       .starts_at_any_pixel = k.starts_at_any_pixel};
-  if (const Tally& tally = p.epilogue.tally) {
+  if (const Reduction& reduction = p.epilogue.reduction) {
     constexpr int64_t kUsualBlocks = 512;
     const Sizes shape = p.shape(p.result());
-    recipe.split_bytes = PartBytes(tally, shape);
-    AddTotal(recipe, tally, shape, k.loops ? std::min(k.steps, kUsualBlocks) : k.steps);
+    recipe.split_bytes = PartBytes(reduction, shape);
+    AddTotal(recipe, reduction, shape, k.loops ? std::min(k.steps, kUsualBlocks) : k.steps);
   }
   return recipe;
 }
 
-int64_t TallyBytes(const Problem& p, int positions) {
-  if (!p.epilogue.tally) return 0;
+int64_t ReductionBytes(const Problem& p, int positions) {
+  if (!p.epilogue.reduction) return 0;
   const Sizes shape = p.shape(p.result());
   const int64_t all = Elements(shape) / shape.back();
-  const int64_t phases = p.epilogue.tally.rows * (p.pass == Pass::kDgrad ? Elements(p.strides) : 1);
+  const int64_t phases =
+      p.epilogue.reduction.rows * (p.pass == Pass::kDgrad ? Elements(p.strides) : 1);
   const int64_t parts = std::max(all / positions, std::min<int64_t>(all / 8 + 64, 2048)) + phases;
-  return std::max(parts * PartBytes(p.epilogue.tally, shape),
-                  fusion::TallyWorkspace(TallyTargetOf(p)));
+  return std::max(parts * PartBytes(p.epilogue.reduction, shape),
+                  fusion::ReductionWorkspace(ReductionTargetOf(p)));
 }
 
 int64_t PartialSumBytes(const Problem& p, int rows) { return rows * Elements(p.w) * sizeof(float); }

@@ -29,9 +29,9 @@ struct Family {
 };
 
 // A kernel of one of the two usual kinds, `<family>_<kind>` in <family>/kernels/<kind>.cu. A
-// "fprop_dgrad" takes x or y, w, the result, the bias, the residual and a tally's tensors, of which
-// each split leaves a part. A "wgrad" takes x, y and rows of partial sums, which kernels/sum.cuh
-// then adds up. Both take the number of splits last.
+// "fprop_dgrad" takes x or y, w, the result, the bias, the residual and a reduction's tensors, of
+// which each split leaves a part. A "wgrad" takes x, y and rows of partial sums, which
+// kernels/sum.cuh then adds up. Both take the number of splits last.
 struct UsualKernel {
   std::string name;
   std::string family;
@@ -49,9 +49,9 @@ jit::Recipe MakeRecipe(const Problem& problem, const UsualKernel& kernel);
 // A weight gradient moves its sums to memory after so many. Tensor cores lose 3e-4 of that.
 constexpr int kRunPositions = 1 << 16;
 
-// The workspace for a tally whose parts have so many positions each, or for a small one fewer. It
-// also suits the kernel that follows cuDNN.
-int64_t TallyBytes(const Problem& problem, int positions);
+// The workspace for a reduction whose parts have so many positions each, or for a small one fewer.
+// It also suits the kernel that follows cuDNN.
+int64_t ReductionBytes(const Problem& problem, int positions);
 
 // The workspace for so many rows of partial sums.
 int64_t PartialSumBytes(const Problem& problem, int rows);

@@ -37,11 +37,11 @@ class Convolution : public Operation {
       if (stack_.members > 1) shape.insert(shape.begin(), stack_.members);
       specs.push_back({t, Name(t), problem_.dtype_of(t), shape, t == problem_.result()});
     }
-    if (const Tally& tally = problem_.epilogue.tally) {
+    if (const Reduction& reduction = problem_.epilogue.reduction) {
       const TensorSpec result = specs.back();
-      const auto operands = TallyOperands(tally, result.dtype, result.shape);
+      const auto operands = ReductionOperands(reduction, result.dtype, result.shape);
       specs.insert(specs.end() - 1, operands.begin(), operands.end());
-      std::ranges::copy(TallyResults(tally, result.shape), std::back_inserter(specs));
+      std::ranges::copy(ReductionResults(reduction, result.shape), std::back_inserter(specs));
     }
     return specs;
   }
@@ -56,11 +56,11 @@ class Convolution : public Operation {
                    device.ordinal);
   }
 
-  std::optional<std::string> Fallback() const override { return direct::StandInName(problem_); }
+  std::optional<std::string> Fallback() const override { return direct::FallbackName(problem_); }
 
   // Of a stack, the first member is checked.
-  Exam Check() const override { return SpotCheck(problem_); }
-  std::optional<Exam> DriftCheck() const override {
+  ReferenceCheck Check() const override { return RandomCheck(problem_); }
+  std::optional<ReferenceCheck> DriftCheck() const override {
     return problem_.is_long_sum() ? LevelCheck(problem_) : std::nullopt;
   }
 

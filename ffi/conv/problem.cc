@@ -53,12 +53,12 @@ void Validate(const Problem& p) {
           "a weight gradient with a wider result must have its outputs last");
   Require(!p.epilogue.bias || (p.pass != Pass::kWgrad && p.dtype != DType::kF64),
           "weight gradients and float64 take no epilogue");
-  if (p.epilogue.tally) {
+  if (p.epilogue.reduction) {
     Require(p.pass != Pass::kWgrad && !p.widens(),
-            "weight gradients and wider results take no tally");
+            "weight gradients and wider results take no reduction");
     Require(p.epilogue.bias || p.dtype_of(kResidual) == p.dtype,
             "the residual must have the result's dtype");
-    Validate(p.epilogue.tally, p.dtype, p.shape(p.result()));
+    Validate(p.epilogue.reduction, p.dtype, p.shape(p.result()));
   }
   Require(p.epilogue.bias_rows == 1 || (p.epilogue.bias && p.epilogue.bias_rows == p.x.front()),
           "a bias must have one row, or one for each example");
@@ -131,11 +131,11 @@ Problem ReadProblem(const Attributes& a) {
   return p;
 }
 
-fusion::TallyTarget TallyTargetOf(const Problem& p) {
+fusion::ReductionTarget ReductionTargetOf(const Problem& p) {
   const Epilogue& e = p.epilogue;
-  fusion::TallyTarget target{e.tally, p.dtype, p.shape(p.result()), p.result(), {}, {}};
-  if (e.tally.is_gradient() && e.residual) target.other = kResidual;
-  if (target.other || e.tally.gate != Activation::kNone) target.stored = p.result();
+  fusion::ReductionTarget target{e.reduction, p.dtype, p.shape(p.result()), p.result(), {}, {}};
+  if (e.reduction.is_gradient() && e.residual) target.other = kResidual;
+  if (target.other || e.reduction.activation != Activation::kNone) target.stored = p.result();
   return target;
 }
 

@@ -55,15 +55,15 @@ struct Problem {
 
 // jax_cudnn_conv/_conv/attributes.py writes them. Exported programs store them, so their meaning
 // may change only with this number. Version 2 added the stack, 3 the epilogue, 4 `deterministic`,
-// 5 a dtype for the result and for each term of the epilogue, the bias's rows, and a tally, and 6
-// the tally's remainders.
+// 5 a dtype for the result and for each term of the epilogue, the bias's rows, and a reduction, and
+// 6 the reduction's remainders.
 inline constexpr int64_t kAttributesVersion = 6;
 
 // Throws InvalidArgument unless the shapes, the geometry and the dtypes agree with each other.
 Problem ReadProblem(const Attributes& attributes);
 
-// For a kernel that tallies the result afterwards, and adds a gradient's residual first.
-fusion::TallyTarget TallyTargetOf(const Problem& problem);
+// For a kernel that reduces the result afterwards, and adds a gradient's residual first.
+fusion::ReductionTarget ReductionTargetOf(const Problem& problem);
 
 // Together, these two tell any two problems apart.
 std::string Describe(const Problem& problem);

@@ -8,7 +8,7 @@
 
 namespace jcc {
 
-struct Inquiry {
+struct Query {
   Problem problem;
   Policy policy;
   const Code& stored;  // It need not be compiled again.

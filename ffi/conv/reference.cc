@@ -15,17 +15,17 @@ namespace {
 
 // The bias starts with these, as an activation must not hide a NaN, or make one.
 constexpr std::array<float, 4> kFirstBiases = {1, NAN, INFINITY, -INFINITY};
-constexpr size_t kMaxSpots = 48;
-constexpr size_t kMinSpots = 3;
+constexpr size_t kMaxSamples = 48;
+constexpr size_t kMinSamples = 3;
 constexpr int64_t kTermBudget = 4'000'000;  // An element of a weight gradient is a very long sum.
 
 const std::vector<float>& Values(size_t slot) {
   static const auto biases = [] {
-    std::vector<float> values = ExamValues(kBias);
+    std::vector<float> values = CheckValues(kBias);
     std::ranges::copy(kFirstBiases, values.begin());
     return values;
   }();
-  return slot == kBias ? biases : ExamValues(slot);
+  return slot == kBias ? biases : CheckValues(slot);
 }
 
 // How far apart in memory neighbours along an axis are.
@@ -123,40 +123,41 @@ struct Sum {
   }
 };
 
-// From a spot of the convolution to that of the epilogue's result.
-Spot Finish(const Problem& p, const Spot& spot, int64_t bias_index) {
+// From a sample of the convolution to that of the epilogue's result.
+Sample Finish(const Problem& p, const Sample& sample, int64_t bias_index) {
   const Epilogue& epilogue = p.epilogue;
   auto value = [](Tensor tensor, int64_t index) {
     return Values(tensor)[index % Values(tensor).size()];
   };
   auto finish = [&](double z) {
     z = Activate<HostMath, double>(epilogue.activation, z, epilogue.slope);
-    return TallyOnHost(epilogue.tally, p.shape(p.result()), spot.index, z).value;
+    return ReductionOnHost(epilogue.reduction, p.shape(p.result()), sample.index, z).value;
   };
-  const double z = spot.expected + (epilogue.bias ? value(kBias, bias_index) : 0) +
-                   (epilogue.residual ? value(kResidual, spot.index) : 0);
+  const double z = sample.expected + (epilogue.bias ? value(kBias, bias_index) : 0) +
+                   (epilogue.residual ? value(kResidual, sample.index) : 0);
   const double expected = finish(z);
   double spread = 0;
-  for (double error : {-spot.tolerance, spot.tolerance}) {
+  for (double error : {-sample.tolerance, sample.tolerance}) {
     spread = std::max(spread, std::abs(finish(z + error) - expected));
   }
-  return {spot.slot, spot.index, expected, spread + (1 + std::abs(expected)) / 64};
+  return {sample.slot, sample.index, expected, spread + (1 + std::abs(expected)) / 64};
 }
 
-// A tally adds up the whole result, which the host cannot. So its sums need only be numbers.
-void AddTally(Exam& exam, const Problem& p) {
+// A reduction adds up the whole result, which the host cannot. So its sums need only be numbers.
+void AddReduction(ReferenceCheck& check, const Problem& p) {
   const Sizes shape = p.shape(p.result());
-  for (const TensorSpec& tensor : TallyOperands(p.epilogue.tally, p.result_dtype, shape)) {
-    exam.operands[tensor.slot].pattern = ExamPattern(tensor.slot, tensor.dtype);
+  for (const TensorSpec& tensor : ReductionOperands(p.epilogue.reduction, p.result_dtype, shape)) {
+    check.operands[tensor.slot].pattern = CheckPattern(tensor.slot, tensor.dtype);
   }
   // The first channel's bias is a number only in the first of the bias's rows.
-  if (p.epilogue.bias_rows > p.epilogue.tally.rows) return;
-  for (size_t slot : {kFirstSumSlot, kSecondSumSlot}) exam.spots.push_back({slot, 0, 0, INFINITY});
+  if (p.epilogue.bias_rows > p.epilogue.reduction.rows) return;
+  for (size_t slot : {kFirstSumSlot, kSecondSumSlot})
+    check.samples.push_back({slot, 0, 0, INFINITY});
 }
 
 }  // namespace
 
-std::optional<Exam> LevelCheck(const Problem& p) {
+std::optional<ReferenceCheck> LevelCheck(const Problem& p) {
   int64_t index = 0, terms = p.y.front();
   for (int i = 0; i < p.rank(); ++i) {
     // How many of y's positions a tap links with one of x's.
@@ -177,32 +178,32 @@ std::optional<Exam> LevelCheck(const Problem& p) {
   const float value = std::ldexp(209.0f / 256, -std::max(std::ilogb(terms + 1) - 10, 0) / 2);
   const double expected = 1.0 * terms * value * value;
   const int digits = p.result_dtype == DType::kBF16 ? 8 : p.result_dtype == DType::kF16 ? 11 : 24;
-  Exam exam;
-  for (Tensor t : p.operands()) exam.operands[t].pattern = Encode({value}, p.dtype);
-  exam.spots = {{kW, index, expected, std::ldexp(1, std::ilogb(expected) - digits)}};
-  return exam;
+  ReferenceCheck check;
+  for (Tensor t : p.operands()) check.operands[t].pattern = Encode({value}, p.dtype);
+  check.samples = {{kW, index, expected, std::ldexp(1, std::ilogb(expected) - digits)}};
+  return check;
 }
 
-Exam SpotCheck(const Problem& p) {
-  Exam exam;
-  for (Tensor t : p.operands()) exam.operands[t].pattern = Encode(Values(t), p.dtype_of(t));
-  exam.operands[kY].leading_zeros = Elements(p.y) - Elements(TailOfY(p));
+ReferenceCheck RandomCheck(const Problem& p) {
+  ReferenceCheck check;
+  for (Tensor t : p.operands()) check.operands[t].pattern = Encode(Values(t), p.dtype_of(t));
+  check.operands[kY].leading_zeros = Elements(p.y) - Elements(TailOfY(p));
   // A wider result must not have been rounded to the operands' dtype on the way.
   const double precision = p.widens() && p.pass != Pass::kWgrad ? 2048 : 64;
   std::mt19937_64 random;
-  std::vector<Spot>& spots = exam.spots;
+  std::vector<Sample>& samples = check.samples;
   int64_t terms = 0;
   const int64_t channels = p.shape(p.result()).back();
-  const size_t least = kMinSpots + (p.epilogue.bias ? kFirstBiases.size() : 0);
-  while (spots.size() < least || (spots.size() < kMaxSpots && terms < kTermBudget)) {
-    // The first spot is the first element, and the second the last. Others mix ends and middles.
+  const size_t least = kMinSamples + (p.epilogue.bias ? kFirstBiases.size() : 0);
+  while (samples.size() < least || (samples.size() < kMaxSamples && terms < kTermBudget)) {
+    // The first sample is the first element, and the second the last. Others mix ends and middles.
     Sizes at;
     for (int64_t size : p.shape(p.result())) {
-      const size_t kind = spots.size() < 2 ? spots.size() : random() % 4;
+      const size_t kind = samples.size() < 2 ? samples.size() : random() % 4;
       at.push_back(kind == 0 ? 0 : kind == 1 ? size - 1 : random() % size);
     }
-    if (spots.size() >= kMinSpots && spots.size() < least) {
-      at.back() = (spots.size() - kMinSpots) % channels;
+    if (samples.size() >= kMinSamples && samples.size() < least) {
+      at.back() = (samples.size() - kMinSamples) % channels;
       if (p.epilogue.bias_rows > 1) at.front() = 0;
     }
     int64_t index = 0;
@@ -214,12 +215,13 @@ Exam SpotCheck(const Problem& p) {
     sum.Add(axes, 0, 0);
     terms += sum.terms;
     const double tolerance = (std::abs(sum.total) + std::sqrt(sum.squares)) / precision;
-    const Spot spot{p.result(), index, sum.total, tolerance};
+    const Sample sample{p.result(), index, sum.total, tolerance};
     const int64_t bias_index = at.front() % p.epilogue.bias_rows * channels + at.back();
-    spots.push_back(p.epilogue.bias || p.epilogue.tally ? Finish(p, spot, bias_index) : spot);
+    samples.push_back(p.epilogue.bias || p.epilogue.reduction ? Finish(p, sample, bias_index)
+                                                              : sample);
   }
-  if (p.epilogue.tally) AddTally(exam, p);
-  return exam;
+  if (p.epilogue.reduction) AddReduction(check, p);
+  return check;
 }
 
 }  // namespace jcc

@@ -9,12 +9,12 @@
 namespace jcc {
 
 // The operands are random, as zeros would hide errors and draw less power than real data. Many of
-// the spots lie on the result's edges. They catch wrong or missing terms, and allow for any
+// the samples lie on the result's edges. They catch wrong or missing terms, and allow for any
 // rounding.
-Exam SpotCheck(const Problem& problem);
+ReferenceCheck RandomCheck(const Problem& problem);
 
-// Terms of one sign and size show how much of a long sum an engine loses. The one spot's tolerance
-// is the result's rounding. Empty if the weight gradient has no terms.
-std::optional<Exam> LevelCheck(const Problem& weight_gradient);
+// Terms of one sign and size show how much of a long sum an engine loses. The one sample's
+// tolerance is the result's rounding. Empty if the weight gradient has no terms.
+std::optional<ReferenceCheck> LevelCheck(const Problem& weight_gradient);
 
 }  // namespace jcc

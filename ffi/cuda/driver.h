@@ -98,10 +98,10 @@ void EnqueueAtOnce(CUstream stream, const std::function<void()>& enqueue);
 
 bool IsCapturing(CUstream stream);
 
-// Those that this process can see.
+// The number of GPUs that this process can see.
 int CountDevices();
 
-// That of the current context.
+// The current context's device.
 CUdevice CurrentDevice();
 
 // Makes a stream's context current for a scope.

@@ -59,7 +59,7 @@ struct Nvrtc {
     return bytes;
   }
 
-  // The newest compute capability that it knows, up to that one.
+  // The newest compute capability that NVRTC knows, up to the given one.
   int Nearest(int capability) const {
     int count;
     Check(GetNumSupportedArchs(&count));

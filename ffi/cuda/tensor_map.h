@@ -1,4 +1,4 @@
-// How the copy engine of compute capability 9.0 and later finds boxes in a tensor.
+// A tensor map, by which TMA finds a tile in a tensor. `box` is the driver's name for its shape.
 #pragma once
 
 #include <cuda.h>
@@ -7,13 +7,13 @@
 
 namespace jcc::cuda {
 
-// Axes are listed from the innermost out. What a box has outside the tensor reads as zeros.
+// Axes are listed from the innermost out. What a tile has outside the tensor reads as zeros.
 struct TensorLayout {
   DType dtype{};
   Sizes sizes{};
   Sizes byte_strides{};  // Of every axis but the first, which is contiguous.
   Sizes box{};
-  Sizes steps{};  // Between the elements of a box that are copied. Empty if they all are.
+  Sizes steps{};  // Between the elements of a tile that are copied. Empty if they all are.
   CUtensorMapSwizzle swizzle = CU_TENSOR_MAP_SWIZZLE_NONE;
   bool rounds_to_tf32 = false;  // As it loads. The tensor cores would only drop the low bits.
 };

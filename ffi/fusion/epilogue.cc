@@ -27,22 +27,22 @@ Epilogue ReadEpilogue(const Attributes& a, DType usual) {
                    Parse<Activation>(kActivationNames, a.String("activation"), "activation"),
                    a.Real("slope"),
                    a.Has("bias_rows") ? a.Integer("bias_rows") : 1,
-                   ReadTally(a)};
+                   ReadReduction(a)};
   Require(std::isfinite(e.slope), "the activation's slope must be finite");
-  Require(e.bias || ((!e.residual || e.tally.is_gradient()) && e.activation == Activation::kNone &&
-                     e.slope == 0),
+  Require(e.bias || ((!e.residual || e.reduction.is_gradient()) &&
+                     e.activation == Activation::kNone && e.slope == 0),
           "an epilogue must have a bias");
-  Require(!e.bias || !e.tally.is_gradient(), "a gradient's tally takes no bias");
+  Require(!e.bias || !e.reduction.is_gradient(), "a gradient's reduction takes no bias");
   return e;
 }
 
 std::string Describe(const Epilogue& epilogue) {
   // The binding stops compiling when a field is added, so that none is left out of a key.
-  const auto& [bias, residual, activation, slope, bias_rows, tally] = epilogue;
+  const auto& [bias, residual, activation, slope, bias_rows, reduction] = epilogue;
   const std::string added = residual ? Concat(" and ", Name(*residual), " residual") : "";
-  if (!bias) return Describe(tally) + added;
+  if (!bias) return Describe(reduction) + added;
   return Concat(", with ", Name(*bias), " bias", bias_rows > 1 ? " for each example" : "", added,
-                ", activation ", Describe(activation, slope), Describe(tally));
+                ", activation ", Describe(activation, slope), Describe(reduction));
 }
 
 std::string Specialisation(const Epilogue& e, DType result, const Sizes& shape) {
@@ -54,7 +54,7 @@ std::string Specialisation(const Epilogue& e, DType result, const Sizes& shape) 
                 ", kHasResidual = ", e.residual.has_value(), ";\nconstexpr Activation kActivation{",
                 static_cast<int>(e.activation), "};\nconstexpr float kSlope = ", std::hexfloat,
                 e.slope, "f;\n", e.bias_rows > 1 ? BiasRows(e.bias_rows, shape) : BiasRows(1, {1}),
-                Specialisation(e.tally), "}\n");
+                Specialisation(e.reduction), "}\n");
 }
 
 }  // namespace jcc

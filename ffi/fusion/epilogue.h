@@ -12,14 +12,14 @@
 namespace jcc {
 
 struct Epilogue {
-  // Each term has a dtype of its own. Without a bias there is only a tally, or nothing, but a
-  // gradient's tally may have a residual.
+  // Each term has a dtype of its own. Without a bias there is only a reduction, or nothing, but a
+  // gradient's reduction may have a residual.
   std::optional<DType> bias, residual;
   Activation activation = Activation::kNone;
   float slope = 0;  // What leaky_relu and elu multiply their negative side by.
   // The bias has a row for each of so many equal parts of the result: its examples, or just one.
   int64_t bias_rows = 1;
-  Tally tally = {};  // Of what is stored.
+  Reduction reduction = {};  // Of what is stored.
 };
 
 // A term whose dtype the call does not name has `usual`. Throws InvalidArgument.

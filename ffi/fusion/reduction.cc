@@ -18,52 +18,55 @@ constexpr int64_t kMostPartsForOneBlock = 2048, kRunLength = 128;
 
 }  // namespace
 
-Tally ReadTally(const Attributes& a) {
-  Tally tally;
-  if (!a.Has("tally")) return tally;
-  tally.kind = Parse<Tally::Kind>(kKindNames, a.String("tally"), "tally");
-  tally.rows = a.Integer("tally_rows");
-  if (!tally.is_gradient()) {
-    tally.keeps_remainders = a.Has("remainders") && a.Integer("remainders");
-    return tally;
+Reduction ReadReduction(const Attributes& a) {
+  Reduction reduction;
+  // Exported programs store these attribute names, so they stay: "tally" is the reduction's kind,
+  // and "gate" the activation whose derivative it applies.
+  if (!a.Has("tally")) return reduction;
+  reduction.kind = Parse<Reduction::Kind>(kKindNames, a.String("tally"), "tally");
+  reduction.rows = a.Integer("tally_rows");
+  if (!reduction.is_gradient()) {
+    reduction.keeps_remainders = a.Has("remainders") && a.Integer("remainders");
+    return reduction;
   }
-  tally.input = ParseDType(a.String("input_dtype"));
-  tally.gate = Parse<Activation>(kActivationNames, a.String("gate"), "gate");
-  tally.slope = a.Real("gate_slope");
-  tally.reads_output = a.Integer("reads_output");
-  Require(std::isfinite(tally.slope), "the gate's slope must be finite");
-  return tally;
+  reduction.input = ParseDType(a.String("input_dtype"));
+  reduction.activation = Parse<Activation>(kActivationNames, a.String("gate"), "gate");
+  reduction.slope = a.Real("gate_slope");
+  reduction.reads_output = a.Integer("reads_output");
+  Require(std::isfinite(reduction.slope), "the activation's slope must be finite");
+  return reduction;
 }
 
-void Validate(const Tally& tally, DType dtype, const Sizes& shape) {
-  Require(dtype != DType::kF64 && tally.input != DType::kF64, "float64 takes no tally");
-  Require(!tally.keeps_remainders || dtype == DType::kF32, "only float32 moments have remainders");
-  Require(tally.rows >= 1 && shape.front() % tally.rows == 0,
-          "a tally's rows must divide the first axis");
-  Require(tally.rows * shape.back() <= 1 << 30, "a tally must have at most 2^30 sums");
+void Validate(const Reduction& reduction, DType dtype, const Sizes& shape) {
+  Require(dtype != DType::kF64 && reduction.input != DType::kF64, "float64 takes no reduction");
+  Require(!reduction.keeps_remainders || dtype == DType::kF32,
+          "only float32 moments have remainders");
+  Require(reduction.rows >= 1 && shape.front() % reduction.rows == 0,
+          "a reduction's rows must divide the first axis");
+  Require(reduction.rows * shape.back() <= 1 << 30, "a reduction must have at most 2^30 sums");
 }
 
-std::string Describe(const Tally& tally) {
+std::string Describe(const Reduction& reduction) {
   // The binding stops compiling when a field is added, so that none is left out of a key.
-  const auto& [kind, rows, input, gate, slope, reads_output, keeps_remainders] = tally;
-  if (!tally.is_gradient())
-    return tally ? Concat(", with moments", keeps_remainders ? " and remainders" : "", " in ", rows,
-                          " rows")
-                 : "";
+  const auto& [kind, rows, input, activation, slope, reads_output, keeps_remainders] = reduction;
+  if (!reduction.is_gradient())
+    return reduction ? Concat(", with moments", keeps_remainders ? " and remainders" : "", " in ",
+                              rows, " rows")
+                     : "";
   return Concat(", with a norm's gradient sums in ", rows, " rows, of ", Name(input), " through ",
-                Describe(gate, slope), reads_output ? " at its output" : "");
+                Describe(activation, slope), reads_output ? " at its output" : "");
 }
 
-std::string Specialisation(const Tally& t) {
-  return Concat("#define JCC_TALLIES ", bool{t}, "\n#define JCC_KEEPS_REMAINDERS ",
+std::string Specialisation(const Reduction& t) {
+  return Concat("#define JCC_REDUCES ", bool{t}, "\n#define JCC_KEEPS_REMAINDERS ",
                 t.keeps_remainders, "\nusing Input = ", jit::TypeName(t.input),
-                ";\nconstexpr bool kTakesMoments = ", t.kind == Tally::Kind::kMoments,
+                ";\nconstexpr bool kTakesMoments = ", t.kind == Reduction::Kind::kMoments,
                 ", kTakesGradientSums = ", t.is_gradient(), ", kReadsOutput = ", t.reads_output,
-                ";\nconstexpr Activation kGate{", static_cast<int>(t.gate),
-                "};\nconstexpr float kGateSlope = ", std::hexfloat, t.slope, "f;\n");
+                ";\nconstexpr Activation kDerivative{", static_cast<int>(t.activation),
+                "};\nconstexpr float kDerivativeSlope = ", std::hexfloat, t.slope, "f;\n");
 }
 
-std::vector<TensorSpec> TallyOperands(const Tally& t, DType dtype, const Sizes& shape) {
+std::vector<TensorSpec> ReductionOperands(const Reduction& t, DType dtype, const Sizes& shape) {
   const Sizes small = {t.rows, shape.back()};
   std::vector<TensorSpec> operands = {{kInputSlot, "the norm's input", t.input, shape, false},
                                       {kCentreSlot, "the centre", DType::kF32, small, false},
@@ -74,26 +77,26 @@ std::vector<TensorSpec> TallyOperands(const Tally& t, DType dtype, const Sizes& 
   return operands;
 }
 
-std::vector<TensorSpec> TallyResults(const Tally& tally, const Sizes& shape) {
-  const Sizes small = {tally.rows, shape.back()};
+std::vector<TensorSpec> ReductionResults(const Reduction& reduction, const Sizes& shape) {
+  const Sizes small = {reduction.rows, shape.back()};
   std::vector<TensorSpec> results = {{kFirstSumSlot, "the first sum", DType::kF32, small, true},
                                      {kSecondSumSlot, "the second sum", DType::kF32, small, true}};
-  if (tally.keeps_remainders)
+  if (reduction.keeps_remainders)
     results.push_back({kRemainderSlot, "the remainder", DType::kF32, small, true});
   return results;
 }
 
-std::vector<jit::Argument> TallyArguments() {
+std::vector<jit::Argument> ReductionArguments() {
   using jit::Address;
   return {Address{kInputSlot}, Address{kOutputSlot}, Address{kCentreSlot},
           Address{kScaleSlot}, Address{kShiftSlot},  jit::Workspace{}};
 }
 
-int64_t PartBytes(const Tally& tally, const Sizes& shape) {
-  return (shape.back() + 1) * (2 + tally.keeps_remainders) * sizeof(float);
+int64_t PartBytes(const Reduction& reduction, const Sizes& shape) {
+  return (shape.back() + 1) * (2 + reduction.keeps_remainders) * sizeof(float);
 }
 
-void AddTotal(jit::Recipe& recipe, const Tally& tally, const Sizes& shape, int64_t parts) {
+void AddTotal(jit::Recipe& recipe, const Reduction& reduction, const Sizes& shape, int64_t parts) {
   const uint32_t channels = shape.back();
   const jit::Argument count =
       recipe.split_bytes ? jit::Argument{jit::Splits{}} : static_cast<uint32_t>(parts);
@@ -108,22 +111,23 @@ void AddTotal(jit::Recipe& recipe, const Tally& tally, const Sizes& shape, int64
     recipe.launches.push_back({function, grid, false, arguments});
   };
   const int64_t runs = CeilDiv(parts, length);
-  if (length > 1) add("tally_runs", {jit::Workspace{}}, tally.rows * runs, length, 16);
-  add("tally_total",
+  if (length > 1) add("reduction_runs", {jit::Workspace{}}, reduction.rows * runs, length, 16);
+  add("reduction_total",
       {jit::Workspace{}, jit::Address{kFirstSumSlot}, jit::Address{kSecondSumSlot},
        jit::Address{kRemainderSlot}},
-      tally.rows, runs, 4);
-  if (!recipe.split_bytes) recipe.fixed_bytes = tally.rows * parts * PartBytes(tally, shape);
+      reduction.rows, runs, 4);
+  if (!recipe.split_bytes)
+    recipe.fixed_bytes = reduction.rows * parts * PartBytes(reduction, shape);
 }
 
-ExamTerm TallyOnHost(const Tally& t, const Sizes& shape, int64_t index, double value) {
+CheckTerm ReductionOnHost(const Reduction& t, const Sizes& shape, int64_t index, double value) {
   if (!t.is_gradient()) return {value, value};
   const int64_t channels = shape.back(), row = index / (Elements(shape) / t.rows);
-  auto small = [&](size_t slot) { return ExamValue(slot, row * channels + index % channels); };
-  const double deviation = ExamValue(kInputSlot, index) - small(kCentreSlot);
-  const double z = t.reads_output ? ExamValue(kOutputSlot, index)
+  auto small = [&](size_t slot) { return CheckValue(slot, row * channels + index % channels); };
+  const double deviation = CheckValue(kInputSlot, index) - small(kCentreSlot);
+  const double z = t.reads_output ? CheckValue(kOutputSlot, index)
                                   : deviation * small(kScaleSlot) + small(kShiftSlot);
-  return {Tangent<HostMath, double>(t.gate, z, t.slope, value), deviation};
+  return {Tangent<HostMath, double>(t.activation, z, t.slope, value), deviation};
 }
 
 }  // namespace jcc

@@ -2,9 +2,9 @@
 // part of the tensor: all of it for batch norm, and an example for group norm.
 //
 // Moments are the mean and the variance, and if asked for, the remainder that rounding has taken
-// off the mean. The gradient's sums are for a tensor dy, the cotangent of gate(scale * (input -
-// centre) + shift + a residual). With g as dy times the gate's derivative, they are the sums of g
-// and of g * (input - centre). Where the tensor is written, g is stored.
+// off the mean. The gradient's sums are for a tensor dy, the cotangent of activation(scale * (input
+// - centre) + shift + a residual). With g as dy times the activation's derivative, they are the
+// sums of g and of g * (input - centre). Where the tensor is written, g is stored.
 #pragma once
 
 #include <string>
@@ -18,21 +18,22 @@
 
 namespace jcc {
 
-// In every operation that has a tally. Were the small arrays stacked, XLA would launch a kernel to
-// put them together, and another to take them apart.
+// In every operation that has a reduction. Were the small arrays stacked, XLA would launch a kernel
+// to put them together, and another to take them apart.
 constexpr size_t kInputSlot = 5, kCentreSlot = 6, kScaleSlot = 7, kShiftSlot = 8, kOutputSlot = 9;
 constexpr size_t kFirstSumSlot = 10, kSecondSumSlot = 11;
 constexpr size_t kRemainderSlot = kCentreSlot;  // Moments have no centre.
 
-struct Tally {
+struct Reduction {
   enum class Kind { kNone, kMoments, kGradient };
 
   Kind kind = Kind::kNone;
   int64_t rows = 1;
   DType input = DType::kF32;
-  Activation gate = Activation::kNone;
+  Activation activation = Activation::kNone;
   float slope = 0;
-  // With a residual, the derivative is taken at the gate's output, which lies on the same piece.
+  // With a residual, the derivative is taken at the activation's output, which lies on the same
+  // piece.
   bool reads_output = false;
   bool keeps_remainders = false;
 
@@ -43,29 +44,31 @@ struct Tally {
 };
 
 // These throw InvalidArgument.
-Tally ReadTally(const Attributes& attributes);
-void Validate(const Tally& tally, DType dtype, const Sizes& shape);
+Reduction ReadReduction(const Attributes& attributes);
+void Validate(const Reduction& reduction, DType dtype, const Sizes& shape);
 
 // Empty if there is none. It tells any two apart.
-std::string Describe(const Tally& tally);
-std::string Specialisation(const Tally& tally);
+std::string Describe(const Reduction& reduction);
+std::string Specialisation(const Reduction& reduction);
 
 // For values of that dtype and shape: what it reads, in the order of a call, and the sums.
-std::vector<TensorSpec> TallyOperands(const Tally& tally, DType dtype, const Sizes& shape);
-std::vector<TensorSpec> TallyResults(const Tally& tally, const Sizes& shape);
+std::vector<TensorSpec> ReductionOperands(const Reduction& reduction, DType dtype,
+                                          const Sizes& shape);
+std::vector<TensorSpec> ReductionResults(const Reduction& reduction, const Sizes& shape);
 
-// For JCC_TALLY_PARAMETERS in kernels/reduction.cuh.
-std::vector<jit::Argument> TallyArguments();
-int64_t PartBytes(const Tally& tally, const Sizes& shape);
+// For JCC_REDUCTION_PARAMETERS in kernels/reduction.cuh.
+std::vector<jit::Argument> ReductionArguments();
+int64_t PartBytes(const Reduction& reduction, const Sizes& shape);
 
 // Ends a recipe whose kernel leaves so many parts for each row in the workspace.
-void AddTotal(jit::Recipe& recipe, const Tally& tally, const Sizes& shape, int64_t parts);
+void AddTotal(jit::Recipe& recipe, const Reduction& reduction, const Sizes& shape, int64_t parts);
 
-// From a value of the tuner's exam at that flat index to what is summed, and its distance from the
-// centre.
-struct ExamTerm {
+// From a value of the tuner's reference check at that flat index to what is summed, and its
+// distance from the centre.
+struct CheckTerm {
   double value, deviation;
 };
-ExamTerm TallyOnHost(const Tally& tally, const Sizes& shape, int64_t index, double value);
+CheckTerm ReductionOnHost(const Reduction& reduction, const Sizes& shape, int64_t index,
+                          double value);
 
 }  // namespace jcc

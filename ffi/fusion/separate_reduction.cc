@@ -18,83 +18,85 @@ struct Shape {
   uint32_t lanes, columns;
 };
 
-Shape ShapeOf(const TallyTarget& t) {
-  const int width = std::max(ByteWidth(t.dtype), t.tally.is_gradient() * ByteWidth(t.tally.input));
+Shape ShapeOf(const ReductionTarget& t) {
+  const int width =
+      std::max(ByteWidth(t.dtype), t.reduction.is_gradient() * ByteWidth(t.reduction.input));
   const int vector = std::gcd(t.channels(), kMaxVectorBytes / width);
   const uint32_t columns = CeilDiv(t.channels() / vector, kMaxLanes);
-  const int tensors = 1 + t.other.has_value() + t.tally.reads();
-  return {vector, tensors > 2 ? 2 : 4, t.tally.is_gradient() ? 2 : 3,
+  const int tensors = 1 + t.other.has_value() + t.reduction.reads();
+  return {vector, tensors > 2 ? 2 : 4, t.reduction.is_gradient() ? 2 : 3,
           static_cast<uint32_t>(CeilDiv(t.channels() / vector, columns)), columns};
 }
 
-// As many as fill one wave of so many blocks, and leave each a few steps.
-uint32_t Splits(const TallyTarget& t, int64_t blocks) {
+// The number of splits that fills one wave of blocks, and leaves each block a few steps.
+uint32_t Splits(const ReductionTarget& t, int64_t blocks) {
   const Shape s = ShapeOf(t);
   const int64_t steps = CeilDiv(t.positions(), 2 * s.loads * (kThreads / s.lanes));
-  return std::clamp<int64_t>(blocks / (t.tally.rows * s.columns), 1, steps);
+  return std::clamp<int64_t>(blocks / (t.reduction.rows * s.columns), 1, steps);
 }
 
-class TalliedEngine : public WrappedEngine {
+class ReducingEngine : public WrappedEngine {
  public:
-  TalliedEngine(std::unique_ptr<Engine> inner, const std::shared_ptr<const Engine>& tally)
-      : WrappedEngine(std::move(inner)), tally_(tally) {}
+  ReducingEngine(std::unique_ptr<Engine> inner, const std::shared_ptr<const Engine>& reduction)
+      : WrappedEngine(std::move(inner)), reduction_(reduction) {}
 
   int64_t workspace_bytes() const override {
-    return std::max(inner_->workspace_bytes(), tally_->workspace_bytes());
+    return std::max(inner_->workspace_bytes(), reduction_->workspace_bytes());
   }
   bool is_fused() const override { return false; }
 
   void Launch(CUstream stream, const Buffers& buffers) const override {
     inner_->Launch(stream, buffers);
-    tally_->Launch(stream, buffers);
+    reduction_->Launch(stream, buffers);
   }
 
   void Save(Code& code) const override {
     inner_->Save(code);
-    tally_->Save(code);
+    reduction_->Save(code);
   }
 
  private:
-  const std::shared_ptr<const Engine> tally_;
+  const std::shared_ptr<const Engine> reduction_;
 };
 
 }  // namespace
 
-int64_t TallyWorkspace(const TallyTarget& t) {
-  return t.tally.rows * Splits(t, kMaxBlocks) * PartBytes(t.tally, t.shape);
+int64_t ReductionWorkspace(const ReductionTarget& t) {
+  return t.reduction.rows * Splits(t, kMaxBlocks) * PartBytes(t.reduction, t.shape);
 }
 
-jit::Recipe TallyRecipe(const TallyTarget& t, int multiprocessors) {
+jit::Recipe ReductionRecipe(const ReductionTarget& t, int multiprocessors) {
   const Shape s = ShapeOf(t);
   const uint32_t splits = Splits(t, std::min(s.blocks * multiprocessors, kMaxBlocks));
   Epilogue epilogue;
-  epilogue.tally = t.tally;
+  epilogue.reduction = t.reduction;
   if (t.other) epilogue.residual = t.dtype;
-  std::vector<jit::Argument> arguments = TallyArguments();
+  std::vector<jit::Argument> arguments = ReductionArguments();
   arguments.insert(arguments.begin(),
                    {jit::Address{t.values}, jit::Address{t.other.value_or(t.values)},
                     jit::Address{t.stored.value_or(t.values)}});
   arguments.insert(arguments.end(),
                    {t.positions(), static_cast<uint32_t>(t.channels()), s.lanes, splits});
-  jit::Recipe recipe{
-      .name = "sums/kernel",
-      .family = "fusion",
-      .main_file = "fusion/kernels/reduction.cu",
-      .specialisation =
-          Concat(Specialisation(epilogue, t.dtype, t.shape),
-                 "namespace jcc::fusion {\nconstexpr int kThreads = ", kThreads,
-                 ", kBlocks = ", s.blocks, ", kVector = ", s.vector, ", kLoads = ", s.loads,
-                 ";\nconstexpr bool kStores = ", t.stored.has_value(), ";\n}\n"),
-      .architecture = {},
-      .launches = {
-          {"tally_separate", {t.tally.rows * splits * s.columns, kThreads}, false, arguments}}};
-  AddTotal(recipe, t.tally, t.shape, splits);
+  jit::Recipe recipe{.name = "sums/kernel",
+                     .family = "fusion",
+                     .main_file = "fusion/kernels/reduction.cu",
+                     .specialisation = Concat(
+                         Specialisation(epilogue, t.dtype, t.shape),
+                         "namespace jcc::fusion {\nconstexpr int kThreads = ", kThreads,
+                         ", kBlocks = ", s.blocks, ", kVector = ", s.vector, ", kLoads = ", s.loads,
+                         ";\nconstexpr bool kStores = ", t.stored.has_value(), ";\n}\n"),
+                     .architecture = {},
+                     .launches = {{"reduction_separate",
+                                   {t.reduction.rows * splits * s.columns, kThreads},
+                                   false,
+                                   arguments}}};
+  AddTotal(recipe, t.reduction, t.shape, splits);
   return recipe;
 }
 
-Candidates FindTally(const TallyTarget& target, const Policy& policy, const Code& stored,
-                     Device& device) {
-  jit::Recipe recipe = TallyRecipe(target, device.multiprocessors);
+Candidates FindReduction(const ReductionTarget& target, const Policy& policy, const Code& stored,
+                         Device& device) {
+  jit::Recipe recipe = ReductionRecipe(target, device.multiprocessors);
   std::string image;
   bool stands_by = false;
   try {
@@ -106,7 +108,7 @@ Candidates FindTally(const TallyTarget& target, const Policy& policy, const Code
     image = device.FindOrLoad(recipe.specialisation, compile).image();
   } catch (const Failure& failure) {
     ReportFailure("kernel for a norm's sums", failure);
-    std::tie(recipe, image) = StandByTally(target);
+    std::tie(recipe, image) = StandByReduction(target);
     stands_by = true;
   }
   auto ready = std::async(std::launch::deferred, [&] { return image; });
@@ -115,14 +117,14 @@ Candidates FindTally(const TallyTarget& target, const Policy& policy, const Code
   return found;
 }
 
-Candidates WithSeparateTally(const TallyTarget& target, Candidates plain, const Policy& policy,
-                             const Code& stored, Device& device) {
+Candidates WithSeparateReduction(const ReductionTarget& target, Candidates plain,
+                                 const Policy& policy, const Code& stored, Device& device) {
   if (plain.engines.empty()) return plain;
-  Candidates tally = FindTally(target, policy, stored, device);
-  if (tally.engines.empty()) return tally;
-  plain.lacks_compiler |= tally.lacks_compiler;
-  const std::shared_ptr<const Engine> shared = std::move(tally.engines.front());
-  return Wrap<TalliedEngine>(std::move(plain), shared);
+  Candidates reduction = FindReduction(target, policy, stored, device);
+  if (reduction.engines.empty()) return reduction;
+  plain.lacks_compiler |= reduction.lacks_compiler;
+  const std::shared_ptr<const Engine> shared = std::move(reduction.engines.front());
+  return Wrap<ReducingEngine>(std::move(plain), shared);
 }
 
 }  // namespace jcc::fusion

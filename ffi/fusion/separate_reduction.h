@@ -1,4 +1,4 @@
-// A tally in kernels of its own: alone, or after an engine that takes none.
+// A reduction in kernels of its own: alone, or after an engine that takes none.
 #pragma once
 
 #include "fusion/reduction.h"
@@ -7,8 +7,8 @@
 
 namespace jcc::fusion {
 
-struct TallyTarget {
-  Tally tally;
+struct ReductionTarget {
+  Reduction reduction;
   DType dtype;
   Sizes shape;
   // Slots: of the values, of a tensor that is added to them first, and of where g is stored.
@@ -16,21 +16,21 @@ struct TallyTarget {
   std::optional<size_t> other, stored;
 
   int64_t channels() const { return shape.back(); }
-  int64_t positions() const { return Elements(shape) / channels() / tally.rows; }
+  int64_t positions() const { return Elements(shape) / channels() / reduction.rows; }
 };
 
-// On any GPU.
-int64_t TallyWorkspace(const TallyTarget& target);
+// The workspace in bytes, which is enough on any GPU.
+int64_t ReductionWorkspace(const ReductionTarget& target);
 
 // Sizes are arguments, so that a model's layers share a few of these kernels.
-jit::Recipe TallyRecipe(const TallyTarget& target, int multiprocessors);
+jit::Recipe ReductionRecipe(const ReductionTarget& target, int multiprocessors);
 
 // The one engine. `stored` may have its code.
-Candidates FindTally(const TallyTarget& target, const Policy& policy, const Code& stored,
-                     Device& device);
+Candidates FindReduction(const ReductionTarget& target, const Policy& policy, const Code& stored,
+                         Device& device);
 
 // The engines keep their names.
-Candidates WithSeparateTally(const TallyTarget& target, Candidates plain, const Policy& policy,
-                             const Code& stored, Device& device);
+Candidates WithSeparateReduction(const ReductionTarget& target, Candidates plain,
+                                 const Policy& policy, const Code& stored, Device& device);
 
 }  // namespace jcc::fusion

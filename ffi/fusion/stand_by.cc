@@ -110,7 +110,7 @@ std::string StandByPtx(const Epilogue& epilogue, DType dtype) {
                 "mov.f32 %z, ", activated.name, ";\n", Store(dtype), "}\n");
 }
 
-std::pair<jit::Recipe, std::string> StandByTally(const TallyTarget& t) {
+std::pair<jit::Recipe, std::string> StandByReduction(const ReductionTarget& t) {
   auto load = [](const char* tensor, DType type, const std::string& index, const char* to) {
     return Concat("ld.param.u64 %at, [", tensor, "]; mad.lo.u64 %at, ", index, ", ",
                   ByteWidth(type), ", %at;\n", cuda::LoadAsFloat(type), "mov.f32 ", to, ", %t;\n");
@@ -119,27 +119,27 @@ std::pair<jit::Recipe, std::string> StandByTally(const TallyTarget& t) {
     return Concat("ld.param.u64 %at, [", sum, "]; mad.lo.u64 %at, %small, 4, %at;\n",
                   "cvt.rn.f32.f64 %z, %", sum, "; st.f32 [%at], %z;\n");
   };
-  const Tally& tally = t.tally;
+  const Reduction& reduction = t.reduction;
   std::string term = load("values", t.dtype, "%i", "%z"), total;
   if (t.other) term += load("other", t.dtype, "%i", "%d") + "add.f32 %z, %z, %d;\n";
-  if (tally.is_gradient()) {
-    term += load("input", tally.input, "%i", "%d");
+  if (reduction.is_gradient()) {
+    term += load("input", reduction.input, "%i", "%d");
     term += load("centre", DType::kF32, "%small", "%centre") +
             load("scale", DType::kF32, "%small", "%scale") +
             load("shift", DType::kF32, "%small", "%gate");
     term += "sub.f32 %d, %d, %centre; fma.rn.f32 %gate, %d, %scale, %gate;\n";
-    if (tally.reads_output) term += load("output", t.dtype, "%i", "%gate");
+    if (reduction.reads_output) term += load("output", t.dtype, "%i", "%gate");
     Listing listing;
-    const Number gated =
-        Tangent<PtxMath, Number>(tally.gate, {&listing, "%gate"}, tally.slope, {&listing, "%z"});
-    term += Concat(listing.text, "mov.f32 %z, ", gated.name, ";\n");
+    const Number cotangent = Tangent<PtxMath, Number>(reduction.activation, {&listing, "%gate"},
+                                                      reduction.slope, {&listing, "%z"});
+    term += Concat(listing.text, "mov.f32 %z, ", cotangent.name, ";\n");
   } else {
     term += "mov.f32 %d, %z;\n";
     total = Concat("mov.u64 %j, ", t.positions(), R"(; cvt.rn.f64.u64 %a, %j;
   div.rn.f64 %first, %first, %a; div.rn.f64 %second, %second, %a;
   neg.f64 %a, %first; fma.rn.f64 %second, %a, %first, %second; abs.f64 %second, %second;
 )");
-    if (tally.keeps_remainders) {
+    if (reduction.keeps_remainders) {
       static_assert(kRemainderSlot == kCentreSlot);
       total += R"(cvt.rn.f32.f64 %z, %first; cvt.f64.f32 %a, %z; sub.f64 %a, %first, %a;
   ld.param.u64 %at, [centre]; mad.lo.u64 %at, %small, 4, %at;
@@ -154,7 +154,7 @@ std::pair<jit::Recipe, std::string> StandByTally(const TallyTarget& t) {
   const std::string ptx =
       Concat(".version 7.0\n.target sm_", t.stored && t.dtype == DType::kBF16 ? 80 : 50, R"(
 .address_size 64
-.visible .entry tally_stand_by(.param .u64 values, .param .u64 other, .param .u64 stored,
+.visible .entry reduction_stand_by(.param .u64 values, .param .u64 other, .param .u64 stored,
     .param .u64 input, .param .u64 output, .param .u64 centre, .param .u64 scale,
     .param .u64 shift, .param .u64 first, .param .u64 second) {
   .reg .u64 %result, %at, %i, %j, %end, %small, %row, %channel;
@@ -179,7 +179,7 @@ std::pair<jit::Recipe, std::string> StandByTally(const TallyTarget& t) {
 
   jit::Recipe recipe;
   recipe.name = "sums/kernel_stand_by";
-  recipe.launches = {{"tally_stand_by", {tally.rows * t.channels(), 1}, false, {}}};
+  recipe.launches = {{"reduction_stand_by", {reduction.rows * t.channels(), 1}, false, {}}};
   for (size_t slot :
        {t.values, t.other.value_or(t.values), t.stored.value_or(t.values), kInputSlot, kOutputSlot,
         kCentreSlot, kScaleSlot, kShiftSlot, kFirstSumSlot, kSecondSumSlot}) {

@@ -11,7 +11,7 @@ namespace jcc::fusion {
 
 std::string StandByPtx(const Epilogue& epilogue, DType result);
 
-// Likewise for a tally, with its launch. A lone thread adds up each channel, in double.
-std::pair<jit::Recipe, std::string> StandByTally(const TallyTarget& target);
+// Likewise for a reduction, with its launch. A lone thread adds up each channel, in double.
+std::pair<jit::Recipe, std::string> StandByReduction(const ReductionTarget& target);
 
 }  // namespace jcc::fusion

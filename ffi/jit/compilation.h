@@ -17,7 +17,7 @@ class HeadStart {
   // Those that have neither begun nor been hurried never compile.
   ~HeadStart();
 
-  // Makes them like any other.
+  // Moves these kernels to the ordinary queue.
   void Hurry() const;
 };
 

@@ -29,7 +29,7 @@ using Argument = std::variant<Address, TensorMap, Workspace, Splits, uint32_t, i
 struct Launch {
   std::string function;
   cuda::Grid grid;
-  bool is_split;  // Whether it has so many blocks for each split.
+  bool is_split;  // Whether `grid.blocks` is the count for each split.
   std::vector<Argument> arguments;
 };
 
@@ -48,8 +48,8 @@ struct Recipe {
   Architecture architecture;
   std::vector<Launch> launches;
 
-  // The work has so many steps, and there is a split for each. If the first launch's blocks loop,
-  // there are only as many splits as the GPU holds at once.
+  // The work has `steps` equal steps, and there is a split for each. If the first launch's blocks
+  // loop, there are only as many splits as the GPU holds at once.
   int64_t steps = 1;
   bool loops = false;
   int64_t split_bytes = 0;           // The workspace that each split needs.
@@ -58,7 +58,7 @@ struct Recipe {
   bool yields = false;  // Whether it is not worth compiling beside one for that very GPU.
 };
 
-// The name that kernels have for it.
+// The dtype's name in kernel source.
 const char* TypeName(DType dtype);
 
 // specialisation.h, and the files of every kernels/ folder, which the build embeds.

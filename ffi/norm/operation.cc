@@ -9,7 +9,7 @@
 namespace jcc {
 namespace {
 
-using fusion::TallyTarget;
+using fusion::ReductionTarget;
 
 // Exported programs store the attributes, so their meaning may change only with this number.
 // Version 2 added the remainders.
@@ -17,20 +17,21 @@ constexpr int64_t kVersion = 2;
 constexpr int64_t kTermBudget = 1 << 19;
 enum Slot : size_t { kValues, kOther, kStored };
 
-TallyTarget ReadTarget(const Attributes& a) {
+ReductionTarget ReadTarget(const Attributes& a) {
   if (const int64_t version = a.Integer("version"); version < 1 || version > kVersion) {
     throw InvalidArgument(Concat("the call has version ", version, ", but this library reads 1 to ",
                                  kVersion, ". Upgrade jax_cudnn_conv."));
   }
-  TallyTarget t{ReadTally(a), ParseDType(a.String("dtype")), a.Integers("shape"), kValues, {}, {}};
+  ReductionTarget t{
+      ReadReduction(a), ParseDType(a.String("dtype")), a.Integers("shape"), kValues, {}, {}};
   if (a.Integer("other")) t.other = kOther;
   if (a.Integer("stores")) t.stored = kStored;
-  Require(t.tally && (t.tally.is_gradient() || !(t.other || t.stored)),
+  Require(t.reduction && (t.reduction.is_gradient() || !(t.other || t.stored)),
           "it must take moments, or the gradient's sums, which alone can add and store");
-  Require(t.shape.size() == 3 && std::ranges::min(t.shape) >= 1 && t.shape[0] == t.tally.rows &&
+  Require(t.shape.size() == 3 && std::ranges::min(t.shape) >= 1 && t.shape[0] == t.reduction.rows &&
               std::max(t.shape[0], t.shape[2]) <= INT32_MAX && Elements(t.shape),
           "the shape must be rows, positions and channels, none of them 0");
-  Validate(t.tally, t.dtype, t.shape);
+  Validate(t.reduction, t.dtype, t.shape);
   return t;
 }
 
@@ -40,19 +41,19 @@ class NormSums : public Operation {
 
   std::string Describe() const override {
     return Concat("sums of ", Name(target_.dtype), " ", Format(target_.shape),
-                  jcc::Describe(target_.tally));
+                  jcc::Describe(target_.reduction));
   }
   std::string Details() const override {
     return Concat("other ", target_.other.has_value(), ", stores ", target_.stored.has_value());
   }
 
   std::vector<TensorSpec> Tensors() const override {
-    const auto& [tally, dtype, shape, values, other, stored] = target_;
+    const auto& [reduction, dtype, shape, values, other, stored] = target_;
     std::vector<TensorSpec> specs = {{values, "the values", dtype, shape, false}};
     if (other) specs.push_back({*other, "the other values", dtype, shape, false});
-    std::ranges::copy(TallyOperands(tally, dtype, shape), std::back_inserter(specs));
-    if (stored) specs.push_back({*stored, "the gated values", dtype, shape, true});
-    std::ranges::copy(TallyResults(tally, shape), std::back_inserter(specs));
+    std::ranges::copy(ReductionOperands(reduction, dtype, shape), std::back_inserter(specs));
+    if (stored) specs.push_back({*stored, "the activation's cotangent", dtype, shape, true});
+    std::ranges::copy(ReductionResults(reduction, shape), std::back_inserter(specs));
     return specs;
   }
 
@@ -60,46 +61,47 @@ class NormSums : public Operation {
   std::vector<jit::Recipe> Recipes(int) const override { return {}; }
   Candidates FindCandidates(const Policy& policy, const Binaries&, const Code& stored,
                             Device& device) const override {
-    return fusion::FindTally(target_, policy, stored, device);
+    return fusion::FindReduction(target_, policy, stored, device);
   }
 
   // The sums of the last row's last channel, and then those of the very first if there is time.
-  Exam Check() const override {
-    Exam exam;
+  ReferenceCheck Check() const override {
+    ReferenceCheck check;
     for (const TensorSpec& tensor : Tensors()) {
       if (!tensor.is_result)
-        exam.operands[tensor.slot].pattern = ExamPattern(tensor.slot, tensor.dtype);
+        check.operands[tensor.slot].pattern = CheckPattern(tensor.slot, tensor.dtype);
     }
-    AddSpots(exam, target_.tally.rows - 1, target_.channels() - 1);
-    if (target_.positions() < kTermBudget) AddSpots(exam, 0, 0);
-    return exam;
+    AddSamples(check, target_.reduction.rows - 1, target_.channels() - 1);
+    if (target_.positions() < kTermBudget) AddSamples(check, 0, 0);
+    return check;
   }
 
  private:
-  void AddSpots(Exam& exam, int64_t row, int64_t channel) const {
+  void AddSamples(ReferenceCheck& check, int64_t row, int64_t channel) const {
     const int64_t channels = target_.channels(), positions = target_.positions();
     double first = 0, second = 0;
     for (int64_t position = 0; position < positions; ++position) {
       const int64_t index = (row * positions + position) * channels + channel;
       const double given =
-          ExamValue(kValues, index) + (target_.other ? ExamValue(kOther, index) : 0);
-      const auto [value, deviation] = TallyOnHost(target_.tally, target_.shape, index, given);
+          CheckValue(kValues, index) + (target_.other ? CheckValue(kOther, index) : 0);
+      const auto [value, deviation] =
+          ReductionOnHost(target_.reduction, target_.shape, index, given);
       first += value, second += value * deviation;
       if (target_.stored && (position == 0 || position == positions - 1)) {
-        exam.spots.push_back({kStored, index, value, 1.0 / 32});
+        check.samples.push_back({kStored, index, value, 1.0 / 32});
       }
     }
     double tolerance = std::sqrt(positions) / 32 + positions / 1024.0;
-    if (!target_.tally.is_gradient()) {
+    if (!target_.reduction.is_gradient()) {
       first /= positions, second = second / positions - first * first, tolerance = 1e-3;
     }
-    exam.spots.push_back({kFirstSumSlot, row * channels + channel, first, tolerance});
-    exam.spots.push_back({kSecondSumSlot, row * channels + channel, second, tolerance});
-    if (target_.tally.keeps_remainders)
-      exam.spots.push_back({kRemainderSlot, row * channels + channel, 0, 1e-6});
+    check.samples.push_back({kFirstSumSlot, row * channels + channel, first, tolerance});
+    check.samples.push_back({kSecondSumSlot, row * channels + channel, second, tolerance});
+    if (target_.reduction.keeps_remainders)
+      check.samples.push_back({kRemainderSlot, row * channels + channel, 0, 1e-6});
   }
 
-  const TallyTarget target_;
+  const ReductionTarget target_;
 };
 
 }  // namespace
@@ -109,11 +111,11 @@ std::shared_ptr<const Operation> ReadNormSums(const Attributes& attributes) {
 }
 
 int64_t NormSumsWorkspace(const Attributes& attributes) {
-  return fusion::TallyWorkspace(ReadTarget(attributes));
+  return fusion::ReductionWorkspace(ReadTarget(attributes));
 }
 
 jit::Recipe NormSumsRecipe(const Attributes& attributes, int multiprocessors) {
-  return fusion::TallyRecipe(ReadTarget(attributes), multiprocessors);
+  return fusion::ReductionRecipe(ReadTarget(attributes), multiprocessors);
 }
 
 }  // namespace jcc

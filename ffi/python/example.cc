@@ -22,18 +22,18 @@ class Example : public Operation {
   }
 
   std::vector<jit::Recipe> Recipes(int) const override {
-    // The box overhangs the row, which the copy engine fills with zeros.
+    // The box overhangs the row, which TMA fills with zeros.
     const cuda::TensorLayout rows{
         DType::kF32, {shape_[1], shape_[0]}, {4 * shape_[1]}, {kMaxColumns, 1}};
     return {MakeRecipe("mapped", {90, true}, jit::TensorMap{kMatrix, rows}),
             MakeRecipe("plain", {}, jit::Address{kMatrix})};
   }
 
-  Exam Check() const override {
-    Exam exam;
-    exam.operands[kMatrix].pattern = Encode({0.5}, DType::kF32);
-    exam.spots = {{kCopy, Elements(shape_) - 1, 0.5, 0}, {kSums, 0, 0.5 * shape_[1], 0}};
-    return exam;
+  ReferenceCheck Check() const override {
+    ReferenceCheck check;
+    check.operands[kMatrix].pattern = Encode({0.5}, DType::kF32);
+    check.samples = {{kCopy, Elements(shape_) - 1, 0.5, 0}, {kSums, 0, 0.5 * shape_[1], 0}};
+    return check;
   }
 
  private:

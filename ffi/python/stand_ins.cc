@@ -62,15 +62,15 @@ std::vector<bool> ReplayOnPlanCache(size_t max_idle, const nb::list& steps) {
 // As the handler finds a plan, with text for plans. They are all held for good.
 std::string Obtain(const std::string& key, const nb::callable& explore,
                    const nb::callable& follow) {
-  static Pioneers<std::string> pioneers;
-  static std::vector<Pioneers<std::string>::Held> held;
+  static SingleFlight<std::string> single_flight;
+  static std::vector<SingleFlight<std::string>::Held> held;
   auto call = [](const nb::callable& function, const auto&... arguments) {
     const nb::gil_scoped_acquire acquire;
     return held.emplace_back(
         std::make_shared<std::string>(nb::cast<std::string>(function(arguments...))));
   };
   const nb::gil_scoped_release release;
-  return *pioneers.Obtain(
+  return *single_flight.Obtain(
       key, [&] { return call(explore); },
       [&](const std::string& known) { return call(follow, known); }, [] {});
 }

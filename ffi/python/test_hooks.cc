@@ -50,19 +50,19 @@ Request Read(const nb::dict& attributes) {
 nb::bytes AsBytes(const std::vector<char>& bytes) { return nb::bytes(bytes.data(), bytes.size()); }
 
 // Runs the tuner's check on a host function from the operands' patterns to the result's bytes.
-bool PassesSpotCheck(const nb::dict& attributes, const nb::callable& compute) {
+bool PassesReferenceCheck(const nb::dict& attributes, const nb::callable& compute) {
   const auto operation = Read(attributes).operation;
-  const Exam exam = operation->Check();
+  const ReferenceCheck check = operation->Check();
   nb::list patterns;
   for (const TensorSpec& tensor : operation->Tensors()) {
-    if (!tensor.is_result) patterns.append(AsBytes(exam.operands[tensor.slot].pattern));
+    if (!tensor.is_result) patterns.append(AsBytes(check.operands[tensor.slot].pattern));
   }
   const TensorSpec spec = operation->Tensors().back();
   const auto result = nb::cast<nb::bytes>(compute(*patterns));
   Require(std::cmp_equal(result.size(), spec.bytes()), "the result has the wrong size");
-  return std::ranges::all_of(exam.spots, [&](const Spot& spot) {
-    return spot.Matches(
-        ReadElement(result.c_str() + spot.index * ByteWidth(spec.dtype), spec.dtype));
+  return std::ranges::all_of(check.samples, [&](const Sample& sample) {
+    return sample.Matches(
+        ReadElement(result.c_str() + sample.index * ByteWidth(spec.dtype), spec.dtype));
   });
 }
 
@@ -120,7 +120,7 @@ nb::bytes Compile(const std::string& main, const std::map<std::string, std::stri
 
 void DefineTestHooks(nb::module_& m) {
   using namespace nb::literals;
-  m.def("passes_spot_check", &PassesSpotCheck, "attributes"_a, "compute"_a);
+  m.def("passes_reference_check", &PassesReferenceCheck, "attributes"_a, "compute"_a);
   m.def("kernel_recipes", [](const nb::dict& attributes, int multiprocessors) {
     return AsDicts(Read(attributes).operation->Recipes(multiprocessors));
   });
@@ -160,10 +160,10 @@ void DefineTestHooks(nb::module_& m) {
                                  [](const Binary& binary) { return !binary.image.get().empty(); });
   });
   m.def("level_operands", [](const nb::dict& attributes) {
-    const Exam exam = LevelCheck(ReadProblem(PythonAttributes(attributes))).value();
-    const Spot& spot = exam.spots.front();
-    return nb::make_tuple(AsBytes(exam.operands[kX].pattern), spot.index, spot.expected,
-                          spot.tolerance);
+    const ReferenceCheck check = LevelCheck(ReadProblem(PythonAttributes(attributes))).value();
+    const Sample& sample = check.samples.front();
+    return nb::make_tuple(AsBytes(check.operands[kX].pattern), sample.index, sample.expected,
+                          sample.tolerance);
   });
   m.def("interrupt_a_watch", [](int gpus) {
     const InterruptionWatch watch(gpus);

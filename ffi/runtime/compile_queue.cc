@@ -9,34 +9,34 @@ namespace {
 
 constexpr size_t kMaxUpcoming = 64;
 
-struct Backlog {
+struct CompileQueue {
   std::mutex mutex;
   std::list<const Request*> requests;
 };
 
 // Never destroyed, because executables may outlive static objects.
-Backlog& TheBacklog() {
-  static Backlog* backlog = new Backlog;
-  return *backlog;
+CompileQueue& TheCompileQueue() {
+  static CompileQueue* queue = new CompileQueue;
+  return *queue;
 }
 
 }  // namespace
 
-BacklogEntry::BacklogEntry(const Request& request) {
-  auto& [mutex, requests] = TheBacklog();
+CompileQueueEntry::CompileQueueEntry(const Request& request) {
+  auto& [mutex, requests] = TheCompileQueue();
   const std::lock_guard lock(mutex);
   place_ = requests.insert(requests.end(), &request);
 }
 
-BacklogEntry::~BacklogEntry() {
-  auto& [mutex, requests] = TheBacklog();
+CompileQueueEntry::~CompileQueueEntry() {
+  auto& [mutex, requests] = TheCompileQueue();
   const std::lock_guard lock(mutex);
   requests.erase(place_);
 }
 
 std::vector<Request> RequestsAfter(const Request& request,
                                    const std::function<bool(const Request&)>& wanted) {
-  auto& [mutex, requests] = TheBacklog();
+  auto& [mutex, requests] = TheCompileQueue();
   const std::lock_guard lock(mutex);
   std::vector<Request> upcoming;
   auto it = std::ranges::find(requests, &request);
@@ -51,7 +51,7 @@ std::vector<Request> RequestsAfter(const Request& request,
 }
 
 size_t CountRequests(const std::function<bool(const Request&)>& wanted) {
-  auto& [mutex, requests] = TheBacklog();
+  auto& [mutex, requests] = TheCompileQueue();
   const std::lock_guard lock(mutex);
   std::set<std::string_view> keys;
   for (const Request* request : requests) {

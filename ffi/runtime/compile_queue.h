@@ -10,19 +10,20 @@
 
 namespace jcc {
 
-// Keeps a request, which must outlive it, in the backlog.
-class BacklogEntry {
+// Keeps a request, which must outlive it, in the compile queue.
+class CompileQueueEntry {
  public:
-  explicit BacklogEntry(const Request& request);
-  BacklogEntry(const BacklogEntry&) = delete;
-  BacklogEntry& operator=(const BacklogEntry&) = delete;
-  ~BacklogEntry();
+  explicit CompileQueueEntry(const Request& request);
+  CompileQueueEntry(const CompileQueueEntry&) = delete;
+  CompileQueueEntry& operator=(const CompileQueueEntry&) = delete;
+  ~CompileQueueEntry();
 
  private:
   std::list<const Request*>::iterator place_;
 };
 
-// The next few distinct requests that are `wanted`, after the very object that an entry keeps.
+// The next few distinct requests that are `wanted` and follow `request` in the queue. That must be
+// the object that a CompileQueueEntry was given, and not a copy.
 std::vector<Request> RequestsAfter(const Request& request,
                                    const std::function<bool(const Request&)>& wanted);
 

@@ -6,7 +6,7 @@
 
 namespace jcc {
 
-// Those that the GPU can run and the policy admits.
+// The request's recipes that the GPU can run and the policy admits.
 std::vector<jit::Recipe> WantedRecipes(const Request& request, const Gpu& gpu);
 
 // Our kernels that the request admits, with their compiling begun unless they are `stored`.

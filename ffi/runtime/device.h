@@ -12,7 +12,7 @@
 
 namespace jcc {
 
-// What the driver tells of one, for which it needs no context.
+// The properties of a GPU, which the driver gives without a context.
 struct Gpu {
   static Gpu Describe(CUdevice device);
 
@@ -33,7 +33,7 @@ struct Device : Gpu {
 
   const int ordinal;
 
-  // Held for a turn (tuning_lock.h).
+  // A TuningLock holds it.
   std::mutex tuning{};
   // Capturing XLA's own stream would swallow what other threads enqueue on it.
   const cuda::Stream tuning_stream = cuda::MakeStream();
@@ -43,7 +43,7 @@ struct Device : Gpu {
   // Small kernels that many plans share, by the text that they are made from.
   std::map<std::string, std::unique_ptr<const cuda::Module>> modules{};
 
-  // During a turn.
+  // The caller must hold the tuning lock.
   const cuda::Module& FindOrLoad(const std::string& text, auto make_image) {
     auto& module = modules[text];
     if (!module) module = std::make_unique<cuda::Module>(make_image());

@@ -56,7 +56,7 @@ class Engine {
 };
 
 struct Refusal {
-  std::string engine;  // Empty if the reason holds for a whole library's.
+  std::string engine;  // Empty if the reason holds for all of a library's engines.
   std::string reason;
 
   std::string text() const { return engine.empty() ? reason : engine + ": " + reason; }

@@ -53,7 +53,7 @@ class CallSite {
   const std::vector<TensorSpec> tensors_ = request_.operation->Tensors();
   std::mutex mutex_;
   std::map<int, OnDevice> devices_;
-  std::optional<BacklogEntry> waiting_{request_};
+  std::optional<CompileQueueEntry> waiting_{request_};
 };
 
 class FfiAttributes final : public Attributes {

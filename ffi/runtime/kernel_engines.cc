@@ -29,7 +29,7 @@ class KernelEngine : public Engine {
 // False if the time for compiling ran out first.
 bool Await(const std::shared_future<std::string>& image, bool has_deadline) {
   while (image.wait_for(std::chrono::milliseconds(50)) == std::future_status::timeout) {
-    if (Turn::Seconds() > kCompilingSeconds && has_deadline) return false;
+    if (TuningLock::Seconds() > kCompilingSeconds && has_deadline) return false;
   }
   return true;
 }

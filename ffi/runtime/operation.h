@@ -54,9 +54,10 @@ class Operation {
   virtual std::optional<std::string> Fallback() const { return std::nullopt; }
 
   // What an engine must pass before it may run.
-  virtual Exam Check() const = 0;
-  // For an operation with long sums: operands of one sign, and one spot that shows what they lose.
-  virtual std::optional<Exam> DriftCheck() const { return std::nullopt; }
+  virtual ReferenceCheck Check() const = 0;
+  // For an operation with long sums: operands of one sign, and one sample that shows what they
+  // lose.
+  virtual std::optional<ReferenceCheck> DriftCheck() const { return std::nullopt; }
 };
 
 }  // namespace jcc

@@ -17,7 +17,7 @@ struct Trial {
 };
 
 struct Plan {
-  // A makeshift is chosen for want of memory or of a compiler.
+  // A makeshift plan was chosen while memory or the compiler was missing, and so is not stored.
   enum class Origin { kTried, kMakeshift, kStored };
 
   std::unique_ptr<const Engine> engine;

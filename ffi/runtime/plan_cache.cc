@@ -28,9 +28,9 @@ Cache& TheCache() {
 
 // XLA's collectives give up on a GPU that falls far behind the others, and replicas should round
 // alike. So one GPU of each model tunes, while the others wait to take its choice.
-Pioneers<Plan>& ThePioneers() {
-  static auto* pioneers = new Pioneers<Plan>;
-  return *pioneers;
+SingleFlight<Plan>& TheSingleFlight() {
+  static auto* single_flight = new SingleFlight<Plan>;
+  return *single_flight;
 }
 
 std::atomic<int64_t> tunings_begun = 0, tunings_ended = 0;
@@ -101,7 +101,7 @@ std::shared_ptr<const Plan> FindOrTunePlan(int ordinal, const Request& request, 
   const cuda::ScopedContext context(stream);
   Device& device = Device::Get(ordinal);
   auto in_turn = [&](auto make) {
-    const Turn turn(device);
+    const TuningLock lock(device);
     if (auto plan = FindPlan(ordinal, request)) return plan;  // Another thread got there first.
     // Queued work would spoil the timing, and may use a plan that is evicted here.
     JCC_CUDA(StreamSynchronize, stream);
@@ -110,7 +110,7 @@ std::shared_ptr<const Plan> FindOrTunePlan(int ordinal, const Request& request, 
     return plan;
   };
   const InterruptionWatch watch(cuda::CountDevices());
-  return ThePioneers().Obtain(
+  return TheSingleFlight().Obtain(
       Concat(request.key, "; ", device.Model()),
       [&] { return in_turn([&] { return LoadOrTune(request, device, allocate); }); },
       [&](const Plan& twin) {

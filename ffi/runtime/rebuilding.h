@@ -10,10 +10,10 @@
 
 namespace jcc {
 
-// Without a key.
+// The entry's key is left empty.
 disk::Entry RecordOf(const Plan& plan);
 
-// During a turn. It neither times nor compiles. Throws Failure.
+// The caller must hold the tuning lock. It neither times nor compiles. Throws Failure.
 std::unique_ptr<Plan> Rebuild(Request request, disk::Entry record, Plan::Origin origin,
                               Device& device);
 

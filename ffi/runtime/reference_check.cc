@@ -4,7 +4,7 @@
 
 namespace jcc {
 
-const std::vector<float>& ExamValues(size_t slot) {
+const std::vector<float>& CheckValues(size_t slot) {
   static const auto values = [] {
     // Distinct primes, so that no shift by whole rows or channels maps the operands onto
     // themselves.

@@ -11,7 +11,7 @@
 
 namespace jcc {
 
-struct Spot {
+struct Sample {
   size_t slot;
   int64_t index;  // Into the flattened result.
   double expected;
@@ -23,25 +23,25 @@ struct Spot {
   }
 };
 
-struct Exam {
+struct ReferenceCheck {
   struct Filling {
     std::vector<char> pattern;  // Repeated to fill the operand.
     int64_t leading_zeros = 0;  // How many of its first elements are zeros instead.
   };
   std::array<Filling, kSlots> operands;
-  std::vector<Spot> spots;
+  std::vector<Sample> samples;
 };
 
 // One period of an operand. They have either sign and a magnitude from 1/4 to 1, and are exact in
 // every dtype.
-const std::vector<float>& ExamValues(size_t slot);
+const std::vector<float>& CheckValues(size_t slot);
 
-inline double ExamValue(size_t slot, int64_t index) {
-  const std::vector<float>& values = ExamValues(slot);
+inline double CheckValue(size_t slot, int64_t index) {
+  const std::vector<float>& values = CheckValues(slot);
   return values[index % values.size()];
 }
-inline std::vector<char> ExamPattern(size_t slot, DType dtype) {
-  return Encode(ExamValues(slot), dtype);
+inline std::vector<char> CheckPattern(size_t slot, DType dtype) {
+  return Encode(CheckValues(slot), dtype);
 }
 
 }  // namespace jcc

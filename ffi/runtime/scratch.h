@@ -11,7 +11,7 @@ namespace jcc {
 // Returns idle memory from XLA's pool that lasts until the handler's stage ends, or null.
 using Allocate = std::function<void*(size_t bytes)>;
 
-// For use on the device's tuning stream, during a turn. Null if there is none.
+// For use on the device's tuning stream, under the tuning lock. Null if there is none.
 std::shared_ptr<void> BorrowScratch(size_t bytes, Device& device, const Allocate& from_xla);
 
 }  // namespace jcc

@@ -43,7 +43,8 @@ Ranking FirstLook(std::span<const std::string> names, bool timed, Referee& refer
     if (!ranking.contestants.empty() && (!timed || is_late)) break;
     const std::string kind = KindOf(names[i]);
     if (hopeless.contains(kind)) continue;
-    // Late and with only engines that drift, it is still worth trying ours, which does not.
+    // Even past the deadline, our kernel is tried if all engines so far lose precision on long
+    // sums.
     if (timed && is_late && has_drifted && !IsOurs(names[i])) continue;
 
     Log("  trying ", names[i]);

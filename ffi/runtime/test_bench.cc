@@ -50,10 +50,10 @@ TestBench::TestBench(const Operation& operation, int64_t workspace_bytes, Device
   Fill(check_);
 }
 
-void TestBench::Fill(const Exam& exam) const {
+void TestBench::Fill(const ReferenceCheck& check) const {
   for (const TensorSpec& tensor : tensors_) {
     if (tensor.is_result) continue;
-    const auto& [pattern, zeros] = exam.operands[tensor.slot];
+    const auto& [pattern, zeros] = check.operands[tensor.slot];
     void* buffer = buffers_.tensors[tensor.slot];
     FillWith(buffer, tensor.bytes(), pattern, stream_);
     if (zeros) JCC_CUDA(MemsetAsync, Address(buffer), 0, zeros * ByteWidth(tensor.dtype), stream_);
@@ -61,17 +61,17 @@ void TestBench::Fill(const Exam& exam) const {
   JCC_CUDA(StreamSynchronize, stream_);
 }
 
-std::vector<double> TestBench::Fetch(const std::vector<Spot>& spots) const {
-  // One copy of a small result is quicker than a copy for each spot.
+std::vector<double> TestBench::Fetch(const std::vector<Sample>& samples) const {
+  // One copy of a small result is quicker than a copy for each sample.
   constexpr int64_t kWholeCopyBytes = 1 << 20;
-  std::vector<double> values(spots.size());
+  std::vector<double> values(samples.size());
   for (const TensorSpec& tensor : tensors_) {
     const int64_t width = ByteWidth(tensor.dtype);
     const bool whole = tensor.bytes() <= kWholeCopyBytes;
     std::vector<char> host;
-    for (size_t i = 0; i < spots.size(); ++i) {
-      if (spots[i].slot != tensor.slot) continue;
-      const int64_t offset = spots[i].index * width;
+    for (size_t i = 0; i < samples.size(); ++i) {
+      if (samples[i].slot != tensor.slot) continue;
+      const int64_t offset = samples[i].index * width;
       if (host.empty() || !whole) {
         host.resize(whole ? tensor.bytes() : width);
         JCC_CUDA(MemcpyDtoHAsync, host.data(),
@@ -92,10 +92,10 @@ void TestBench::TryCapture(const Engine& engine) const {
 void TestBench::Poison() const { jcc::Poison(tensors_, buffers_, workspace_bytes_, stream_); }
 
 std::optional<std::string> TestBench::FindMistake() const {
-  const std::vector<double> actual = Fetch(check_.spots);
+  const std::vector<double> actual = Fetch(check_.samples);
   for (size_t i = 0; i < actual.size(); ++i) {
-    if (const Spot& spot = check_.spots[i]; !spot.Matches(actual[i])) {
-      return Concat(actual[i], " instead of ", spot.expected, " at element ", spot.index);
+    if (const Sample& sample = check_.samples[i]; !sample.Matches(actual[i])) {
+      return Concat(actual[i], " instead of ", sample.expected, " at element ", sample.index);
     }
   }
   return std::nullopt;
@@ -105,10 +105,10 @@ double TestBench::Drift(const Engine& engine) const {
   if (!drift_check_) return 0;
   Fill(*drift_check_);
   Run(engine);
-  const Spot& spot = drift_check_->spots.front();
-  const double actual = Fetch({spot}).front();
+  const Sample& sample = drift_check_->samples.front();
+  const double actual = Fetch({sample}).front();
   Fill(check_);
-  const double drift = (std::abs(actual - spot.expected) - spot.tolerance) / spot.expected;
+  const double drift = (std::abs(actual - sample.expected) - sample.tolerance) / sample.expected;
   return std::isfinite(drift) ? drift : 1;
 }
 

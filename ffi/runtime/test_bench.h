@@ -28,7 +28,8 @@ class TestBench {
 
   // So that an engine cannot pass the check on what another has left behind.
   void Poison() const;
-  // What is wrong with the last launch's result at the spots that the host has worked out, if any.
+  // What is wrong with the last launch's result at the samples that the host has worked out, if
+  // any.
   std::optional<std::string> FindMistake() const;
 
   // The share of a long sum that is lost beyond the result's rounding.
@@ -43,12 +44,12 @@ class TestBench {
  private:
   void EnqueueTimed(const Engine& engine, int launches) const;
   double Microseconds() const;
-  void Fill(const Exam& exam) const;
-  std::vector<double> Fetch(const std::vector<Spot>& spots) const;
+  void Fill(const ReferenceCheck& check) const;
+  std::vector<double> Fetch(const std::vector<Sample>& samples) const;
 
   std::vector<TensorSpec> tensors_;
-  Exam check_;
-  std::optional<Exam> drift_check_;
+  ReferenceCheck check_;
+  std::optional<ReferenceCheck> drift_check_;
   int64_t workspace_bytes_;
   CUstream stream_;
   std::shared_ptr<void> memory_;

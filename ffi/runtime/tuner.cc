@@ -12,7 +12,7 @@
 namespace jcc {
 namespace {
 
-// More would add to the work that is lost on a program that never runs.
+// A longer look-ahead would compile more in vain for a program that never runs.
 constexpr size_t kRequestsAhead = 16, kKernelsAhead = 48;
 
 class BenchReferee : public Referee {
@@ -37,11 +37,11 @@ class BenchReferee : public Referee {
 
   double Drift(size_t engine) override { return bench_.Drift(EngineAt(engine)); }
   double Time(size_t engine, int count) override { return bench_.Time(EngineAt(engine), count); }
-  double Seconds() override { return Turn::Seconds(); }
+  double Seconds() override { return TuningLock::Seconds(); }
 
  private:
   const Engine& EngineAt(size_t engine) const {
-    Turn::Seconds();  // Yields to Ctrl-C.
+    TuningLock::Seconds();  // Yields to Ctrl-C.
     return *engines_[engine];
   }
 

@@ -11,7 +11,7 @@
 
 namespace jcc {
 
-// It must be the caller's turn.
+// The caller must hold the tuning lock.
 std::unique_ptr<Plan> Tune(const Request& request, std::span<const Request> upcoming,
                            Device& device, const Allocate& allocate);
 

@@ -1,4 +1,4 @@
-// A thread's turn at tuning on a device. It has a clock, and Ctrl-C ends it.
+// The lock that a thread holds while it tunes on a device. It times the tuning, and notices Ctrl-C.
 #pragma once
 
 #include <chrono>
@@ -14,15 +14,15 @@ namespace jcc {
 inline constexpr double kPlanningSeconds = 8, kCompilingSeconds = 14;
 inline constexpr double kFirstLookSeconds = 20, kFinalSeconds = 25;
 
-class Turn {
+class TuningLock {
  public:
-  // Waits until no other thread has one, so that two tuners never time against each other.
-  explicit Turn(Device& device) : lock_(device.tuning) { current_ = this; }
-  ~Turn() { current_ = nullptr; }
+  // Waits until no other thread holds it, so that two tuners never time against each other.
+  explicit TuningLock(Device& device) : lock_(device.tuning) { current_ = this; }
+  ~TuningLock() { current_ = nullptr; }
 
   static bool IsMine() { return current_ != nullptr; }
 
-  // How long this thread's turn has lasted. Throws Interrupted after Ctrl-C.
+  // How long this thread has held the lock. Throws Interrupted after Ctrl-C.
   static double Seconds() {
     current_->watch_.Check();
     return std::chrono::duration<double>(Clock::now() - current_->start_).count();
@@ -30,7 +30,7 @@ class Turn {
 
  private:
   using Clock = std::chrono::steady_clock;
-  static inline thread_local const Turn* current_ = nullptr;
+  static inline thread_local const TuningLock* current_ = nullptr;
 
   const InterruptionWatch watch_{cuda::CountDevices()};
   const std::lock_guard<std::mutex> lock_;

@@ -46,7 +46,8 @@ def _what_follows(graph: Graph, chain: Chain, is_called: bool) -> str:
     if chain.activation:
         return ""
     if not (users := _users(graph, chain.result)):
-        return "what follows lies outside the jit, loop or checkpoint that it is in" * is_called
+        outside = "what follows lies outside the jit, loop or checkpoint that it is in"
+        return outside if is_called else ""
     names = []
     for user in users:
         # A cast tells less than what it is for, which is often a norm's sums.

@@ -37,7 +37,7 @@ class _Arguments:
     out_sharding: NamedSharding | PartitionSpec | None
 
     def convolve(self, rank: int, transposed: bool = False) -> jax.Array:
-        caller = f"cudnn_conv{'_transpose' * transposed}{rank}d"
+        caller = f"cudnn_conv{'_transpose' if transposed else ''}{rank}d"
         extra = self.output_padding
         if extra is not None:
             extra = per_axis(caller, "output_padding", extra, rank, least=0)

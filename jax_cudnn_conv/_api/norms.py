@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from .._fusion.activations import Activation, Fusable, resolve_activation
 from .._norm.primitives import Ends
-from .._norm.reduction import Tally, can_gate, small_dtype
+from .._norm.reduction import Reduction, can_fuse_derivative, small_dtype
 from .._runtime.findings import Finding, reporting
 from .._runtime.options import current_options
 from .arguments import as_int
@@ -56,7 +56,7 @@ class _Norm:
             Finding(self.caller.replace("_", " "), f"{x.dtype} {self.shape}", not how, how)
         ):
             ends = None if how else Ends(x, rows, options)
-            both = ends.moments() if ends else Tally(rows).moments(x)
+            both = ends.moments() if ends else Reduction(rows).moments(x)
             mean, variance = pool(*jnp.unstack(both, axis=-2)[:2])
             y = self.finish(mean, variance, scale, bias, activation, residual, ends)
         return y, mean, variance
@@ -88,7 +88,11 @@ class _Norm:
             factor = lax.rsqrt(variance + jnp.asarray(self.epsilon, variance.dtype))
             factor = factor if scale is None else factor * self.vector("scale", scale)
             shift = jnp.zeros_like(mean) + (0 if bias is None else self.vector("bias", bias))
-        if ends and isinstance(function, Fusable) and can_gate(function, residual is not None):
+        if (
+            ends
+            and isinstance(function, Fusable)
+            and can_fuse_derivative(function, residual is not None)
+        ):
             y = ends.affine((mean, factor, shift), function, residual, x.dtype)
             return jnp.moveaxis(y, -1, self.axis)
         if ends:

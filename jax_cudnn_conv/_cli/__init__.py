@@ -120,7 +120,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     arguments, rest = parser.parse_known_args(argv)
     if rest:
-        hint = ' A value with spaces needs quotes, as in "8 32 32 64".' * rest[0][:1].isdigit()
+        is_number = rest[0][:1].isdigit()
+        hint = ' A value with spaces needs quotes, as in "8 32 32 64".' if is_number else ""
         parser.error(f"unrecognized arguments: {' '.join(rest)}.{hint}")
     try:
         if arguments.command == "cache":

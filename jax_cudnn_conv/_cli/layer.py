@@ -97,7 +97,8 @@ class Layer:
     ) -> jax.Array:
         names = ["layout", "strides", "padding", "dilation", "groups", "precision"]
         names += ["output_padding" if self.transposed else "upsample"] + ["activation"] * fused
-        function = getattr(functions, f"cudnn_conv{'_transpose' * self.transposed}{self._rank}d")
+        kind = "conv_transpose" if self.transposed else "conv"
+        function = getattr(functions, f"cudnn_{kind}{self._rank}d")
         return function(x, w, **terms, **{name: getattr(self, name) for name in names})
 
     def _in_lax(

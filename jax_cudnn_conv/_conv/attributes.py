@@ -33,5 +33,5 @@ def attributes(plan: NativePlan) -> custom_call.Attributes:
         "outputs_last": int(plan.outputs_last),
         "members": plan.rewrite.stack,
         "lanes": plan.workspace.lanes,
-        **dict(plan.rider),
+        **dict(plan.reduction),
     }

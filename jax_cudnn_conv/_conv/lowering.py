@@ -60,7 +60,8 @@ def run_native(
     more_operands: Sequence[jax.Array] = (),
     more_results: Sequence[jax.ShapeDtypeStruct] = (),
 ) -> list[jax.Array]:
-    """The pass's result, and then any more, which like the further operands are the rider's."""
+    """Returns the pass's result and then `more_results`. Those and `more_operands` belong to a
+    fused reduction."""
     call, rewrite, pass_ = plan.call, plan.rewrite, plan.call.pass_
     others: list[jax.Array] = []
 

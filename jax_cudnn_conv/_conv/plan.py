@@ -48,7 +48,7 @@ class NativePlan:
     fusion_obstacle: str  # Why XLA applies the epilogue, if it does.
     workspace: Workspace
     outputs_last: bool  # cuDNN's fast engines want w's output channels first, and our kernels last.
-    rider: tuple[tuple[str, Any], ...] = ()  # The attributes of a norm's sums, if it takes any.
+    reduction: tuple[tuple[str, Any], ...] = ()  # The attributes of a norm's sums, if it takes any.
 
     @property
     def pass_(self) -> Pass:

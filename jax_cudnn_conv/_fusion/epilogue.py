@@ -96,7 +96,7 @@ class Form:
     names: tuple[str, ...] = ()
 
     def __str__(self) -> str:
-        names = [term.name + " for each example" * term.by_example for term in self.terms]
+        names = [f"{t.name} for each example" if t.by_example else t.name for t in self.terms]
         return ", ".join(names + [str(self.activation)] * bool(self.activation))
 
     def fill(self, arrays: Sequence[jax.Array]) -> Epilogue:

@@ -1,4 +1,4 @@
-"""Plans whether a tally rides in a convolution's call, and makes that call."""
+"""Plans whether a reduction is fused into a convolution's call, and makes that call."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -17,24 +17,26 @@ from .._conv.plan import NativePlan, make_plan
 from .._conv.workspace import Workspace
 from .._sharding.mode import Mode
 from . import handler
-from .reduction import Tally, merged_moments
+from .reduction import Reduction, merged_moments
 
 # Of a row. With fewer, tiles that keep to one row would be too small for the tensor cores.
 _LEAST_POSITIONS = 256
 
 
-def plan_ride(call: Call, tally: Tally, x: Any, adds: bool, mode: Mode) -> NativePlan | str:
-    """The plan with the tally in it, or else why there is none. x is the norm's input, and `adds`
-    says whether another cotangent is added first."""
+def plan_fused_reduction(
+    call: Call, reduction: Reduction, x: Any, adds: bool, mode: Mode
+) -> NativePlan | str:
+    """The plan with the reduction in it, or else why there is none. x is the norm's input, and
+    `adds` says whether another cotangent is added first."""
     values = jax.ShapeDtypeStruct(x.shape, call.dtype)
-    if obstacle := handler.obstacle(tally, values, x, call.options, mode):
+    if obstacle := handler.obstacle(reduction, values, x, call.options, mode):
         return obstacle
     if mode is not Mode.WHOLE:
         return "the arrays are sharded"
     plan = make_plan(call, mode)
     if not isinstance(plan, NativePlan):
         return plan.reason
-    role, (rows, positions, _) = call.pass_.result, tally.flat(x.shape)
+    role, (rows, positions, _) = call.pass_.result, reduction.flat(x.shape)
     is_cropped = role == "x" and any(map(any, plan.cut))
     if plan.rewrite.copies(role) or plan.rewrite.stack > 1 or is_cropped or plan.fusion_obstacle:
         return "XLA has yet to finish the convolution's result"
@@ -42,10 +44,10 @@ def plan_ride(call: Call, tally: Tally, x: Any, adds: bool, mode: Mode) -> Nativ
         return "the convolution changes the dtype"
     if rows > 1 and positions < _LEAST_POSITIONS and call.options.engine != "kernel":
         return "an example has too few positions"
-    rider = tally.attributes(x) | (
+    fused = reduction.attributes(x) | (
         {"residual": 1, "residual_dtype": call.dtype.name} if adds else {}
     )
-    plan = dataclasses.replace(plan, rider=tuple(rider.items()))
+    plan = dataclasses.replace(plan, reduction=tuple(fused.items()))
     needs = [offer.least_workspace for offer in kernels.offers_for(attributes(plan)) if offer.leads]
     if not needs:
         return "no kernel of ours runs the convolution"
@@ -55,9 +57,9 @@ def plan_ride(call: Call, tally: Tally, x: Any, adds: bool, mode: Mode) -> Nativ
     return dataclasses.replace(plan, workspace=Workspace(1, size, "partial sums, a norm's too"))
 
 
-def ride(
+def run_fused_reduction(
     plan: NativePlan,
-    tally: Tally,
+    reduction: Reduction,
     operands: Sequence[jax.Array],
     other: Sequence[jax.Array],
     known: Sequence[jax.Array],
@@ -66,12 +68,12 @@ def ride(
     the call's, which then sums them apart."""
     outer = plan.call.problem.shape(plan.call.pass_.result)
     inner = plan.rewrite.inner.shape(plan.pass_.result)
-    rows, _, channels = tally.flat(outer)
+    rows, _, channels = reduction.flat(outer)
     more = [*(array.reshape(inner) for array in other), *handler.known_operands(known, inner, rows)]
-    wanted = [jax.ShapeDtypeStruct((rows, inner[-1]), np.float32)] * tally.results(plan.call)
+    wanted = [jax.ShapeDtypeStruct((rows, inner[-1]), np.float32)] * reduction.results(plan.call)
     result, *sums = run_native(plan, *operands, more_operands=more, more_results=wanted)
     if inner[-1] > channels:
         parts = [part.reshape(rows, -1, channels) for part in sums]
         average = partial(jnp.mean, axis=1, keepdims=True)
         sums = [part.sum(1) for part in parts] if known else merged_moments(parts, average)
-    return [result, tally.stack(outer, *sums)]
+    return [result, reduction.stack(outer, *sums)]

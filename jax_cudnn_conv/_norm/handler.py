@@ -1,4 +1,4 @@
-"""A tally as a call of its own on CUDA. ffi/norm/operation.cc reads it."""
+"""A reduction as a call of its own on CUDA. ffi/norm/operation.cc reads it."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +12,7 @@ from .._runtime import custom_call
 from .._runtime.library import native
 from .._runtime.options import Options
 from .._sharding.mode import Mode
-from .reduction import Tally
+from .reduction import Reduction
 
 TARGET = "jax_cudnn_conv_norm_sums"
 _VERSION = 2
@@ -21,13 +21,13 @@ _LEAST_ELEMENTS, _LEAST_POSITIONS, _LEAST_VECTOR_BYTES = 1 << 16, 16, 8
 
 
 def _describe(
-    tally: Tally, values: Any, x: Any, adds: bool, stores: bool
+    reduction: Reduction, values: Any, x: Any, adds: bool, stores: bool
 ) -> custom_call.Attributes:
-    own = {"version": _VERSION, "shape": tally.flat(x.shape), "dtype": values.dtype.name}
-    return own | tally.attributes(x) | {"other": int(adds), "stores": int(stores)}
+    own = {"version": _VERSION, "shape": reduction.flat(x.shape), "dtype": values.dtype.name}
+    return own | reduction.attributes(x) | {"other": int(adds), "stores": int(stores)}
 
 
-def obstacle(tally: Tally, values: Any, x: Any, options: Options, mode: Mode) -> str:
+def obstacle(reduction: Reduction, values: Any, x: Any, options: Options, mode: Mode) -> str:
     """Why XLA takes the sums, if it does. For moments, the values are x."""
     if other := {values.dtype.name, x.dtype.name}.difference(_DTYPES):
         return f"our kernels take no {other.pop()}"
@@ -37,12 +37,12 @@ def obstacle(tally: Tally, values: Any, x: Any, options: Options, mode: Mode) ->
         return mode.obstacle or 'the option engine is "cudnn"'
     limit = options.workspace_limit
     if limit is not None and limit < native().norm_sums_workspace(
-        _describe(tally, values, x, False, False)
+        _describe(reduction, values, x, False, False)
     ):
         return "workspace_limit leaves no room for partial sums"
     if options.engine == "kernel":
         return ""
-    if x.size < _LEAST_ELEMENTS or tally.count(x) < _LEAST_POSITIONS:
+    if x.size < _LEAST_ELEMENTS or reduction.count(x) < _LEAST_POSITIONS:
         return "they are too short to gain from a kernel"
     if x.shape[-1] * x.dtype.itemsize % _LEAST_VECTOR_BYTES:
         return f"the channels are no multiple of {_LEAST_VECTOR_BYTES} bytes"
@@ -60,25 +60,25 @@ def known_operands(known: Sequence[jax.Array], shape: Shape, rows: int) -> list[
 
 
 def call(
-    tally: Tally,
+    reduction: Reduction,
     options: Options,
     values: Sequence[jax.Array],
     known: Sequence[jax.Array],
     stores: bool = False,
 ) -> list[jax.Array]:
-    """Adds up the one or two `values`. Returns the sums, and before them, if it `stores`, the gated
-    values."""
+    """Adds up the one or two `values`. Returns the sums, and before them, if it `stores`, the
+    activation's cotangents."""
     like, x = values[0], (*known, values[0])[0]
-    rows, _, channels = shape = tally.flat(x.shape)
-    attributes = _describe(tally, like, x, len(values) > 1, stores)
+    rows, _, channels = shape = reduction.flat(x.shape)
+    attributes = _describe(reduction, like, x, len(values) > 1, stores)
     workspace = native().norm_sums_workspace(attributes)
     results = custom_call.call(
         TARGET,
         attributes | custom_call.policy(options, "auto", workspace) | {"autotune": 0},
         [*(array.reshape(shape) for array in values), *known_operands(known, shape, rows)],
         [jax.ShapeDtypeStruct(shape, like.dtype)] * stores
-        + [jax.ShapeDtypeStruct((rows, channels), np.float32)] * tally.results(x),
+        + [jax.ShapeDtypeStruct((rows, channels), np.float32)] * reduction.results(x),
         workspace,
     )
-    gated, sums = results[:stores], results[stores:]
-    return [*(array.reshape(x.shape) for array in gated), tally.stack(x.shape, *sums)]
+    cotangent, sums = results[:stores], results[stores:]
+    return [*(array.reshape(x.shape) for array in cotangent), reduction.stack(x.shape, *sums)]

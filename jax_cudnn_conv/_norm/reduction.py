@@ -17,7 +17,7 @@ from .._runtime.custom_call import Attributes
 _BY_OUTPUT = ("none", "relu", "relu6", "leaky_relu")
 
 
-def can_gate(activation: Fusable, has_residual: bool) -> bool:
+def can_fuse_derivative(activation: Fusable, has_residual: bool) -> bool:
     """The kernels know `jax.nn`'s derivatives. With a residual, they only have the output."""
     is_known = not activation.spelling
     return is_known and (
@@ -46,8 +46,8 @@ def merged_moments(
 
 
 @dataclasses.dataclass(frozen=True)
-class Tally:
-    """Moments, if it has no gate; or else the sums of the backward pass.
+class Reduction:
+    """Moments, if it has no activation; or else the sums of the backward pass.
 
     Those have as known operands x, the centre, scale and shift, and perhaps the output.
 
@@ -57,16 +57,16 @@ class Tally:
     """
 
     rows: int  # How many leading axes.
-    gate: Fusable | None = None
+    activation: Fusable | None = None
     reads_output: bool = False
 
     @property
     def known(self) -> int:
-        return 0 if self.gate is None else 2 + self.reads_output
+        return 0 if self.activation is None else 2 + self.reads_output
 
     def results(self, x: Any) -> int:
         """How many small arrays it gives for x."""
-        return 3 if self.gate is None and x.dtype.itemsize > 2 else 2
+        return 3 if self.activation is None and x.dtype.itemsize > 2 else 2
 
     def positions(self, x: Any) -> tuple[int, ...]:
         return tuple(range(self.rows, x.ndim - 1))
@@ -87,13 +87,13 @@ class Tally:
 
     def attributes(self, x: Any) -> Attributes:
         common = {"tally": "moments", "tally_rows": self.flat(x.shape)[0]}
-        if self.gate is None:
+        if self.activation is None:
             return common | {"remainders": self.results(x) - 2}
         return common | {
             "tally": "gradient",
             "input_dtype": x.dtype.name,
-            "gate": self.gate.name,
-            "gate_slope": float(np.float32(self.gate.slope)),
+            "gate": self.activation.name,
+            "gate_slope": float(np.float32(self.activation.slope)),
             "reads_output": int(self.reads_output),
         }
 
@@ -114,27 +114,32 @@ class Tally:
         return [deviation, deviation * scale + shift]
 
     def affine(self, x: jax.Array, coefficients: jax.Array, *residual: jax.Array) -> jax.Array:
-        assert self.gate is not None
+        assert self.activation is not None
         _, z = self._deviation_and_input(x, coefficients)
-        return self.gate(sum((cast(term, z.dtype) for term in residual), z))
+        return self.activation(sum((cast(term, z.dtype) for term in residual), z))
 
-    def gated(self, values: jax.Array, x: jax.Array, coefficients: jax.Array, *y: jax.Array) -> Any:
-        """Times the gate's derivative, and unrounded."""
+    def times_derivative(
+        self, values: jax.Array, x: jax.Array, coefficients: jax.Array, *y: jax.Array
+    ) -> Any:
+        """Times the activation's derivative, and unrounded."""
         values = cast(values, coefficients.dtype)
-        if not self.gate:
+        if not self.activation:
             return values
         z = cast(y[0], values.dtype) if y else self._deviation_and_input(x, coefficients)[1]
-        return jax.jvp(self.gate, (z,), (values,))[1]
+        return jax.jvp(self.activation, (z,), (values,))[1]
 
     def sums(self, values: jax.Array, *known: jax.Array) -> jax.Array:
-        gated, (deviation, _) = self.gated(values, *known), self._deviation_and_input(*known[:2])
+        cotangent, (deviation, _) = (
+            self.times_derivative(values, *known),
+            self._deviation_and_input(*known[:2]),
+        )
         axes = self.positions(values)
-        return jnp.stack([gated.sum(axes), (gated * deviation).sum(axes)], -2)
+        return jnp.stack([cotangent.sum(axes), (cotangent * deviation).sum(axes)], -2)
 
     def spread(self, values: jax.Array, small: jax.Array, *known: jax.Array) -> jax.Array:
-        """The transpose of `gated` and `sums` together."""
+        """The transpose of `times_derivative` and `sums` together."""
         (level, rate), (deviation, _) = (
             self._unstacked(small, values),
             self._deviation_and_input(*known[:2]),
         )
-        return self.gated(cast(values, small.dtype) + level + rate * deviation, *known)
+        return self.times_derivative(cast(values, small.dtype) + level + rate * deviation, *known)

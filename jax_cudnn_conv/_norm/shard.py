@@ -1,4 +1,4 @@
-"""A tally on several devices: each sums its own shard, and only small arrays are exchanged."""
+"""A reduction on several devices: each sums its own shard, and only small arrays are exchanged."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -10,46 +10,50 @@ from .._conv.problem import Shape
 from .._runtime.custom_call import cache_token
 from .._runtime.options import Options
 from .._sharding.operation import Collectives, Cuts, Parts, Placement
-from .reduction import Tally, merged_moments
+from .reduction import Reduction, merged_moments
 
 
 @dataclasses.dataclass(frozen=True)
-class ShardedTally:
+class ShardedReduction:
     """An `Operation` of `_sharding`, from the values and the known operands to the sums."""
 
-    tally: Tally
+    reduction: Reduction
     options: Options
     shape: Shape
     run_local: Callable[..., jax.Array]  # Takes the first two fields, and then the operands.
 
     def by_operand(self, axes: Sequence, stacked: object) -> list:  # type: ignore[type-arg]
-        return [axes, axes, self.tally.small(axes, stacked), axes][: 1 + self.tally.known]
+        return [axes, axes, self.reduction.small(axes, stacked), axes][: 1 + self.reduction.known]
 
     def divide(
         self, operands: Sequence[Placement], result: Placement | None, parts: Parts
     ) -> "_Division":
         """As x lies, where that divides evenly."""
         chosen: list[Cuts] = []
-        for size, cuts in zip(self.shape, operands[bool(self.tally.known)], strict=True):
+        for size, cuts in zip(self.shape, operands[bool(self.reduction.known)], strict=True):
             fits = parts((*sum(chosen, ()), *cuts)) and size % (parts(cuts) or 1) == 0
             chosen.append(cuts if fits else ())
-        summed = sum(chosen[self.tally.rows : -1], ())
+        summed = sum(chosen[self.reduction.rows : -1], ())
         return _Division(self, chosen, summed, parts(summed) or 1)
 
     def factors(self) -> tuple[list[Sequence[str]], list[str], dict[str, int]]:
         axes = [f"axis{i}" for i in range(len(self.shape))]
-        return self.by_operand(axes, "given"), list(self.tally.small(axes, "sums")), {}
+        return self.by_operand(axes, "given"), list(self.reduction.small(axes, "sums")), {}
 
     def run_whole(self, *operands: jax.Array) -> jax.Array:
-        return self.tally.sums(*operands) if self.tally.known else self.tally.moments(*operands)
+        return (
+            self.reduction.sums(*operands)
+            if self.reduction.known
+            else self.reduction.moments(*operands)
+        )
 
     def identity(self) -> str:
-        return repr((self.tally, self.options.for_program, cache_token(self.options)))
+        return repr((self.reduction, self.options.for_program, cache_token(self.options)))
 
 
 @dataclasses.dataclass(frozen=True)
 class _Division:
-    whole: ShardedTally
+    whole: ShardedReduction
     cuts: Placement
     summed: Cuts
     count: int  # Of the devices that share a sum.
@@ -60,13 +64,13 @@ class _Division:
 
     @property
     def result(self) -> Placement:
-        return self.whole.tally.small(self.cuts, ())
+        return self.whole.reduction.small(self.cuts, ())
 
     def run(self, devices: Collectives, *shards: jax.Array) -> jax.Array:
-        sums = self.whole.run_local(self.whole.tally, self.whole.options, *shards)
+        sums = self.whole.run_local(self.whole.reduction, self.whole.options, *shards)
         if not self.summed:
             return sums
-        if self.whole.tally.known:
+        if self.whole.reduction.known:
             return devices.sum(sums, self.summed)
         parts = jnp.unstack(sums, axis=-2)
         return jnp.stack(

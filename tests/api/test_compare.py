@@ -323,7 +323,8 @@ def test_the_verdict_and_the_text(call):
 
 def test_a_profile_is_read_by_kind_with_overlaps_counted_once():
     kernels = [
-        ("hopper_fprop_dgrad", 0, 4), ("tally_total", 3, 2), ("input_add_reduce_fusion_3", 10, 3),
+        ("hopper_fprop_dgrad", 0, 4), ("reduction_total", 3, 2),
+        ("input_add_reduce_fusion_3", 10, 3),
         ("loop_convert_fusion", 20, 5), ("wrapped_transpose_1", 30, 6), ("nvjet_sm90_tst", 40, 7),
         ("sm90_xmma_wgrad_indexed_implicit_gemm_bf16", 50, 8),
     ]  # fmt: skip

@@ -97,7 +97,7 @@ def test_a_long_sum_is_right_in_several_runs(tmp_path, rng):
     attributes, (recipe, *_) = proposals(case, "wgrad", "bfloat16")
     files = recipe["files"]
     # The length of a run is the schedule's last field.
-    text, count = re.subn(r"(kWgrad = .*, )\d+, }", r"\g<1>2}", files["specialisation.h"])
+    text, count = re.subn(r"(kSchedule = .*, )\d+, }", r"\g<1>2}", files["specialisation.h"])
     files["specialisation.h"] = text
     assert (count, recipe["steps"] > 8) == (1, True)
     check_on_the_cpu(tmp_path, rng, attributes, [recipe])

@@ -75,7 +75,7 @@ def test_malformed_requests_are_refused(change, message):
         plan_report(VALID | change)
 
 
-def passes_spot_check(attributes, spoil=lambda result: result, **changes):
+def passes_reference_check(attributes, spoil=lambda result: result, **changes):
     def engine(*patterns):
         operands = (
             np.resize(
@@ -85,7 +85,7 @@ def passes_spot_check(attributes, spoil=lambda result: result, **changes):
         )
         return spoil(compute(attributes | changes, *operands)).tobytes()
 
-    return _native.passes_spot_check(attributes, engine)
+    return _native.passes_reference_check(attributes, engine)
 
 
 @pytest.mark.parametrize(("dtype", "pass_"), [("float16", "fprop"), ("bfloat16", "dgrad")])
@@ -94,10 +94,10 @@ def test_the_tuners_check_covers_the_epilogue(name, dtype, pass_):
     attributes = attributes_of(
         Conv((3, 40, 16), (2, 16, 24)), pass_, dtype, **epilogue_of(name, True)
     )
-    assert passes_spot_check(attributes)
-    assert passes_spot_check(attributes | {"bias_rows": 3})
-    assert not passes_spot_check(attributes, activation="none")
-    assert not passes_spot_check(
+    assert passes_reference_check(attributes)
+    assert passes_reference_check(attributes | {"bias_rows": 3})
+    assert not passes_reference_check(attributes, activation="none")
+    assert not passes_reference_check(
         attributes, lambda result: np.where(np.isnan(result), 0, result).astype(result.dtype)
     )
 
@@ -116,7 +116,7 @@ def test_the_tuners_check_covers_the_epilogue(name, dtype, pass_):
 def test_the_tuners_check_tells_right_from_wrong(case, pass_, dtype, outputs_last):
     attributes = attributes_of(case, pass_, dtype, outputs_last=outputs_last)
 
-    passes = partial(passes_spot_check, attributes)
+    passes = partial(passes_reference_check, attributes)
 
     def leave_last_unwritten(result):
         result.flat[-1] = np.nan
@@ -129,20 +129,20 @@ def test_the_tuners_check_tells_right_from_wrong(case, pass_, dtype, outputs_las
 
 def test_the_tuners_check_reads_a_float32_result_of_16_bit_operands():
     attributes = attributes_of(Conv((3, 40, 8), (4, 8, 16)), "wgrad", "bfloat16", **WIDENED)
-    assert passes_spot_check(attributes)
-    assert not passes_spot_check(attributes, np.negative)
+    assert passes_reference_check(attributes)
+    assert not passes_reference_check(attributes, np.negative)
 
 
 @pytest.mark.parametrize("pass_", ["fprop", "dgrad"])
 def test_the_tuners_check_sees_a_float32_result_that_was_rounded_on_the_way(pass_):
     attributes = attributes_of(Conv((3, 40, 64), (4, 64, 64)), pass_, "bfloat16", **WIDENED)
-    assert passes_spot_check(attributes)
-    assert not passes_spot_check(attributes, lambda y: y.astype(jnp.bfloat16).astype(y.dtype))
+    assert passes_reference_check(attributes)
+    assert not passes_reference_check(attributes, lambda y: y.astype(jnp.bfloat16).astype(y.dtype))
 
 
 def test_the_tuners_check_gives_each_term_its_own_dtype():
     mixed = epilogue_of("relu", True) | {"bias_dtype": "float32"}
-    assert passes_spot_check(
+    assert passes_reference_check(
         attributes_of(Conv((3, 40, 8), (4, 8, 16)), "fprop", "float16", **mixed)
     )
 

@@ -19,7 +19,7 @@ from jax_cudnn_conv._fusion.epilogue import Epilogue
 from jax_cudnn_conv._fusion.primitive import CARRIERS
 from jax_cudnn_conv._norm import fusing
 from jax_cudnn_conv._norm.primitives import GRADIENT_SUMS, MOMENTS
-from jax_cudnn_conv._norm.reduction import Tally
+from jax_cudnn_conv._norm.reduction import Reduction
 
 
 def _convolve(pass_, problem, a, b):
@@ -51,28 +51,28 @@ def _member(call, a, b, *terms):
     return jnp.moveaxis(result, -1, outputs_axis) if pass_ is Pass.WGRAD else result
 
 
-def _tally(call, values, *known):
+def _reduction(call, values, *known):
     def in_rows(array):
         return array.reshape(call["tally_rows"], -1, values.shape[-1])
 
     if call["tally"] == "moments":
         assert not known
         assert call["remainders"] == (values.dtype == "float32")
-        return values, *jnp.unstack(Tally(1).moments(in_rows(values)), axis=1)
+        return values, *jnp.unstack(Reduction(1).moments(in_rows(values)), axis=1)
     assert (len(known), known[0].dtype.name) == (4 + call["reads_output"], call["input_dtype"])
-    tally = Tally(1, Fusable(call["gate"], call["gate_slope"]), call["reads_output"])
+    reduction = Reduction(1, Fusable(call["gate"], call["gate_slope"]), call["reads_output"])
     operands = [
         *map(in_rows, (values, known[0])),
         jnp.stack(known[1:4], 1),
         *map(in_rows, known[4:]),
     ]
-    gated = tally.gated(*operands).astype(values.dtype).reshape(values.shape)
-    return gated, *jnp.unstack(tally.sums(*operands), axis=1)
+    cotangent = reduction.times_derivative(*operands).astype(values.dtype).reshape(values.shape)
+    return cotangent, *jnp.unstack(reduction.sums(*operands), axis=1)
 
 
 def _norm_sums(call, values, *rest):
     assert (list(values.shape), values.dtype.name) == (call["shape"], call["dtype"])
-    return _tally(call, sum(rest[: call["other"]], values), *rest[call["other"] :])
+    return _reduction(call, sum(rest[: call["other"]], values), *rest[call["other"] :])
 
 
 @contextlib.contextmanager
@@ -93,7 +93,7 @@ def _stand_in():
         member = partial(_member, call)
         result = (jax.vmap(member) if call["members"] > 1 else member)(*operands)
         assert (result.shape, result.dtype) == (results[0].shape, results[0].dtype)
-        return *(_tally(call, result, *known) if "tally" in call else [result]), None
+        return *(_reduction(call, result, *known) if "tally" in call else [result]), None
 
     rules = mlir._platform_specific_lowerings
     ours = {

@@ -24,7 +24,14 @@ from ..helpers.picky_nvrtc import nvrtc_that_refuses
 from ..helpers.processes import in_a_new_process
 from ..helpers.random_cases import random_depthwise_case, random_hopper_case
 from ..helpers.recipes import SLOTS, check_compiles
-from ..helpers.reductions import REMAINDER, SUMS, check_sums, draw_tally, gated, known_operands
+from ..helpers.reductions import (
+    REMAINDER,
+    SUMS,
+    check_sums,
+    draw_reduction,
+    known_operands,
+    times_derivative,
+)
 from ..helpers.reference import Conv
 from ..helpers.support import assert_close, normal, on_gpu, on_hopper
 from ..helpers.sweeps import seeds
@@ -52,14 +59,14 @@ def draw_alone(seed, is_large):
         int(rng.integers(1, (4e6 if is_large else 4e4) // channels)),
         channels,
     )
-    tally = draw_tally(rng, seed % 3, shape[0], input_dtype)
+    reduction = draw_reduction(rng, seed % 3, shape[0], input_dtype)
     other, stores = (int(bool(seed % 3) and rng.random() < 0.5) for _ in range(2))
     own = {"version": 1, "shape": shape, "dtype": dtype, "other": other, "stores": stores}
     values = [normal(rng, shape, dtype) for _ in range(1 + other)]
     if not seed % 3:  # A mean of 1,000 deviations, a constant channel, and outliers at the ends.
         values[0] = (values[0] + 1000 * normal(rng, (1, 1, channels))).astype(values[0].dtype)
         values[0][:, [0, -1], 0], values[0][..., -1] = 0, 3
-    return own | tally, values, known_operands(rng, tally, shape, dtype)
+    return own | reduction, values, known_operands(rng, reduction, shape, dtype)
 
 
 @everywhere
@@ -78,7 +85,7 @@ def test_the_sums_alone(tmp_path, where, seed):
         *stored, first, second = emulate(
             tmp_path, recipe, dict(enumerate(values)) | known | results, *results
         )
-    expected = gated(attributes, sum(map(np.float64, values)), known)
+    expected = times_derivative(attributes, sum(map(np.float64, values)), known)
     if stored:
         assert_close(stored[0], expected)
     check_sums(attributes, (first, second), *stored or [expected], known)
@@ -90,19 +97,19 @@ def test_the_remainder_is_what_rounding_took_off_the_mean(tmp_path, where, famil
     rng = np.random.default_rng(0)
     x = normal(rng, (2, 37, 41, 8)) + np.float32([1e4] * 6 + [0, 0])
     x[0, 0, 0, -1] = 1e4
-    tally = {"tally": "moments", "tally_rows": 1, "remainders": 1}
+    reduction = {"tally": "moments", "tally_rows": 1, "remainders": 1}
     results = dict.fromkeys((*SUMS, REMAINDER), np.zeros((1, 8), "float32"))
     if family == "alone":
         target, operands = TARGET, [x.reshape(1, -1, 8)]
         attributes = (
             {"version": 2, "shape": operands[0].shape, "dtype": "float32", "other": 0, "stores": 0}
-            | tally
+            | reduction
             | POLICY
         )
         recipe = _native.norm_sums_recipe(attributes, 2)
     else:
         target, operands, results = CONVOLUTION, [x, np.ones((1, 1, 1, 8), "f")], {2: x} | results
-        changes = WIDENED | POLICY | tally | {"version": 6}
+        changes = WIDENED | POLICY | reduction | {"version": 6}
         attributes = attributes_of(
             Conv(x.shape, (1, 1, 1, 8), groups=8), "fprop", "float32", **changes
         )
@@ -113,7 +120,7 @@ def test_the_remainder_is_what_rounding_took_off_the_mean(tmp_path, where, famil
         *_, mean, variance, remainder = emulate(
             tmp_path, recipe, dict(enumerate(operands)) | results, *results
         )
-    check_sums(tally, (mean, variance), x, {})
+    check_sums(reduction, (mean, variance), x, {})
     exact = np.float64(x).reshape(1, -1, 8)
     assert np.all(abs(np.float64(mean) + remainder - exact.mean(1)) < 1e-6 * exact.std(1))
 
@@ -155,7 +162,7 @@ def draw_call(rng, case, dtype, is_gradient, rows):
     terms["bias_rows"] = int(rng.choice([1, case.x[0]])) if terms["bias"] else 1
     changes = WIDENED | POLICY | terms | {"result_dtype": dtype}
     attributes = attributes_of(
-        case, pass_, dtype, **changes | draw_tally(rng, is_gradient, rows, dtype)
+        case, pass_, dtype, **changes | draw_reduction(rng, is_gradient, rows, dtype)
     )
     operands = {
         SLOTS.index(role): normal(rng, stored_shape(attributes, role), dtype_of(attributes, role))
@@ -178,7 +185,7 @@ def recipes_of(attributes, family, multiprocessors):
     [
         (family, seed)
         for family, count in (("hopper", 12), ("depthwise", 4), ("narrow", 2), ("cudnn", 2))
-        for seed in seeds(count, 25 * count, "TALLY_CASES")
+        for seed in seeds(count, 25 * count, "REDUCTION_CASES")
     ],
 )
 def test_the_sums_in_a_convolutions_call(tmp_path, where, family, seed):
@@ -199,7 +206,7 @@ def test_thousands_of_parts_are_first_merged_in_runs(rng, is_gradient):
     case = Conv((37, 211, 209, 32), (1, 3, 1, 32), groups=32)
     _, attributes, *arrays = draw_call(rng, case, "bfloat16", is_gradient, 1)
     recipes = recipes_of(attributes, "depthwise", jax.devices()[0].core_count)
-    recipe = next(r for r in recipes if r["launches"][1]["function"] == "tally_runs")
+    recipe = next(r for r in recipes if r["launches"][1]["function"] == "reduction_runs")
     check_joined(None, "gpu", recipe, attributes, *arrays)
 
 
@@ -219,7 +226,7 @@ def check_joined(tmp_path, where, recipe, attributes, operands, known):
         )
     else:
         stored, *sums = emulate(tmp_path, recipe, operands | known | results, *results)
-    assert_close(stored, gated(attributes, plain, known))
+    assert_close(stored, times_derivative(attributes, plain, known))
     check_sums(attributes, sums, stored, known)
 
 
@@ -238,12 +245,12 @@ def test_nvrtc_compiles_them(seed):
         ({"version": 3}, "Upgrade"),
         ({"tally_rows": 2}, "rows, positions and channels"),
         ({"stores": 1}, "alone can add and store"),
-        ({"dtype": "float64"}, "float64 takes no tally"),
+        ({"dtype": "float64"}, "float64 takes no reduction"),
     ],
 )
 def test_bad_attributes_are_refused(changes, message):
     good = {"version": 1, "shape": (1, 9, 4), "dtype": "float32", "other": 0, "stores": 0}
-    good |= POLICY | draw_tally(None, False, 1, jnp.float32)
+    good |= POLICY | draw_reduction(None, False, 1, jnp.float32)
     _native.check_call(TARGET, good)
     with pytest.raises(ValueError, match=message):
         _native.check_call(TARGET, good | changes)

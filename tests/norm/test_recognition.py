@@ -211,7 +211,7 @@ def test_the_sums_ride_in_the_convolutions_calls(rng, family, kind):
         assert errors[0] <= 1.2 * errors[1] + 2**-9 * np.linalg.norm(want)
     # No convolution runs twice, and each norm has its two sums once.
     assert program.count("@jax_cudnn_conv(") == len(report) == 8
-    assert [program.count(f'tally = "{name}"') for name in ("moments", "gradient")] == [2, 2]
+    assert [program.count(f'reduction = "{name}"') for name in ("moments", "gradient")] == [2, 2]
     if (kind, family) == ("batch", "narrow"):
         assert all("its moments in the call of" in found.how for found in report.neighbours)
     elif kind == "batch" or width >= 64:

@@ -107,7 +107,7 @@ def test_a_slow_kernel_of_ours_runs_where_no_other_engine_can(rng):
     encoded = {name: encode(value) for name, value in attributes.items()}
     result, _ = jax.ffi.ffi_call(TARGET, (y, np.zeros(0, "uint8")))(x, w, **encoded)
     assert_close(result, case.forward(x, w))
-    assert _native.plan_report(TARGET, 0, attributes)["engine"] == "fprop/stand_in"
+    assert _native.plan_report(TARGET, 0, attributes)["engine"] == "fprop/fallback"
 
 
 def test_a_failure_names_the_problem_and_leaves_the_process_usable(rng):

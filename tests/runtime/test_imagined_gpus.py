@@ -52,7 +52,7 @@ def compile_a_training_step(capability):
         for recipe in _native.wanted_recipes(attributes, capability, GPUS[capability][2] << 10)
     }
     for (family, *_), recipe in kernels.items():
-        check_compiles(recipe, f"{capability}{'a' * (family == 'hopper')}")
+        check_compiles(recipe, f"{capability}a" if family == "hopper" else str(capability))
     return text.count(f'custom_call_target="{TARGET}"'), sorted({key[0] for key in kernels})
 
 

@@ -91,7 +91,8 @@ def check(name, elements):
     def is_right(index, engine):
         with jcc.options(engine=engine, autotune=False):
             error = float(_error(jax.jit(partial(one_pass, index))(*data), *expected[index]))
-        print(f"{name:16}{engine:64}{error:9.1e}", "WRONG" * (error > TOLERANCE[dtype]), flush=True)
+        verdict = "WRONG" if error > TOLERANCE[dtype] else ""
+        print(f"{name:16}{engine:64}{error:9.1e}", verdict, flush=True)
         return error <= TOLERANCE[dtype]
 
     return [is_right(index, engine) for index in range(3) for engine in engines[index]]

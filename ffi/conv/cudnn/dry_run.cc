@@ -20,10 +20,10 @@ Problem WithFewGroups(Problem p) {
 
 }  // namespace
 
-Rehearsal::Rehearsal(const Graph& graph, const Problem& problem, Device& device)
+DryRun::DryRun(const Graph& graph, const Problem& problem, Device& device)
     : graph_(graph), twin_problem_(WithFewGroups(problem)), device_(device) {}
 
-size_t Rehearsal::CountLaunches(const Graph::Plan& plan) {
+size_t DryRun::CountLaunches(const Graph::Plan& plan) {
   if (!twin_) twin_.emplace(twin_problem_, device_);
   const Graph::Plan borrowed = twin_->Borrow(graph_, plan);
   int64_t bytes = twin_->Build(borrowed, INT64_MAX);
@@ -31,13 +31,13 @@ size_t Rehearsal::CountLaunches(const Graph::Plan& plan) {
   // Nothing runs, but the driver looks at addresses. So one buffer stands for all.
   const CUstream stream = device_.tuning_stream.get();
   const std::shared_ptr<void> memory = cuda::Allocate(bytes, stream);
-  if (!memory) throw Failure("no memory for a rehearsal");
+  if (!memory) throw Failure("no memory for a dry_run");
   Buffers buffers{{}, memory.get()};
   buffers.tensors.fill(memory.get());
   return cuda::CountNodes(stream, [&] { twin_->Launch(borrowed, stream, buffers); });
 }
 
-bool Rehearsal::MayLaunchEachGroup(const Graph::Plan& plan) {
+bool DryRun::MayLaunchEachGroup(const Graph::Plan& plan) {
   if (plan.compiles) return false;
   const std::string kind = KindOf(plan.name);
   if (verdicts_.contains(kind)) return verdicts_.at(kind);

@@ -10,9 +10,9 @@
 
 namespace jcc::cudnn {
 
-class Rehearsal {
+class DryRun {
  public:
-  Rehearsal(const Graph& graph, const Problem& problem, Device& device);
+  DryRun(const Graph& graph, const Problem& problem, Device& device);
 
   // Also if the plan cannot be given to the twin. That is so for the oldest engines, whose settings
   // cudnn-frontend no longer knows, and they do launch each group.

@@ -115,13 +115,13 @@ std::vector<Graph::Plan> BorrowPlans(Graph& graph, const Problem& p, Device& dev
 
 }  // namespace
 
-Candidates FindEngines(const Inquiry& inquiry) {
-  const auto& [problem, policy, stored, device, has_rivals, has_favourite] = inquiry;
+Candidates FindEngines(const Query& query) {
+  const auto& [problem, policy, stored, device, has_rivals, has_favourite] = query;
   const bool by_name = policy.names_one_engine();
   const bool wants_many = policy.autotune && !has_favourite;
   const auto graph = std::make_shared<Graph>(problem, device);
   std::vector<Graph::Plan> plans = graph->proposed();
-  auto name_of = [&p = inquiry.problem](const Graph::Plan& plan) {
+  auto name_of = [&p = query.problem](const Graph::Plan& plan) {
     return Concat(Name(p.pass), "/", plan.name, p.epilogue.bias ? "+fused" : "");
   };
   const bool wants_more = by_name ? !std::ranges::count(plans, policy.engine, name_of) : wants_many;
@@ -131,13 +131,13 @@ Candidates FindEngines(const Inquiry& inquiry) {
   }
 
   Candidates found;
-  Rehearsal rehearsal(*graph, problem, device);
+  DryRun dry_run(*graph, problem, device);
   const bool has_many_groups =
       !by_name && problem.groups() > (has_rivals ? kMaxLaunchesWithRivals : kMaxLaunches);
   int with_tensor_cores = 0,
       may_compile = has_favourite ? 0 : WorthCompiling(problem, policy.autotune);
   for (const Graph::Plan& plan : plans) {
-    const bool is_late = Turn::Seconds() > kPlanningSeconds && policy.autotune;
+    const bool is_late = TuningLock::Seconds() > kPlanningSeconds && policy.autotune;
     if (!found.engines.empty() || (has_rivals && !by_name)) {
       if (is_late) break;
       if (TakesSeconds(plan, problem)) continue;
@@ -167,7 +167,7 @@ Candidates FindEngines(const Inquiry& inquiry) {
       found.refusals.push_back({name, "known to be wrong here"});
       continue;
     }
-    if (has_many_groups && rehearsal.MayLaunchEachGroup(plan)) {
+    if (has_many_groups && dry_run.MayLaunchEachGroup(plan)) {
       found.refusals.push_back({name, "launches a kernel for each group"});
       continue;
     }

@@ -7,6 +7,6 @@ namespace jcc::cudnn {
 
 // The engines that keep the problem's numerics and fit its workspace, in the order of cuDNN's
 // heuristics.
-Candidates FindEngines(const Inquiry& inquiry);
+Candidates FindEngines(const Query& query);
 
 }  // namespace jcc::cudnn

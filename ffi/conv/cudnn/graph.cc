@@ -232,7 +232,7 @@ void Graph::Launch(const Plan& plan, CUstream stream, const Buffers& buffers) co
   // The tensors that a problem lacks are the last ones.
   auto by_uid = buffers.tensors;
   const int count = 3 + problem_.epilogue.bias.has_value() + problem_.epilogue.residual.has_value();
-  const auto lease = (Turn::IsMine() ? handles_.tuning : handles_.launch).Borrow(stream);
+  const auto lease = (TuningLock::IsMine() ? handles_.tuning : handles_.launch).Borrow(stream);
   Check(frontend_->execute_plan_at_index(lease.handle, by_uid.data(), count, buffers.workspace,
                                          plan.index));
 }

@@ -44,7 +44,7 @@ class Handle {
 };
 
 // A handle lends its own streams to whatever is being captured, and is busy for as long as that
-// takes. So the thread whose turn it is has one to itself.
+// takes. So the thread that holds the tuning lock has its own.
 struct Handles {
   Handle tuning, launch;
 

@@ -102,9 +102,9 @@ class TransposingEngine : public WrappedEngine {
 
 }  // namespace
 
-Candidates FindEnginesForOutputsLast(const Inquiry& inquiry) {
-  const Problem& p = inquiry.problem;
-  Inquiry inner = inquiry;
+Candidates FindEnginesForOutputsLast(const Query& query) {
+  const Problem& p = query.problem;
+  Query inner = query;
   if (p.pass == Pass::kWgrad) inner.problem.result_dtype = p.dtype;
   inner.problem.outputs_last = false;
   inner.policy.workspace_bytes -= CopyBytes(p);
@@ -112,7 +112,7 @@ Candidates FindEnginesForOutputsLast(const Inquiry& inquiry) {
     throw Failure("cuDNN: there is no room for a transposed copy of the kernel");
   }
   Candidates found = FindEngines(inner);
-  const cuda::Module& module = inquiry.device.FindOrLoad(TransposePtx(p.dtype, p.dtype_of(kW)));
+  const cuda::Module& module = query.device.FindOrLoad(TransposePtx(p.dtype, p.dtype_of(kW)));
   return Wrap<TransposingEngine>(std::move(found), p, module.Function("transpose_kernel"));
 }
 

@@ -7,6 +7,6 @@ namespace jcc::cudnn {
 
 // Like FindEngines. Each engine also copies the kernel to or from its workspace, transposed. A
 // float32 weight gradient is widened on the way, and so has been rounded to 16 bits after all.
-Candidates FindEnginesForOutputsLast(const Inquiry& inquiry);
+Candidates FindEnginesForOutputsLast(const Query& query);
 
 }  // namespace jcc::cudnn

@@ -72,10 +72,9 @@ class WideningEngine : public WrappedEngine {
 
 }  // namespace
 
-Candidates OnWideOperands(const Inquiry& inquiry,
-                          const std::function<Candidates(const Inquiry&)>& find) {
-  const Problem& p = inquiry.problem;
-  Inquiry inner = inquiry;
+Candidates OnWideOperands(const Query& query, const std::function<Candidates(const Query&)>& find) {
+  const Problem& p = query.problem;
+  Query inner = query;
   inner.problem.dtype = DType::kF32;  // TF32 holds either 16-bit type exactly.
   inner.policy.workspace_bytes -= CopyBytes(p, 0) + CopyBytes(p, 1);
   if (inner.policy.workspace_bytes < 0) {
@@ -85,7 +84,7 @@ Candidates OnWideOperands(const Inquiry& inquiry,
     if (!name.ends_with(kSuffix)) return {};
     name.resize(name.size() - kSuffix.size());
   }
-  const cuda::Module& module = inquiry.device.FindOrLoad(WidenPtx(p.dtype));
+  const cuda::Module& module = query.device.FindOrLoad(WidenPtx(p.dtype));
   return Wrap<WideningEngine>(find(inner), p, module.Function("widen_operand"));
 }
 

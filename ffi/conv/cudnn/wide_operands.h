@@ -8,7 +8,6 @@
 namespace jcc::cudnn {
 
 // `find` gives the engines for the float32 problem. Their names gain "+wide".
-Candidates OnWideOperands(const Inquiry& inquiry,
-                          const std::function<Candidates(const Inquiry&)>& find);
+Candidates OnWideOperands(const Query& query, const std::function<Candidates(const Query&)>& find);
 
 }  // namespace jcc::cudnn

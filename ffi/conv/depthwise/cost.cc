@@ -15,7 +15,8 @@ constexpr double kL1LinesPerCycle = 1.6;
 constexpr double kL2BytesPerCycle = 55;
 constexpr double kDramBytesPerCycle = 21;
 constexpr double kPartialLinePenalty = 1.2;
-// And for one warp: its pace, and its stall for a word that it loads, times its spare registers.
+// The same fit gave one warp's cycles per instruction, and its stall per loaded word when
+// multiplied by its spare registers.
 constexpr double kCyclesPerInstruction = 1.25;
 constexpr double kStallCycles = 2200;
 constexpr double kFreeRegisters = 135;
@@ -148,12 +149,12 @@ int SweepRegisters(const Problem& p, const Schedule& s) {
 }
 
 // For what it has fetched, and for its coefficients and sums, which only a sweep keeps throughout.
-int TallyRegisters(const Problem& p, const Schedule& s) {
-  const Tally& tally = p.epilogue.tally;
-  if (!tally) return 0;
+int ReductionRegisters(const Problem& p, const Schedule& s) {
+  const Reduction& reduction = p.epilogue.reduction;
+  if (!reduction) return 0;
   const int words = CeilDiv(s.vector * ByteWidth(p.result_dtype), 4);
-  return tally.reads() * WorkOf(s).tile * words +
-         s.sweeps * (3 + 2 * tally.is_gradient()) * s.vector;
+  return reduction.reads() * WorkOf(s).tile * words +
+         s.sweeps * (3 + 2 * reduction.is_gradient()) * s.vector;
 }
 
 }  // namespace
@@ -164,7 +165,8 @@ int RegisterLimit(int threads, int min_blocks) {
 }
 
 int Registers(const Problem& p, const Schedule& s) {
-  return (s.sweeps ? SweepRegisters(p, s) : UnrolledRegisters(p.pass, s)) + TallyRegisters(p, s);
+  return (s.sweeps ? SweepRegisters(p, s) : UnrolledRegisters(p.pass, s)) +
+         ReductionRegisters(p, s);
 }
 
 double BlockFootprint(Pass pass, const Schedule& s) {
@@ -195,7 +197,8 @@ double Cycles(const Problem& p, const Schedule& s, int multiprocessors) {
   const double share = std::min(warps, warps / blocks * s.min_blocks) / kSchedulers;
   const double run = s.lanes * s.vector * ByteWidth(p.dtype);
   const double positions = BlockFootprint(p.pass, s) + 1.0 * s.slots * d.tile * h.tile * w.tile;
-  const double bytes = p.bytes(kX) + p.bytes(kY) + p.epilogue.tally.reads() * p.bytes(p.result());
+  const double bytes =
+      p.bytes(kX) + p.bytes(kY) + p.epilogue.reduction.reads() * p.bytes(p.result());
   const double dram_bytes =
       bytes / multiprocessors * (run < kLineBytes && s.lane_blocks() > 1 ? kPartialLinePenalty : 1);
   const double limits[] = {

@@ -9,15 +9,16 @@ namespace jcc::depthwise {
 namespace {
 
 std::optional<Offer> MakeOffer(const Problem& p) {
-  if (!p.is_depthwise() || !p.outputs_last || p.dtype == DType::kF64 || p.epilogue.tally.rows > 1)
+  if (!p.is_depthwise() || !p.outputs_last || p.dtype == DType::kF64 ||
+      p.epilogue.reduction.rows > 1)
     return std::nullopt;
   // A larger window leaves no registers for the backward sums.
-  if (p.epilogue.tally.is_gradient() && Elements(p.w) > 9 * p.inputs() * p.w.front())
+  if (p.epilogue.reduction.is_gradient() && Elements(p.w) > 9 * p.inputs() * p.w.front())
     return std::nullopt;
   // There cuDNN has one good engine, which takes half a second to compile.
   const bool suits_cudnn = p.rank() == 2 && std::max(p.w[1], p.w[2]) <= 7;
   // Summing over a group's channels takes uncoalesced loads.
-  return Offer{.least_workspace = std::max(PartialSumBytes(p, kMaxParts), TallyBytes(p, 16)),
+  return Offer{.least_workspace = std::max(PartialSumBytes(p, kMaxParts), ReductionBytes(p, 16)),
                .leads = true,
                .products_per_microsecond = 2.5e7 / std::min<int64_t>(p.summed_channels(), 16),
                .is_favourite = p.inputs() * p.outputs() <= 2 && !suits_cudnn};

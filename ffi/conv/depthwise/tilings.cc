@@ -112,7 +112,7 @@ struct Ranked {
   Schedule schedule;
 };
 
-// Both count what is unrolled.
+// These two count only the unrolled part of a tile.
 double Products(const Schedule& s) {
   const auto& [d, h, w] = s.axes;
   return 1.0 * s.vector * d.tile * s.step * w.tile * d.chunk * h.chunk * w.chunk;

@@ -30,7 +30,7 @@ bool CanRun(const Problem& p) {
         p.pad_low[i] + p.x[i + 1] + p.pad_high[i] > kMaxCount)
       return false;
   }
-  return p.dtype != DType::kF64 && !p.epilogue.tally &&
+  return p.dtype != DType::kF64 && !p.epilogue.reduction &&
          std::max({Elements(p.x) / p.x.back(), p.positions(), Elements(p.w)}) <= kMaxCount;
 }
 
@@ -68,7 +68,7 @@ std::string Initializer(const Schedule& s) {
                 Initializer(s.axes[2]), "},\n.rows = ", s.rows, ", .columns = ", s.columns,
                 ", .depth = ", s.depth, ", .channel_lanes = ", s.channel_lanes,
                 ", .column_lanes = ", s.column_lanes, ", .row_lanes = ", s.row_lanes,
-                ", .term_lanes = ", s.term_lanes, ", .splits = ", s.splits, "}");
+                ", .k_lanes = ", s.k_lanes, ", .splits = ", s.splits, "}");
 }
 
 jit::Recipe RecipeOf(const Problem& p, const Schedule& s) {
@@ -76,7 +76,7 @@ jit::Recipe RecipeOf(const Problem& p, const Schedule& s) {
   jit::Recipe recipe = MakeRecipe(
       p, {.name = Concat(Name(p.pass), "/kernel_direct_t", s.rows, "x", s.columns, "x", s.depth,
                          "_l", s.channel_lanes, "x", s.column_lanes, "x", s.row_lanes, "x",
-                         s.term_lanes, "_s", s.splits),
+                         s.k_lanes, "_s", s.splits),
           .family = "direct",
           .constants = Concat("using Index = ", is_huge ? "long long" : "int",
                               ";\nconstexpr Schedule kSchedule = ", Initializer(s), ";\n"),
@@ -105,20 +105,20 @@ std::vector<jit::Recipe> Propose(const Problem& p, int multiprocessors) {
 const Family kFamily = {"small and thin layers in 16 and 32 bits", MakeOffer, Propose};
 
 // The name lacks "kernel", so that the engine is looked for among cuDNN's.
-std::string StandInName(const Problem& problem) { return Concat(Name(problem.pass), "/stand_in"); }
+std::string FallbackName(const Problem& problem) { return Concat(Name(problem.pass), "/fallback"); }
 
-Candidates StandIn(const Inquiry& inquiry) {
-  const auto& [problem, policy, stored, device, has_rivals, has_favourite] = inquiry;
+Candidates FallbackEngine(const Query& query) {
+  const auto& [problem, policy, stored, device, has_rivals, has_favourite] = query;
   if (has_rivals) return {};
   if (!CanRun(problem))
     throw Failure("our fallback kernel takes neither float64 nor so large a layer");
   jit::Recipe recipe = Propose(problem, device.multiprocessors).front();
-  recipe.name = StandInName(problem);
+  recipe.name = FallbackName(problem);
   if (!policy.Admits("cudnn", recipe.name)) return {};
   auto image = std::async(std::launch::deferred, [&] {
-    const auto found = inquiry.stored.find(recipe.name);
-    if (found != inquiry.stored.end()) return found->second;
-    return jit::Compile(recipe, inquiry.device.compute_capability);
+    const auto found = query.stored.find(recipe.name);
+    if (found != query.stored.end()) return found->second;
+    return jit::Compile(recipe, query.device.compute_capability);
   });
   return LoadKernels(policy, {{recipe, std::move(image)}}, device);
 }

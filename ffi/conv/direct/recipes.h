@@ -9,8 +9,8 @@ namespace jcc::direct {
 extern const Family kFamily;
 
 // Takes cuDNN's place where that has no engine for the dtype, or none that passes the tuner's
-// checks, whatever the layer's size. The problem has no tally.
-Candidates StandIn(const Inquiry& inquiry);
-std::string StandInName(const Problem& problem);
+// checks, whatever the layer's size. The problem has no reduction.
+Candidates FallbackEngine(const Query& query);
+std::string FallbackName(const Problem& problem);
 
 }  // namespace jcc::direct

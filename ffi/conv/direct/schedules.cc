@@ -11,8 +11,8 @@ namespace jcc::direct {
 namespace {
 
 constexpr size_t kProposals = 4;
-constexpr int kMaxSums = 64, kMaxColumns = 16;
-constexpr int kMaxSharedSums = 8192;  // In a block. They pass through static shared memory.
+constexpr int kMaxAccumulators = 64, kMaxColumns = 16;
+constexpr int kMaxSharedAccumulators = 8192;  // In a block. They pass through static shared memory.
 constexpr int64_t kMaxPartialBytes = 16 << 20;
 
 Schedule Untiled(const Problem& p) {
@@ -62,7 +62,7 @@ Loads LoadsOf(const Schedule& s) {
     return lanes;
   };
   const double channels = take(s.channel_lanes), columns = take(s.column_lanes);
-  const double rows = take(s.row_lanes), terms = take(s.term_lanes);
+  const double rows = take(s.row_lanes), terms = take(s.k_lanes);
   const double depth = s.depth, width = s.columns, source = s.source_channels();
   const double pixel = s.groups * source, result_pixel = s.groups * s.column_channels();
   const Spread groups{std::ceil(columns / s.group_tiles()), source}, none{1, 0};
@@ -95,8 +95,8 @@ double Resident(const Schedule& s) {
 double Cycles(const Schedule& s, const Loads& loads, int multiprocessors) {
   constexpr double kLatency = 450, kL2BytesPerCycle = 28, kSecondKernel = 3500;
   const double outer =
-      s.wgrad ? RoundUp(CeilDiv(s.positions(), 1LL * s.splits * s.term_lanes), s.unrolled())
-              : Pieces(s.taps(), s.term_lanes);
+      s.wgrad ? RoundUp(CeilDiv(s.positions(), 1LL * s.splits * s.k_lanes), s.unrolled())
+              : Pieces(s.taps(), s.k_lanes);
   const double steps = s.wgrad ? outer : outer * Pieces(s.vectors(), s.channel_lanes);
   const double accesses = s.columns / s.access(), sums = s.lines() * s.columns;
   const double column_loads = s.wgrad                  ? accesses
@@ -140,14 +140,14 @@ void AddLanes(Schedule s, int multiprocessors, std::vector<Ranked>& all) {
     Ranked& rival = best[s.wgrad ? s.splits > 1 : s.sharers() > 4];
     if (cycles < rival.cycles) rival = {cycles, s};
   };
-  const int threads = s.lines() * s.columns * 256 > kMaxSharedSums ? 128 : 256;
+  const int threads = s.lines() * s.columns * 256 > kMaxSharedAccumulators ? 128 : 256;
   const int vectors = s.wgrad ? 1 : s.vectors(), terms = s.wgrad ? s.positions() : s.taps();
   auto fits = [](int lanes, int room, int64_t work) { return lanes <= room && lanes < 2 * work; };
   for (s.column_lanes = 1; fits(s.column_lanes, 64, s.groups * s.group_tiles());
        s.column_lanes *= 2) {
     const int room = threads / s.column_lanes;
     for (s.channel_lanes = 1; fits(s.channel_lanes, room, vectors); s.channel_lanes *= 2) {
-      for (s.term_lanes = 1; fits(s.term_lanes, room / s.channel_lanes, terms); s.term_lanes *= 2) {
+      for (s.k_lanes = 1; fits(s.k_lanes, room / s.channel_lanes, terms); s.k_lanes *= 2) {
         s.row_lanes = room / s.sharers();
         s.splits = 1;
         const Loads loads = LoadsOf(s);
@@ -155,7 +155,7 @@ void AddLanes(Schedule s, int multiprocessors, std::vector<Ranked>& all) {
         if (!s.wgrad) continue;
         s.splits = std::min<int64_t>(
             {static_cast<int64_t>(Resident(s) * multiprocessors) / s.blocks(),
-             CeilDiv(terms, s.term_lanes * s.unrolled()), kMaxPartialBytes / part_bytes});
+             CeilDiv(terms, s.k_lanes * s.unrolled()), kMaxPartialBytes / part_bytes});
         if (s.splits > 1) rank(loads);
       }
     }
@@ -182,7 +182,7 @@ std::vector<Schedule> ProposeSchedules(const Problem& p, int multiprocessors) {
   for (s.depth = widest; s.depth >= Pieces(widest, 2); s.depth /= 2) {
     for (s.columns = 1; s.columns <= std::min(kMaxColumns, channels); ++s.columns) {
       if (channels % s.columns && s.columns != 4 && s.columns != 8) continue;
-      for (s.rows = 1; s.rows <= 8 && s.lines() * s.columns <= kMaxSums; s.rows *= 2) {
+      for (s.rows = 1; s.rows <= 8 && s.lines() * s.columns <= kMaxAccumulators; s.rows *= 2) {
         if ((s.rows + s.columns) * s.depth <= 96) AddLanes(s, multiprocessors, all);
       }
     }

@@ -13,11 +13,12 @@ constexpr double kCyclesPerRow = 1.6, kCyclesPerBox = 50;
 constexpr double kCyclesPerByte = 0.002;  // What a load takes from the rest, even if it is in time.
 constexpr double kL2Latency = 1300, kMemoryLatency = 2000;
 constexpr double kPartialSumBytesPerCycle = 7.7;  // They are written, and read again.
-constexpr double kTallyPartBytes = 28;  // For each channel. Its 8 bytes go twice, and in pieces.
+constexpr double kReductionPartBytes =
+    28;  // For each channel. Its 8 bytes go twice, and in pieces.
 
 double Square(double x) { return x * x; }
 
-// Of limits within a multiprocessor, which overlap almost perfectly.
+// A soft maximum of the limits within a multiprocessor, which overlap almost perfectly.
 double Slowest(auto... cycles) {
   return std::sqrt(std::sqrt(std::sqrt((Square(Square(Square(cycles))) + ...))));
 }
@@ -27,44 +28,45 @@ double WithMemory(double cycles, double bytes) {
   return std::sqrt(std::hypot(Square(cycles), Square(bytes / kMemoryBytesPerCycle)));
 }
 
-double ProductBytes(int n) { return (kM + n) * kTermBytes; }
+double MmaBytes(int n) { return (kM + n) * kKBytes; }
 
 // A stage is not loaded while it is read.
-double RingCycles(double latency, double bytes, int stages) {
+double PipelineCycles(double latency, double bytes, int stages) {
   return (latency + bytes / kL2BytesPerCycle) / (stages - 1);
 }
 
 // How often a job's epilogue and store can come round.
-double Finishing(const Gather& g, double multiplying) {
+double Finishing(const FpropDgrad& g, double multiplying) {
   const double stored = g.slices() * g.slice_bytes();
-  double writing = 0.5 * g.team().sums * g.result_bytes + 75 * g.slices();
+  double writing = 0.5 * g.team().accumulators * g.result_bytes + 75 * g.slices();
   double storing = 330 * g.slices() + stored / kL2BytesPerCycle;
-  if (!g.tally_rows) return g.slice_stages == 1 ? writing + storing : std::max(writing, storing);
-  // A warp tallies 16 channels of a slice, for long enough that both warpgroups are often at it.
-  writing += g.slices() * (500 + g.tiling.tile.volume() * (g.tally_reads ? 12 : 8));
-  storing += (g.tally_reads > 0) * g.slices() * 1080 + g.tally_reads * stored / kL2BytesPerCycle;
+  if (!g.reduction_rows)
+    return g.slice_stages == 1 ? writing + storing : std::max(writing, storing);
+  // A warp reduces 16 channels of a slice, for long enough that both warpgroups are often at it.
+  writing += g.slices() * (500 + g.tiling.tile.volume() * (g.reduction_reads ? 12 : 8));
+  storing +=
+      (g.reduction_reads > 0) * g.slices() * 1080 + g.reduction_reads * stored / kL2BytesPerCycle;
   return std::max({(writing + storing) / g.slice_stages, (multiplying + writing) / 1.84, storing});
 }
 
 }  // namespace
 
-double Cycles(const Gather& g, Load load, int multiprocessors) {
+double Cycles(const FpropDgrad& g, Load load, int multiprocessors) {
   const double patches = load.patches * g.chunks(), taps = load.taps * g.chunks();
-  const double products = taps * g.products() * g.row_bytes() / kTermBytes;
+  const double mmas = taps * g.mmas() * g.row_bytes() / kKBytes;
   const double streamed = g.resident ? 0 : taps;
   const double loaded = patches * g.patch_bytes() + streamed * g.weight_bytes();
   const double stored = g.slices() * g.slice_bytes();
   const int weight_rows = g.weights_across ? g.channels / g.weight_block() * g.chunk : g.channels;
   const double rows = patches * g.tiling.patch.volume() + streamed * weight_rows +
                       g.tiling.tile.volume() * g.channels / g.result_block();
-  const double multiplying = products * g.n() / 2 + 24 * taps + 40;
+  const double multiplying = mmas * g.n() / 2 + 24 * taps + 40;
   const double finishing = Finishing(g, multiplying);
   const double job =
-      Slowest(multiplying,
-              (products * ProductBytes(g.n()) + loaded + 2 * stored) / kSharedBytesPerCycle,
+      Slowest(multiplying, (mmas * MmaBytes(g.n()) + loaded + 2 * stored) / kSharedBytesPerCycle,
               (loaded + stored) / kL2BytesPerCycle, rows * kCyclesPerRow,
-              patches * RingCycles(kMemoryLatency, g.patch_bytes(), g.patch_stages),
-              streamed ? taps * RingCycles(kL2Latency, g.weight_bytes(), g.weight_stages) : 0,
+              patches * PipelineCycles(kMemoryLatency, g.patch_bytes(), g.patch_stages),
+              streamed ? taps * PipelineCycles(kL2Latency, g.weight_bytes(), g.weight_stages) : 0,
               finishing) +
       kCyclesPerByte * loaded;
   // A last round that leaves multiprocessors idle runs at a higher clock.
@@ -72,7 +74,8 @@ double Cycles(const Gather& g, Load load, int multiprocessors) {
       0.6 * Pieces(g.rounds(), multiprocessors) + 0.4 * g.rounds() / multiprocessors;
   const double starting = g.patch_bytes() / kL2BytesPerCycle;
   // Memory reaches its full speed only with many bytes on their way.
-  const double parts = 1.0 * g.tally_rows * g.parts_in_a_row() * g.outputs * kTallyPartBytes;
+  const double parts =
+      1.0 * g.reduction_rows * g.parts_in_a_row() * g.outputs * kReductionPartBytes;
   const double bytes = (load.bytes + parts) / multiprocessors *
                        (1 + 1650.0 / (g.patch_stages - 1) / g.patch_bytes());
   return starting + WithMemory(rounds * g.phases_together * job, bytes) + 2 * finishing;
@@ -83,20 +86,22 @@ int Splits(const Wgrad& g, int multiprocessors) {
 }
 
 double Cycles(const Wgrad& g, double bytes, int multiprocessors) {
-  const double products = g.multipliers * g.products * g.tiling.tile.volume() / kTerms;
+  const double mmas = g.consumers * g.mmas * g.tiling.tile.volume() / kK;
   const double x_boxes = g.patches * g.x_boxes();
   const double loaded = x_boxes * g.x_box_bytes() + g.y_boxes() * g.y_box_bytes();
   const double rows = x_boxes * g.tiling.patch.volume() + g.y_boxes() * g.tiling.tile.volume();
   const double tile = Slowest(
-      products * g.n() / 2 + 70, (products * ProductBytes(g.n()) + loaded) / kSharedBytesPerCycle,
+      mmas * g.n() / 2 + 70, (mmas * MmaBytes(g.n()) + loaded) / kSharedBytesPerCycle,
       loaded / kL2BytesPerCycle, rows * kCyclesPerRow + (x_boxes + g.y_boxes()) * kCyclesPerBox,
-      RingCycles(kL2Latency, loaded, g.stages));
+      PipelineCycles(kL2Latency, loaded, g.stages));
   const int splits = Splits(g, multiprocessors), blocks = g.columns() * splits;
-  const double sums = 16.0 * g.fours() * blocks / multiprocessors / kPartialSumBytesPerCycle;
+  const double accumulators =
+      16.0 * g.fours() * blocks / multiprocessors / kPartialSumBytesPerCycle;
   const double waves = Pieces(blocks, multiprocessors);
   const double cycles = waves * Pieces(g.tiling.counts.volume(), splits) * tile;
   return waves * (kMemoryLatency + loaded / kL2BytesPerCycle) +
-         WithMemory(cycles, bytes / multiprocessors) + (g.is_direct ? sums / 3 : sums);
+         WithMemory(cycles, bytes / multiprocessors) +
+         (g.is_direct ? accumulators / 3 : accumulators);
 }
 
 }  // namespace jcc::hopper

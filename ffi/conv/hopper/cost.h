@@ -7,7 +7,7 @@
 
 namespace jcc::hopper {
 
-// What loading a box costs, against 1 for multiplying a pixel by a tap. Ties go to long lines.
+// What loading a patch costs, against 1 for multiplying a pixel by a tap. Ties go to long lines.
 inline double Loading(Point box) {
   return box.volume() * (0.25 + 0.02 / box.at[1]) + 0.01 * box.at[0];
 }
@@ -16,7 +16,7 @@ struct Load {
   double patches, taps;  // Of an average job, for each chunk.
   double bytes;          // Of x and y.
 };
-double Cycles(const Gather& schedule, Load load, int multiprocessors);
+double Cycles(const FpropDgrad& schedule, Load load, int multiprocessors);
 
 // `bytes` are those of x and y.
 double Cycles(const Wgrad& schedule, double bytes, int multiprocessors);

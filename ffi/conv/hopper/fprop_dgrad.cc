@@ -15,7 +15,7 @@ namespace {
 constexpr int kMaxPositions = 512, kMaxN = 256, kMaxStages = 12, kMaxResidentStages = 128;
 
 struct Candidate {
-  Gather g;
+  FpropDgrad g;
   const Window* window;
   Load load;
 };
@@ -34,8 +34,8 @@ int AlikeTaps(const Window& window) {
   return first->size();
 }
 
-Gather Untiled(const Problem& p, const Window& window) {
-  Gather g{};
+FpropDgrad Untiled(const Problem& p, const Window& window) {
+  FpropDgrad g{};
   g.source_size = SizeOf(p.shape(SourceOf(p)));
   g.source_step = window.step;
   g.result_size = SizeOf(p.shape(p.result()));
@@ -50,13 +50,13 @@ Gather Untiled(const Problem& p, const Window& window) {
   g.phases_together = least.taps == most.taps ? 1 : g.phases;
   g.alike_taps = AlikeTaps(window);
   g.weights_across = HasWeightsAcross(p);
-  g.tally_rows = p.epilogue.tally ? p.epilogue.tally.rows : 0;
-  g.tally_reads = p.epilogue.tally.reads();
+  g.reduction_rows = p.epilogue.reduction ? p.epilogue.reduction.rows : 0;
+  g.reduction_reads = p.epilogue.reduction.reads();
   return g;
 }
 
 // The share of the tiles for which a patch is more than padding.
-double ShareInside(const Gather& g, Point offset) {
+double ShareInside(const FpropDgrad& g, Point offset) {
   double share = 1;
   for (int i = 1; i < kAxes; ++i) {
     const int step = g.source_step.at[i], advance = g.tiling.tile.at[i] * step;
@@ -71,7 +71,7 @@ double ShareInside(const Gather& g, Point offset) {
   return share;
 }
 
-Load LoadOf(const Gather& g, const Window& window, double bytes) {
+Load LoadOf(const FpropDgrad& g, const Window& window, double bytes) {
   Load load{0, 0, bytes};
   for (const Window::Part& part : window.parts) {
     for (const Window::Patch& patch : part.patches) {
@@ -85,19 +85,19 @@ Load LoadOf(const Gather& g, const Window& window, double bytes) {
 
 // For each number of positions, the tiling that leaves least to multiply and to load.
 std::vector<Candidate> Tiled(const Problem& p, const Window& window) {
-  Gather g = Untiled(p, window);
+  FpropDgrad g = Untiled(p, window);
   Point size = g.result_size;
   for (int i = 0; i < kAxes; ++i) size.at[i] = Pieces(size.at[i], g.result_step.at[i]);
   const Load whole =
-      LoadOf(g, window, p.bytes(kX) + p.bytes(kY) + g.tally_reads * p.bytes(p.result()));
+      LoadOf(g, window, p.bytes(kX) + p.bytes(kY) + g.reduction_reads * p.bytes(p.result()));
   const int64_t most_parts =
-      TallyBytes(p, kTallyPixels) / PartBytes(p.epilogue.tally, p.shape(p.result()));
+      ReductionBytes(p, kReductionPixels) / PartBytes(p.epilogue.reduction, p.shape(p.result()));
   // Only dilation moves a patch far enough out for skipping to pay.
   const bool may_skip = std::ranges::max(p.dilation) > 1 && g.taps <= 64;
   Shortlist<Candidate> list;
   EachTiling(size, g.result_step, window, kMaxPositions, [&](const Tiling& tiling) {
-    if (g.tally_rows > 1 && g.result_size.at[0] / g.tally_rows % tiling.tile.at[0]) return;
-    if (g.tally_rows && 1ll * tiling.counts.volume() * g.phases > most_parts) return;
+    if (g.reduction_rows > 1 && g.result_size.at[0] / g.reduction_rows % tiling.tile.at[0]) return;
+    if (g.reduction_rows && 1ll * tiling.counts.volume() * g.phases > most_parts) return;
     g.tiling = tiling;
     g.skips = may_skip;
     Load load = may_skip ? LoadOf(g, window, whole.bytes) : whole;
@@ -112,17 +112,17 @@ std::vector<Candidate> Tiled(const Problem& p, const Window& window) {
       g.positions = RoundUp(needed, g.pixels_are_m ? kM : 16);
       if (g.positions > (g.pixels_are_m ? kMaxPositions : kMaxN)) continue;
       const double work = load.taps * g.positions + load.patches * Loading(tiling.patch);
-      list.Offer({g.pixels_are_m, g.positions}, work * tiling.counts.volume(), {g, &window, load});
+      list.Add({g.pixels_are_m, g.positions}, work * tiling.counts.volume(), {g, &window, load});
     }
   });
   return list.Best();
 }
 
 // Visits the ways to share out the memory.
-void EachStaging(Gather g, auto visit) {
+void EachStaging(FpropDgrad g, auto visit) {
   const int all_weights = g.chunks() * g.taps;
   const bool may_reside = g.channel_tiles() == 1 && all_weights <= kMaxResidentStages;
-  for (g.slice_stages = 1; g.slice_stages <= (g.tally_rows ? 3 : 2); ++g.slice_stages) {
+  for (g.slice_stages = 1; g.slice_stages <= (g.reduction_rows ? 3 : 2); ++g.slice_stages) {
     for (g.patch_stages = 2; g.patch_stages <= 8; ++g.patch_stages) {
       g.resident = true;
       g.weight_stages = all_weights;
@@ -138,7 +138,7 @@ void EachStaging(Gather g, auto visit) {
   }
 }
 
-void EachSchedule(Gather g, auto visit) {
+void EachSchedule(FpropDgrad g, auto visit) {
   const int unit = g.pixels_are_m ? 16 : kM;
   for (int row_bytes : {128, 64, 32}) {
     g.chunk = row_bytes / g.element_bytes;
@@ -153,7 +153,7 @@ void EachSchedule(Gather g, auto visit) {
 // If there is a multiprocessor for each job, none need take several phases. The longest then
 // counts.
 Candidate Spread(Candidate c, int multiprocessors) {
-  Gather& g = c.g;
+  FpropDgrad& g = c.g;
   if (g.phases_together == 1 || 1ll * g.rounds() * g.phases > multiprocessors) return c;
   const int most = std::ranges::max(c.window->parts, {}, &Window::Part::taps).taps;
   const double share = 1.0 * most * g.phases / g.taps;
@@ -163,7 +163,7 @@ Candidate Spread(Candidate c, int multiprocessors) {
   return c;
 }
 
-std::string Constants(const Gather& g, const Window& window) {
+std::string Constants(const FpropDgrad& g, const Window& window) {
   std::vector<Phase> phases;
   std::vector<Patch> patches;
   std::vector<Tap> taps;
@@ -175,12 +175,12 @@ std::string Constants(const Gather& g, const Window& window) {
       for (const auto& [index, shift] : patch.taps) taps.push_back({index, g.tiling.RowAt(shift)});
     }
   }
-  return Concat("constexpr Gather kGather = {", Fields(g), "};\n",
+  return Concat("constexpr FpropDgrad kSchedule = {", Fields(g), "};\n",
                 Table("Phase", "kPhases", phases), Table("Patch", "kPatches", patches),
                 Table("Tap", "kTaps", taps));
 }
 
-jit::Recipe RecipeOf(const Problem& p, const Gather& g, const Window& window) {
+jit::Recipe RecipeOf(const Problem& p, const FpropDgrad& g, const Window& window) {
   const std::string settings =
       Concat(g.pixels_are_m ? "m" : "n", g.positions, "_t", Name(g.tiling.tile, p.rank()), "_p",
              Name(g.tiling.patch, p.rank()), "_c", g.channels, "_k", g.chunk, "_s", g.patch_stages,
@@ -199,10 +199,12 @@ jit::Recipe RecipeOf(const Problem& p, const Gather& g, const Window& window) {
         g.weights_across ? WeightMap(p, g.weight_block(), g.chunk)
                          : WeightMap(p, g.chunk, g.channels),
         like_result(p.result(), true), like_result(kResidual, p.epilogue.residual.has_value()),
-        like_result(kInputSlot, g.tally_reads > 0), like_result(kOutputSlot, g.tally_reads > 1),
-        jit::Address{kBias}, jit::Address{kCentreSlot}, jit::Address{kScaleSlot},
-        jit::Address{kShiftSlot}, jit::Workspace{}, jit::Splits{}}}};
-  if (g.tally_rows) AddTotal(recipe, p.epilogue.tally, p.shape(p.result()), g.parts_in_a_row());
+        like_result(kInputSlot, g.reduction_reads > 0),
+        like_result(kOutputSlot, g.reduction_reads > 1), jit::Address{kBias},
+        jit::Address{kCentreSlot}, jit::Address{kScaleSlot}, jit::Address{kShiftSlot},
+        jit::Workspace{}, jit::Splits{}}}};
+  if (g.reduction_rows)
+    AddTotal(recipe, p.epilogue.reduction, p.shape(p.result()), g.parts_in_a_row());
   recipe.steps = g.rounds();
   return recipe;
 }
@@ -211,14 +213,14 @@ jit::Recipe RecipeOf(const Problem& p, const Gather& g, const Window& window) {
 
 bool HasWeightsAcross(const Problem& p) { return (p.pass == Pass::kFprop) == p.outputs_last; }
 
-std::vector<jit::Recipe> ProposeGathers(const Problem& p, int multiprocessors) {
+std::vector<jit::Recipe> ProposeFpropDgrad(const Problem& p, int multiprocessors) {
   const std::vector<Window> windows = MakeWindows(p, WindowOf(p));
   Shortlist<Candidate> list;
   for (int halo = 0; const Window& window : windows) {
     for (const Candidate& tiled : Tiled(p, window)) {
-      EachSchedule(tiled.g, [&](const Gather& g) {
+      EachSchedule(tiled.g, [&](const FpropDgrad& g) {
         const Candidate c = Spread({g, &window, tiled.load}, multiprocessors);
-        list.Offer({halo, g.channels}, Cycles(c.g, c.load, multiprocessors), c);
+        list.Add({halo, g.channels}, Cycles(c.g, c.load, multiprocessors), c);
       });
     }
     ++halo;

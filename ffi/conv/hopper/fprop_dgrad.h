@@ -8,11 +8,12 @@
 
 namespace jcc::hopper {
 
-constexpr int kTallyPixels = 48;  // Under a tally, a large layer's tiles have at least so many.
+constexpr int kReductionPixels =
+    48;  // Under a reduction, a large layer's tiles have at least so many.
 
 // Whether neighbouring weights in memory are for neighbouring channels of the result.
 bool HasWeightsAcross(const Problem& problem);
 
-std::vector<jit::Recipe> ProposeGathers(const Problem& problem, int multiprocessors);
+std::vector<jit::Recipe> ProposeFpropDgrad(const Problem& problem, int multiprocessors);
 
 }  // namespace jcc::hopper

@@ -23,11 +23,12 @@ bool TakesTypes(const Problem& p) {
   if (p.dtype == DType::kF64 || p.exact) return false;
   // The residual arrives in the memory through which the result leaves.
   if (p.epilogue.residual && p.epilogue.residual != p.result_dtype) return false;
-  // So does what a tally reads, which goes over it as matrices of 16-bit numbers.
-  const Tally& tally = p.epilogue.tally;
-  if (tally && (p.dtype == DType::kF32 || (tally.is_gradient() && tally.input != p.dtype)))
+  // So does what a reduction reads, which goes over it as matrices of 16-bit numbers.
+  const Reduction& reduction = p.epilogue.reduction;
+  if (reduction &&
+      (p.dtype == DType::kF32 || (reduction.is_gradient() && reduction.input != p.dtype)))
     return false;
-  // The tensor cores take 32-bit operands only with their terms side by side.
+  // The tensor cores take 32-bit operands only K-major.
   if (p.pass == Pass::kWgrad) return p.dtype != DType::kF32 && p.outputs_last;
   return p.dtype != DType::kF32 || !HasWeightsAcross(p);
 }
@@ -47,13 +48,13 @@ bool TakesShapes(const Problem& p) {
   return p.groups() == 1 && Elements(p.w) <= kMaxWeights && WindowOf(p).volume() <= kMaxTaps;
 }
 
-// A layer of one tap that reads each pixel once is a matrix product, whose tiles need not be boxes.
+// A layer of one tap that reads each pixel once is a plain GEMM, whose tiles may cross rows.
 Problem Flattened(Problem p) {
   if (WindowOf(p).volume() > 1 || std::ranges::max(p.strides) > 1 ||
       p.positions() != Elements(p.x) / p.x.back())
     return p;
   const Epilogue& e = p.epilogue;
-  const int64_t rows = e.tally.rows, pixels = p.positions() / rows;
+  const int64_t rows = e.reduction.rows, pixels = p.positions() / rows;
   if (rows > 1 && e.bias_rows > rows) return p;
   p.x = {rows, pixels, p.x.back()};
   p.y = {rows, pixels, p.y.back()};
@@ -69,7 +70,7 @@ std::optional<Offer> MakeOffer(const Problem& p) {
   const int64_t copy = RoundUp(Elements(p.w) * ByteWidth(p.dtype), kWorkspaceAlignment);
   // Where a pass does little but write, cuDNN's best engine can be a tenth faster.
   const bool mostly_writes = WindowOf(p).volume() == 1 && p.pass != Pass::kWgrad &&
-                             !p.epilogue.tally &&
+                             !p.epilogue.reduction &&
                              2 * p.bytes(p.result()) > p.bytes(kX) + p.bytes(kY);
   // Some of its engines split long sums among the multiprocessors that a small result leaves idle.
   const Sizes& result = p.shape(p.result());
@@ -77,7 +78,7 @@ std::optional<Offer> MakeOffer(const Problem& p) {
                            Elements(p.w) / result.back() >= kLongSum;
   return Offer{.least_workspace = p.pass == Pass::kWgrad
                                       ? MostSplitBytes(p)
-                                      : std::max(copy, TallyBytes(p, kTallyPixels)),
+                                      : std::max(copy, ReductionBytes(p, kReductionPixels)),
                .leads = true,
                .products_per_microsecond = 0,
                .architecture = kArchitecture,
@@ -85,7 +86,8 @@ std::optional<Offer> MakeOffer(const Problem& p) {
 }
 
 std::vector<jit::Recipe> Propose(const Problem& p, int multiprocessors) {
-  return (p.pass == Pass::kWgrad ? ProposeWgrads : ProposeGathers)(Flattened(p), multiprocessors);
+  return (p.pass == Pass::kWgrad ? ProposeWgrads : ProposeFpropDgrad)(Flattened(p),
+                                                                      multiprocessors);
 }
 
 }  // namespace

@@ -3,19 +3,20 @@
 namespace jcc::hopper {
 namespace {
 
-// What `Multiply` in jit/kernels/hopper.cuh leaves open.
-std::string ProductMacros(DType dtype, int n) {
+// What `Wgmma` in jit/kernels/hopper.cuh leaves open.
+std::string WgmmaMacros(DType dtype, int n) {
   std::string names, operands;
   for (int i = 0; i < n / 2; ++i) {
     names += Concat(i ? ", %" : "%", i);
-    operands += Concat(i ? ", " : "", "\"+f\"(sums[", i, "])");
+    operands += Concat(i ? ", " : "", "\"+f\"(accumulators[", i, "])");
   }
   const bool is_wide = dtype == DType::kF32;
   const char* type = is_wide ? ".tf32" : dtype == DType::kF16 ? ".f16" : ".bf16";
-  return Concat(
-      "#define JCC_SUMS ", operands, "\n#define JCC_PRODUCT \"wgmma.mma_async.sync.aligned.m64n", n,
-      "k", kTermBytes / ByteWidth(dtype), ".f32", type, type, " {", names, "}, %", n / 2, ", %",
-      n / 2 + 1, ", 1, 1, 1", is_wide ? "" : Concat(", %", n / 2 + 2, ", %", n / 2 + 3), ";\"\n");
+  return Concat("#define JCC_ACCUMULATORS ", operands,
+                "\n#define JCC_WGMMA \"wgmma.mma_async.sync.aligned.m64n", n, "k",
+                kKBytes / ByteWidth(dtype), ".f32", type, type, " {", names, "}, %", n / 2, ", %",
+                n / 2 + 1, ", 1, 1, 1", is_wide ? "" : Concat(", %", n / 2 + 2, ", %", n / 2 + 3),
+                ";\"\n");
 }
 
 }  // namespace
@@ -26,7 +27,7 @@ jit::Recipe StartRecipe(const Problem& p, const std::string& kind, const std::st
           .family = "hopper",
           .main_file = Concat("conv/hopper/kernels/", kind, ".cu"),
           .specialisation = Concat("#include \"conv/hopper/kernels/", kind, "_schedule.h\"\n",
-                                   ProductMacros(p.dtype, n),
+                                   WgmmaMacros(p.dtype, n),
                                    Specialisation(p.epilogue, p.result_dtype, p.shape(p.result())),
                                    "namespace jcc {\nusing Element = ", jit::TypeName(p.dtype),
                                    ";\nnamespace hopper {\n", constants, "}\n}\n"),

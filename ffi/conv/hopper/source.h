@@ -13,6 +13,9 @@
 
 namespace jcc::hopper {
 
+// Two are within 1% of the best of seven on average, and each takes 0.3 s of a core to compile.
+constexpr size_t kProposals = 2;
+
 constexpr jit::Architecture kArchitecture{90, true};
 
 // The fields of a struct that holds only ints. C++ needs no braces around those within it.
@@ -32,7 +35,7 @@ std::string Table(const char* type, const char* name, const std::vector<T>& rows
   return text + "};\n";
 }
 
-// All but its launches and steps. `kind` is "fprop_dgrad" or "wgrad", and a product has `n`
+// All but its launches and steps. `kind` is "fprop_dgrad" or "wgrad", and an MMA has `n`
 // columns.
 jit::Recipe StartRecipe(const Problem& problem, const std::string& kind,
                         const std::string& settings, int n, const std::string& constants);

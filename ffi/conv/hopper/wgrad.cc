@@ -15,9 +15,9 @@ namespace jcc::hopper {
 namespace {
 
 constexpr int kMaxPixels = 256, kMaxN = 256, kMaxStages = 8;
-constexpr int kMaxSetTaps = 64;     // More would not fit the registers.
-constexpr int kMaxProducts = 1024;  // In constant memory, for all sets.
-constexpr int kMaxOwnProducts = 8;  // Each takes a register of the warp's, and much code.
+constexpr int kMaxSetTaps = 64;  // More would not fit the registers.
+constexpr int kMaxMmas = 1024;   // In constant memory, for all sets.
+constexpr int kMaxOwnMmas = 8;   // Each takes a register of the warp's, and much code.
 constexpr int kSumThreads = 256, kInFlight = 6;
 
 struct Candidate {
@@ -50,46 +50,45 @@ std::vector<Tiling> Tilings(const Problem& p, const Window& window) {
       unbroken *= tiling.tile.at[i];
       if (window.halo.at[i]) break;
     }
-    if (pixels % kTerms || unbroken % kGroup) return;
+    if (pixels % kK || unbroken % kGroup) return;
     const double work = set.taps * pixels + set.patches.size() * Loading(tiling.patch);
-    list.Offer({Pieces(pixels, 32)}, work * tiling.counts.volume(), tiling);
+    list.Add({Pieces(pixels, 32)}, work * tiling.counts.volume(), tiling);
   });
   return list.Best();
 }
 
-// Joins a set's slabs into products, for the first of the column's outputs.
-std::vector<Product> Spans(const Wgrad& g, const Window::Part& set) {
+// Joins a set's slabs into MMAs, for the first of the column's outputs.
+std::vector<Mma> Spans(const Wgrad& g, const Window::Part& set) {
   const int row_bytes = g.x_block * kElementBytes;
   const int reach = (g.tiling.RowOf(g.tiling.tile.volume() - 1) + 1) * row_bytes;
-  std::vector<Product> products;
+  std::vector<Mma> mmas;
   int count = g.span, box = 0;
   for (const Window::Patch& patch : set.patches) {
     for (int input = 0; input < g.input_tile; input += g.x_block, ++box) {
       for (const Window::Tap& tap : patch.taps) {
         const int offset = g.XOffset(box) + g.tiling.RowAt(tap.shift) * row_bytes;
         if (count == 1 && g.span > 1) {
-          // What a product reads in place of missing slabs must lie within the stage.
-          const int first = products.back().x_offset, step = offset - first;
-          if (first + (g.span - 1) * step + reach <= g.stage_bytes()) products.back().x_step = step;
+          // What an MMA reads in place of missing slabs must lie within the stage.
+          const int first = mmas.back().x_offset, step = offset - first;
+          if (first + (g.span - 1) * step + reach <= g.stage_bytes()) mmas.back().x_step = step;
         }
-        if (count == g.span ||
-            offset != products.back().x_offset + count * products.back().x_step) {
-          products.push_back({offset, 0, 0, {}});
-          std::ranges::fill(products.back().slabs, -1);
+        if (count == g.span || offset != mmas.back().x_offset + count * mmas.back().x_step) {
+          mmas.push_back({offset, 0, 0, {}});
+          std::ranges::fill(mmas.back().slabs, -1);
           count = 0;
         }
-        products.back().slabs[count++] = tap.index * g.input_tile + input;
+        mmas.back().slabs[count++] = tap.index * g.input_tile + input;
       }
     }
   }
-  return products;
+  return mmas;
 }
 
-int YProducts(const Wgrad& g) { return g.x_is_m ? 1 : g.output_tile / kM; }
+int YMmas(const Wgrad& g) { return g.x_is_m ? 1 : g.output_tile / kM; }
 
 int64_t SplitBytes(const Wgrad& g) { return int64_t{16} * g.columns() * g.fours(); }
 
-// Visits the ways to deal a column's products out to warpgroups.
+// Visits the ways to deal a column's MMAs out to warpgroups.
 void EachTeam(Wgrad g, const Window& window, auto visit) {
   const int slabs = window.parts.front().taps * g.x_boxes();
   for (g.x_is_m = 0; g.x_is_m < 2; ++g.x_is_m) {
@@ -101,14 +100,14 @@ void EachTeam(Wgrad g, const Window& window, auto visit) {
       size_t most = 0;
       for (const Window::Part& set : window.parts) {
         const bool is_new = !most || set.taps != window.parts.front().taps;
-        if (is_new) most = std::max(most, Spans(g, set).size() * YProducts(g));
+        if (is_new) most = std::max(most, Spans(g, set).size() * YMmas(g));
       }
-      for (g.multipliers = 1; g.multipliers <= 3; ++g.multipliers) {
-        g.products = Pieces(most, g.multipliers);
-        // The assembler wants each product to fit the registers that a thread starts with.
-        if (g.multipliers == 3 && g.n() > 192) continue;
-        if ((g.multipliers == 1) == (most == 1) && g.team().fits() &&
-            g.products <= kMaxOwnProducts && g.sets * g.multipliers * g.products <= kMaxProducts) {
+      for (g.consumers = 1; g.consumers <= 3; ++g.consumers) {
+        g.mmas = Pieces(most, g.consumers);
+        // The assembler wants each MMA to fit the registers that a thread starts with.
+        if (g.consumers == 3 && g.n() > 192) continue;
+        if ((g.consumers == 1) == (most == 1) && g.team().fits() && g.mmas <= kMaxOwnMmas &&
+            g.sets * g.consumers * g.mmas <= kMaxMmas) {
           visit(g);
         }
       }
@@ -124,7 +123,7 @@ std::vector<int> Blocks(int channels) {
 }
 
 void EachSchedule(Wgrad g, const Window& window, auto visit) {
-  constexpr int kMostSums = 2 * kWarpgroup * 192;
+  constexpr int kMostAccumulators = 2 * kWarpgroup * 192;
   const int taps = window.parts.front().taps;
   for (int x_block : Blocks(g.inputs)) {
     for (int y_block : Blocks(g.outputs)) {
@@ -134,7 +133,7 @@ void EachSchedule(Wgrad g, const Window& window, auto visit) {
         for (g.output_tile = y_block; g.output_tile - y_block < g.outputs && g.output_tile <= kMaxN;
              g.output_tile += y_block) {
           g.stages = std::min(kSharedBytes / (g.stage_bytes() + 2 * kBarrierBytes), kMaxStages);
-          if (g.stages < 2 || taps * g.input_tile * g.output_tile > kMostSums) break;
+          if (g.stages < 2 || taps * g.input_tile * g.output_tile > kMostAccumulators) break;
           EachTeam(g, window, visit);
         }
       }
@@ -145,19 +144,19 @@ void EachSchedule(Wgrad g, const Window& window, auto visit) {
 std::string Constants(const Wgrad& g, const Window& window) {
   std::vector<TapSet> sets;
   std::vector<Point> offsets;
-  std::vector<Product> products;
-  Product idle{};
+  std::vector<Mma> mmas;
+  Mma idle{};
   std::ranges::fill(idle.slabs, -1);
   for (const Window::Part& set : window.parts) {
     sets.push_back({static_cast<int>(offsets.size()), static_cast<int>(set.patches.size())});
     for (const Window::Patch& patch : set.patches) offsets.push_back(patch.offset);
-    for (Product product : Spans(g, set)) {
-      for (int i = 0; i < YProducts(g); ++i, product.output += kM) products.push_back(product);
+    for (Mma mma : Spans(g, set)) {
+      for (int i = 0; i < YMmas(g); ++i, mma.output += kM) mmas.push_back(mma);
     }
-    products.resize(sets.size() * g.multipliers * g.products, idle);
+    mmas.resize(sets.size() * g.consumers * g.mmas, idle);
   }
-  return Concat("constexpr Wgrad kWgrad = {", Fields(g), "};\n", Table("TapSet", "kSets", sets),
-                Table("Point", "kOffsets", offsets), Table("Product", "kProducts", products));
+  return Concat("constexpr Wgrad kSchedule = {", Fields(g), "};\n", Table("TapSet", "kSets", sets),
+                Table("Point", "kOffsets", offsets), Table("Mma", "kMmas", mmas));
 }
 
 jit::Recipe RecipeOf(const Problem& p, const Wgrad& g, const Window& window, int multiprocessors) {
@@ -166,8 +165,8 @@ jit::Recipe RecipeOf(const Problem& p, const Wgrad& g, const Window& window, int
   const std::string settings =
       Concat(g.x_is_m ? "m" : "n", g.span, "x", g.x_block, "_t", Name(g.tiling.tile, p.rank()),
              "_p", Name(g.tiling.patch, p.rank()), "_c", window.parts.front().taps, "x",
-             g.input_tile, "x", g.output_tile, "_b", g.y_block, "_w", g.multipliers, "x",
-             g.products, "_s", g.stages, g.is_direct ? "_direct" : "");
+             g.input_tile, "x", g.output_tile, "_b", g.y_block, "_w", g.consumers, "x", g.mmas,
+             "_s", g.stages, g.is_direct ? "_direct" : "");
   jit::Recipe recipe =
       StartRecipe(p, "wgrad", settings, g.n(),
                   Concat(Constants(g, window), "constexpr unsigned kSumThreads = ", kSumThreads,
@@ -191,7 +190,7 @@ jit::Recipe RecipeOf(const Problem& p, const Wgrad& g, const Window& window, int
 }  // namespace
 
 int64_t MostSplitBytes(const Problem& p) {
-  // Half as much again as the sums of whole blocks.
+  // Half as much again as the accumulators of whole blocks.
   return 6 * WindowOf(p).volume() * RoundUp(p.w.back(), kM) * RoundUp(p.w.front(), kM);
 }
 
@@ -213,8 +212,8 @@ std::vector<jit::Recipe> ProposeWgrads(const Problem& p, int multiprocessors) {
         EachSchedule(g, window, [&](Wgrad full) {
           if (SplitBytes(full) > most_bytes) return;
           full.is_direct = Splits(full, multiprocessors) == 1 && tiling.counts.volume() <= full.run;
-          list.Offer({full.sets, full.patches, full.input_tile, full.output_tile},
-                     Cycles(full, bytes, multiprocessors), {full, &window});
+          list.Add({full.sets, full.patches, full.input_tile, full.output_tile},
+                   Cycles(full, bytes, multiprocessors), {full, &window});
         });
       }
     }

@@ -152,13 +152,13 @@ bool Covers(const Problem& p) {
 
 std::optional<Offer> MakeOffer(const Problem& p) {
   // The backward sums read x, which its pipeline does not bring in.
-  if (!Covers(p) || p.epilogue.tally.rows > 1 || p.epilogue.tally.is_gradient())
+  if (!Covers(p) || p.epilogue.reduction.rows > 1 || p.epilogue.reduction.is_gradient())
     return std::nullopt;
   // A dilated window may span more than a block can hold.
   Schedule smallest = Untiled(p);
   smallest.images = smallest.block_groups = 1;
   if (!Fits(smallest, std::ranges::max(kStyles, {}, &Style::stage_kib))) return std::nullopt;
-  return Offer{std::max(PartialSumBytes(p, 1), TallyBytes(p, 1024)),
+  return Offer{std::max(PartialSumBytes(p, 1), ReductionBytes(p, 1024)),
                true,
                p.pass == Pass::kWgrad ? 1.1e8 : 1.6e8,
                {kCapability}};
@@ -167,7 +167,7 @@ std::optional<Offer> MakeOffer(const Problem& p) {
 std::vector<jit::Recipe> Propose(const Problem& p, int multiprocessors) {
   std::vector<jit::Recipe> recipes;
   for (const Style& style : kStyles) {
-    if (p.epilogue.tally && style.stages * style.stage_kib > 72)
+    if (p.epilogue.reduction && style.stages * style.stage_kib > 72)
       continue;  // It needs up to 18 KiB.
     if (const auto schedule = BestInStyle(Untiled(p), style, multiprocessors)) {
       jit::Recipe recipe = MakeRecipe(p, KernelOf(p.pass, *schedule));

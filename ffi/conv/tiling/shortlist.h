@@ -8,10 +8,7 @@
 #include <ranges>
 #include <vector>
 
-namespace jcc::hopper {
-
-// Two are within 1% of the best of seven on average, and each takes 0.3 s of a core to compile.
-constexpr size_t kProposals = 2;
+namespace jcc {
 
 // Keeps the cheapest of each style. The model errs most between styles, so that is where to race.
 template <typename T>
@@ -19,7 +16,7 @@ class Shortlist {
  public:
   using Style = std::array<int, 4>;
 
-  void Offer(const Style& style, double cost, const T& value) {
+  void Add(const Style& style, double cost, const T& value) {
     const auto [place, is_new] = best_.try_emplace(style, cost, value);
     if (!is_new && cost < place->second.first) place->second = {cost, value};
   }
@@ -40,4 +37,4 @@ class Shortlist {
   std::map<Style, std::pair<double, T>> best_;
 };
 
-}  // namespace jcc::hopper
+}  // namespace jcc

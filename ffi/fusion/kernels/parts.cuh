@@ -28,7 +28,7 @@ struct alignas(8) Partial {
 };
 #endif
 
-#if JCC_TALLIES
+#if JCC_REDUCES
 // In double, plain sums of squares have digits to spare.
 struct Total {
   double first, second, positions;
@@ -84,8 +84,8 @@ INLINE inline Total AddParts(const Partial* parts, unsigned count, unsigned step
 // Merges each run of `length` parts into its first. Other blocks may still be reading that one's
 // own positions, so the run's go beside them.
 extern "C" __global__ void __launch_bounds__(1024)
-    tally_runs(Partial* parts, unsigned count, unsigned length, unsigned channels, unsigned width,
-               unsigned slots) {
+    reduction_runs(Partial* parts, unsigned count, unsigned length, unsigned channels,
+                   unsigned width, unsigned slots) {
   const unsigned columns = (channels + width - 1) / width, runs = (count + length - 1) / length;
   const unsigned channel = blockIdx.x % columns * width + threadIdx.x % width;
   const unsigned row = blockIdx.x / columns / runs, start = blockIdx.x / columns % runs * length;
@@ -99,9 +99,9 @@ extern "C" __global__ void __launch_bounds__(1024)
 
 // Of a row's `count` parts, which have been merged in runs if their `length` is more than 1.
 extern "C" __global__ void __launch_bounds__(1024)
-    tally_total(const Partial* __restrict__ parts, float* __restrict__ first_sums,
-                float* __restrict__ second_sums, float* __restrict__ remainders, unsigned count,
-                unsigned length, unsigned channels, unsigned width, unsigned slots) {
+    reduction_total(const Partial* __restrict__ parts, float* __restrict__ first_sums,
+                    float* __restrict__ second_sums, float* __restrict__ remainders, unsigned count,
+                    unsigned length, unsigned channels, unsigned width, unsigned slots) {
   const unsigned columns = (channels + width - 1) / width, row = blockIdx.x / columns;
   const unsigned channel = blockIdx.x % columns * width + threadIdx.x % width;
   const Total total =

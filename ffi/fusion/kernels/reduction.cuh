@@ -6,28 +6,28 @@
 
 namespace jcc {
 
-constexpr bool kTallies = kTakesMoments || kTakesGradientSums;
+constexpr bool kReduces = kTakesMoments || kTakesGradientSums;
 
 struct Coefficients {
   const float *centre, *scale, *shift;
 };
 
-// What a kernel needs for a tally, beside the values.
-struct TallyTensors {
+// What a kernel needs for a reduction, beside the values.
+struct ReductionTensors {
   const Input* input;
   const Result* output;
   Coefficients coefficients;
   Partial* parts;
 };
-#define JCC_TALLY_PARAMETERS                                                                     \
-  const Input *tally_input, const Result *tally_output, const float *centre, const float *scale, \
-      const float *shift, Partial *parts
-#define JCC_TALLY_TENSORS \
-  TallyTensors { tally_input, tally_output, {centre, scale, shift}, parts }
+#define JCC_REDUCTION_PARAMETERS                                                     \
+  const Input *reduction_input, const Result *reduction_output, const float *centre, \
+      const float *scale, const float *shift, Partial *parts
+#define JCC_REDUCTION_TENSORS \
+  ReductionTensors { reduction_input, reduction_output, {centre, scale, shift}, parts }
 
 // One channel's sums in one thread. Moments are taken about one of the values, or their squares
 // would cancel when the mean is large.
-struct Tally {
+struct Reduction {
   float centre = 0, scale = 0, shift = 0, first = 0, second = 0;
 
   INLINE void Start(const Coefficients& given, unsigned row, unsigned channel, unsigned channels) {
@@ -37,9 +37,9 @@ struct Tally {
     }
   }
 
-  INLINE float Gated(float value, float input, float output) const {
+  INLINE float TimesDerivative(float value, float input, float output) const {
     const float z = kReadsOutput ? output : fmaf(input - centre, scale, shift);
-    return Tangent<kGate, KernelMath>(z, kGateSlope, value);
+    return Tangent<kDerivative, KernelMath>(z, kDerivativeSlope, value);
   }
 
   INLINE void Add(float value, float input, bool counts = true) {
@@ -59,8 +59,8 @@ struct Tally {
 
 // A thread's N adjacent channels.
 template <int N>
-struct Tallies {
-  Tally at[N];
+struct Reductions {
+  Reduction at[N];
   unsigned count = 0;
 
   INLINE void Start(const Coefficients& given, unsigned row, unsigned channel, unsigned channels) {
@@ -73,7 +73,8 @@ struct Tallies {
   INLINE Vector<N> Take(Vector<N> values, const Vector<N>& inputs, const Vector<N>& outputs) {
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      if (kTakesGradientSums) values.at[i] = at[i].Gated(values.at[i], inputs.at[i], outputs.at[i]);
+      if (kTakesGradientSums)
+        values.at[i] = at[i].TimesDerivative(values.at[i], inputs.at[i], outputs.at[i]);
     }
     if constexpr (kIsStored) values = Rounded<Result>(values);
 #pragma unroll
@@ -120,22 +121,23 @@ struct Tallies {
   }
 };
 
-// An `Output` that also tallies what it stores, in a single row.
+// An `Output` that also reduces what it stores, in a single row.
 template <int N>
-struct TalliedOutput : Output {
+struct ReducingOutput : Output {
   const Input* input;
   const Result* output;
-  Tallies<N> tallies;
+  Reductions<N> reductions;
 
-  INLINE TalliedOutput(const Output& whole, const TallyTensors& tensors, long long channel,
-                       unsigned channels)
+  INLINE ReducingOutput(const Output& whole, const ReductionTensors& tensors, long long channel,
+                        unsigned channels)
       : Output(whole.From(channel)),
         input(kTakesGradientSums ? tensors.input + channel : nullptr),
         output(kReadsOutput ? tensors.output + channel : nullptr) {
-    tallies.Start(tensors.coefficients, 0, channel, channels);
+    reductions.Start(tensors.coefficients, 0, channel, channels);
   }
 
-  // What the tally reads at one position. A load between two stores would wait for memory alone.
+  // What the reduction reads at one position. A load between two stores would wait for memory
+  // alone.
   struct Known {
     Words<Input, N> input;
     Words<Result, N> output;
@@ -149,8 +151,8 @@ struct TalliedOutput : Output {
 
   INLINE void Finish(Result* address, Vector<N> sum, const Known& known = {}) {
     sum = Value(address, sum);
-    if constexpr (kTallies) {
-      sum = tallies.template Take<true>(sum, Unpack(known.input), Unpack(known.output));
+    if constexpr (kReduces) {
+      sum = reductions.template Take<true>(sum, Unpack(known.input), Unpack(known.output));
     }
     Store(address, sum);
   }

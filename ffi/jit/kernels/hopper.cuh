@@ -1,4 +1,4 @@
-// The instructions of sm_90a: barriers in shared memory, the copy engine, and products by a whole
+// The instructions of sm_90a: barriers in shared memory, TMA, and MMAs by a whole
 // warpgroup. The PTX manual has their layouts. Shared addresses are offsets, as in
 // tensor_cores.cuh.
 #pragma once
@@ -38,7 +38,7 @@ INLINE inline void KeepRegisters() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
 }
 
-// A barrier takes 8 bytes. A phase ends once `arrivals` threads and all promised bytes have come.
+// A barrier takes 8 bytes. A phase ends once `arrivals` threads and all expected bytes have come.
 INLINE inline void InitBarrier(unsigned barrier, unsigned arrivals) {
   asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
@@ -51,7 +51,7 @@ INLINE inline void Arrive(unsigned barrier, bool condition = true) {
       : "memory");
 }
 
-INLINE inline void ArriveAndPromise(unsigned barrier, unsigned bytes) {
+INLINE inline void ArriveAndExpectTx(unsigned barrier, unsigned bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
                : "memory");
 }
@@ -84,15 +84,18 @@ INLINE inline void Await(unsigned barrier, unsigned parity) {
                : "memory");
 }
 
-// Lets the copy engine see what this thread has written to shared memory.
-INLINE inline void PublishShared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// Lets TMA see what this thread has written to shared memory.
+INLINE inline void FenceProxyAsync() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
 
-// Of five axes. A box is named by its first element, and may reach outside the tensor.
+// A tensor map of five axes. A tile is named by its first element, and may reach outside the
+// tensor.
 struct alignas(64) TensorMap {
   char opaque[128];
 };
 
-INLINE inline void LoadBox(unsigned to, const TensorMap& map, unsigned barrier, int first,
+INLINE inline void TmaLoad(unsigned to, const TensorMap& map, unsigned barrier, int first,
                            const int (&rest)[4]) {
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
@@ -101,7 +104,7 @@ INLINE inline void LoadBox(unsigned to, const TensorMap& map, unsigned barrier, 
       : "memory");
 }
 
-INLINE inline void StoreBox(unsigned from, const TensorMap& map, int first, const int (&rest)[4]) {
+INLINE inline void TmaStore(unsigned from, const TensorMap& map, int first, const int (&rest)[4]) {
   asm volatile(
       "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5, %6}], [%0];" ::
           "r"(from),
@@ -110,21 +113,21 @@ INLINE inline void StoreBox(unsigned from, const TensorMap& map, int first, cons
 }
 
 // Until this thread's stores have left shared memory.
-INLINE inline void AwaitStores() {
+INLINE inline void AwaitTmaStores() {
   asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
-// The reverse of LoadMatrices.
+// The reverse of Ldmatrix.
 template <bool kTransposed>
-INLINE inline void StoreMatrices(unsigned row, const unsigned (&m)[4]) {
-#define JCC_STORE_MATRICES(suffix)                                                          \
+INLINE inline void Stmatrix(unsigned row, const unsigned (&m)[4]) {
+#define JCC_STMATRIX(suffix)                                                                \
   asm volatile("stmatrix.sync.aligned.m8n8.x4" suffix ".shared.b16 [%0], {%1, %2, %3, %4};" \
                :                                                                            \
                : "r"(row), "r"(m[0]), "r"(m[1]), "r"(m[2]), "r"(m[3]))
   if constexpr (kTransposed) {
-    JCC_STORE_MATRICES(".trans");
+    JCC_STMATRIX(".trans");
   } else {
-    JCC_STORE_MATRICES("");
+    JCC_STMATRIX("");
   }
 }
 
@@ -140,23 +143,26 @@ INLINE inline void StoreShared(unsigned address, float first, float second) {
   asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(address), "f"(first), "f"(second));
 }
 
-// Products run in the background, in batches. Their sums must be left alone until they are awaited.
-INLINE inline void BeginProducts() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-INLINE inline void CommitProducts() {
-  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-}
+// MMAs run in the background, in batches. Their accumulators must be left alone until they are
+// awaited.
+INLINE inline void WgmmaFence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+INLINE inline void WgmmaCommit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int kPending>
-INLINE inline void AwaitProducts() {
+INLINE inline void WgmmaWait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
-// sums += a * b, for a of 64 rows, b of N columns, and 32 bytes of terms. The operands are matrix
-// descriptors. In one that is "across", neighbours in memory are rows or columns and not terms.
-// Thread 32 * w + 4 * g + t has in sums[4 * j + 2 * h + e] row 16 * w + 8 * h + g of column
-// 8 * j + 2 * t + e. Inline PTX must name each register, so specialisation.h spells that part out.
+// accumulators += a * b, for a of 64 rows, b of N columns, and K of 32 bytes. The operands are
+// matrix descriptors. In one that is "across", neighbours in memory are rows or columns and not
+// along K. Thread 32 * w + 4 * g + t has in accumulators[4 * j + 2 * h + e] row 16 * w + 8 * h + g
+// of column 8 * j + 2 * t + e. Inline PTX must name each register, so specialisation.h spells that
+// part out.
 template <bool kAcrossA, bool kAcrossB, int kHalfN>
-INLINE inline void Multiply(float (&sums)[kHalfN], unsigned long long a, unsigned long long b) {
-  asm volatile(JCC_PRODUCT : JCC_SUMS : "l"(a), "l"(b), "n"(int{kAcrossA}), "n"(int{kAcrossB}));
+INLINE inline void Wgmma(float (&accumulators)[kHalfN], unsigned long long a,
+                         unsigned long long b) {
+  asm volatile(JCC_WGMMA
+               : JCC_ACCUMULATORS
+               : "l"(a), "l"(b), "n"(int{kAcrossA}), "n"(int{kAcrossB}));
 }
 
 }  // namespace jcc

@@ -14,7 +14,7 @@ from ..._fusion.activations import Fusable
 from ..._fusion.epilogue import cast
 from ..._fusion.primitive import is_convolution
 from ..._norm.primitives import Ends
-from ..._norm.reduction import can_gate
+from ..._norm.reduction import can_fuse_derivative
 from ..._runtime.findings import Finding
 from ..._runtime.options import Options, options_of
 from ..._sharding.explicit import cuts_of, reshard_like
@@ -81,7 +81,9 @@ class _Restatement:
             (total,) = bind(reshape, [total])
         return total
 
-    def end(self, form: Form, gate: Fusable, dtype: Any, root: jax.Array, *terms: Any) -> jax.Array:
+    def end(
+        self, form: Form, activation: Fusable, dtype: Any, root: jax.Array, *terms: Any
+    ) -> jax.Array:
         """The last of the `terms` is the residual, if there is one."""
         steps, given = split(form.factors[0]), iter(terms)
         # The centre is the x that the first shifts take to zero. Any value of x would lead there,
@@ -99,7 +101,7 @@ class _Restatement:
         if residual is not None:
             residual = form.arrangement.undo(residual).transpose(order)
         assert self._ends is not None
-        y = self._ends.affine(small, gate, residual, dtype)
+        y = self._ends.affine(small, activation, residual, dtype)
         return form.arrangement.apply(y.transpose(sorted(range(y.ndim), key=order.__getitem__)))
 
 
@@ -148,7 +150,7 @@ def _tail(graph: Graph, end: Any, taken: set[int]) -> tuple[list[int], Fusable, 
             indices, residual = [], []
     found = find_activation(graph, graph.equations[index].outvars[0] if indices else end)  # type: ignore[index]
     # XLA adds a residual at no cost, unless the backward sums then depend on it.
-    if found is None or not can_gate(found[0], bool(residual)):
+    if found is None or not can_fuse_derivative(found[0], bool(residual)):
         return [], Fusable(), []
     indices += found[1]
     # A norm in float32 before a 16-bit layer, whose cotangent then need not be widened.
@@ -209,10 +211,10 @@ def restate_norms(graph: Graph, options: Options) -> list[Match]:
             matches.append(Replacement([index, *around, index, *tail], inputs, function, finding))
         for end in norm.ends:
             form, index = following.forms[end], graph.index_of(end)
-            tail, gate, residual = _tail(graph, end, taken)
+            tail, activation, residual = _tail(graph, end, taken)
             taken.update(tail)
             result: Any = graph.equations[(index, *tail)[-1]].outvars[0]
-            function = partial(restatement.end, form, gate, result.aval.dtype)
+            function = partial(restatement.end, form, activation, result.aval.dtype)
             inputs = [root, *_terms(form), *residual]
             matches.append(Replacement([index, *around, index, *tail], inputs, function, finding))
     for index in find_masked_sums(graph):

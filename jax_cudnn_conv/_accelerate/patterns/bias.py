@@ -18,10 +18,8 @@ def join(graph: Graph, chain: Chain) -> Chain | str | None:
             return None
     if not term.axes and shape[chain.channel_axis] != 1 and not chain.shifts:
         return None  # XLA adds a lone number at no cost, in whatever reads the result.
-    obstacle = found.obstacle or "it is weakly typed" * (
-        chain.aval.weak_type and bool(chain.shifts)
-    )
-    if obstacle:
+    is_weak = chain.aval.weak_type and bool(chain.shifts)
+    if obstacle := found.obstacle or ("it is weakly typed" if is_weak else ""):
         return f"a bias: {obstacle}"
     step = Shift(found.operation, term, shape, axes)
     return chain.extended(graph, found.equation, shifts=(*chain.shifts, step))

@@ -23,7 +23,7 @@ def with_moments(graph: Graph, chain: Chain) -> Chain:
     if index is None:
         return chain
     equation, shape = graph.equations[index], shape_of(chain.result)
-    rows = equation.params["tally"].rows
+    rows = equation.params["reduction"].rows
     by_row = [axis for axis in range(rows) if shape[axis] != 1]
     batch = [axis for axis in chain.batch_axes or () if shape[axis] != 1]
     chain = dataclasses.replace(chain, left_out="")

@@ -14,7 +14,7 @@ def join(graph: Graph, chain: Chain) -> Chain | str | None:
     # XLA never stores a broadcast, but would have to for our call.
     if shape_of(term) != chain.aval.shape or graph.producer(term, "broadcast_in_dim"):
         return "what is added has neither one value for each channel, nor one for each element"
-    if obstacle := found.obstacle or "it has one already" * (chain.residual is not None):
+    if obstacle := found.obstacle or ("" if chain.residual is None else "it has one already"):
         return f"a residual: {obstacle}"
     # Nor does it store a cast, which the call can do itself.
     if chain.widened_from is not None and (source := graph.producer(term, "convert_element_type")):

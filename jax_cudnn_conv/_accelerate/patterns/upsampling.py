@@ -93,7 +93,8 @@ def precede(graph: Graph, source: Source) -> Source | str | None:
     found = _as_gather(graph, source.atom) or _as_broadcast(graph, source.atom)
     if found is None:
         is_resized = _is_resized(graph, source.atom)
-        return "the resizing before it is not to the nearest by a whole factor" * is_resized or None
+        note = "the resizing before it is not to the nearest by a whole factor"
+        return note if is_resized else None
     if any(factor > 1 for axis, factor in enumerate(found.factors) if axis not in source.space):
         return "nearest upsampling: it is not along the layer's spatial axes alone"
     if graph.only_user(source.atom) is None:

@@ -13,7 +13,7 @@ _CALLS = 3
 # The first that matches a kernel's name. XLA names a fusion after its emitter and its operations.
 _KINDS = {
     "our convolutions": r"^(hopper|depthwise|narrow|dense|direct|epilogue)_|^sum_(partials|rows)",
-    "our sums for norms": r"^tally_",
+    "our sums for norms": r"^reduction_",
     "matrix products": r"^(gemm_|triton_|nvjet_)|cublas|cutlass::|xmma_gemm|gemv",
     "XLA's reductions": r"^(input|loop|wrapped)_.*(reduce|scatter)",
     "copies and transposes": r"(?i)^(mem(cpy|set)|copy_|((input|loop|wrapped)_)?transpose)",

@@ -82,10 +82,8 @@ class Comparison:
         doubt = "" if self.agrees else " Some of its values could not be judged."
         if not self.on_gpu:
             return f"This ran without an NVIDIA GPU, so its times say nothing about one.{doubt}"
-        what = "with gradients" if self.with_gradients else "the call"
-        speed = (
-            f"{what}{', it' * bool(self.with_gradients)} runs at {self.speedup:.2f}x XLA's speed"
-        )
+        what = "with gradients, it" if self.with_gradients else "the call"
+        speed = f"{what} runs at {self.speedup:.2f}x XLA's speed"
         if self.speedup < _NOTICEABLE:
             return f"Leave it off: {speed}.{doubt}"
         if doubt:

@@ -99,7 +99,7 @@ def _tuned(plan: NativePlan, device: Any, run_once: Callable[[Call], None]) -> d
         "launches": report["launches"],
         "stored": report["stored"],
         "rewrite": str(plan.rewrite),
-        "fused": bool(plan.takes_epilogue or plan.rider) and report["fused"],
+        "fused": bool(plan.takes_epilogue or plan.reduction) and report["fused"],
     }
 
 
@@ -129,7 +129,7 @@ def describe(site: Site, device: Any) -> Convolution:
             on_cuda=plan_of_lax, flops=_lax_flops(equation), **known,
         )  # fmt: skip
 
-    own: dict[str, Any] = {key: value for key, value in params.items() if key != "tally"}
+    own: dict[str, Any] = {key: value for key, value in params.items() if key != "reduction"}
     own |= {"pass_": pass_, "operand_dtype": a.dtype}
     whole = call = Call(**own)
     reasons = notes_of(equation, pass_, "left out")
@@ -156,8 +156,8 @@ def describe(site: Site, device: Any) -> Convolution:
     run, types = partial(run_plan, plan), _operand_types(call)
     if equation.primitive is joined.JOINED:
         avals = [atom.aval for atom in equation.invars]
-        if not isinstance(ridden := joined.plan_of(avals, mode, **params), str):
-            plan, run = ridden, partial(joined.run_on_cuda, ridden, mode, **params)
+        if not isinstance(fused := joined.plan_of(avals, mode, **params), str):
+            plan, run = fused, partial(joined.run_on_cuda, fused, mode, **params)
             types = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
             known["taken_in"] += ("a norm's sums",)
     record = _record_of(plan)

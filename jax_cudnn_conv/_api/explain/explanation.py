@@ -81,7 +81,7 @@ class Explanation(tuple[Convolution, ...]):
         runs, time = str(sum(entry.repeats for entry in entries)), _microseconds(entries)
         if not time:
             return runs, "-", "-"
-        mark = "~" * any(entry.estimated for entry in entries)
+        mark = "~" if any(entry.estimated for entry in entries) else ""
         return runs, f"{mark}{time:.0f}", f"{time / self.microseconds:.0%}"
 
     def _rows(self) -> Iterator[_Row]:

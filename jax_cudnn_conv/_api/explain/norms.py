@@ -11,15 +11,15 @@ def where_summed(equation: Any) -> str:
     """Empty for an equation that takes no sums."""
     if equation.primitive not in (MOMENTS, GRADIENT_SUMS, joined.JOINED):
         return ""
-    tally, avals = equation.params["tally"], [atom.aval for atom in equation.invars]
-    sums = "its backward sums" if tally.known else "its moments"
+    reduction, avals = equation.params["reduction"], [atom.aval for atom in equation.invars]
+    sums = "its backward sums" if reduction.known else "its moments"
     mode, values = mode_by_types(*avals), avals[0]
     why = ""
     if equation.primitive is joined.JOINED:
         if not isinstance(plan := joined.plan_of(avals, mode, **equation.params), str):
             return f"{sums} in the call of the {plan.call.pass_}"
         values, why = equation.outvars[0].aval, f", as {plan}"
-    x = avals[-tally.known] if tally.known else values
-    if obstacle := handler.obstacle(tally, values, x, equation.params["options"], mode):
+    x = avals[-reduction.known] if reduction.known else values
+    if obstacle := handler.obstacle(reduction, values, x, equation.params["options"], mode):
         return f"{sums} by XLA, as {obstacle}"
     return f"{sums} in a kernel of their own{why}"

@@ -24,7 +24,7 @@ def _engine(entry: Convolution) -> str:
 
 
 @dataclasses.dataclass
-class _Tally:
+class _Score:
     errors: dict[str, list[float]] = dataclasses.field(default_factory=dict)  # By kind of case.
     engines: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
     dropped: set[str] = dataclasses.field(default_factory=set)
@@ -68,23 +68,23 @@ class _Tally:
 def run(first_seed: int, minutes: float, cases: int | None) -> int:
     if not print_machine("so there is nothing to check"):
         return 1
-    tally, start, is_stopped = _Tally(), time.monotonic(), False
+    score, start, is_stopped = _Score(), time.monotonic(), False
     try:
         with options(cache_dir=None):  # It should neither trust the user's cache nor fill it.
             for seed in itertools.islice(itertools.count(first_seed), cases):
                 seconds = time.monotonic() - start
-                is_late = cases is None and tally.count and seconds >= 60 * minutes
-                if is_late or len(tally.failures) == _MOST_FAILURES:
+                is_late = cases is None and score.count and seconds >= 60 * minutes
+                if is_late or len(score.failures) == _MOST_FAILURES:
                     break
-                with progress(f"{seconds:.0f} s, {len(tally.failures)} failed, now at seed {seed}"):
-                    tally.add(seed, draw_case(seed))
+                with progress(f"{seconds:.0f} s, {len(score.failures)} failed, now at seed {seed}"):
+                    score.add(seed, draw_case(seed))
     except KeyboardInterrupt:
         is_stopped = True
-    print(*tally.lines(), sep="\n")
-    verdict = "FAILED" if tally.failures else "STOPPED" if is_stopped else "PASSED"
+    print(*score.lines(), sep="\n")
+    verdict = "FAILED" if score.failures else "STOPPED" if is_stopped else "PASSED"
     print(
-        f"\n{verdict}: {tally.count - len(tally.failures)} of {tally.count} cases agree with the "
+        f"\n{verdict}: {score.count - len(score.failures)} of {score.count} cases agree with the "
         f"CPU, with all gradients ({time.monotonic() - start:.0f} s).\n"
-        f"To repeat them: python -m jax_cudnn_conv check --seed {first_seed} --cases {tally.count}"
+        f"To repeat them: python -m jax_cudnn_conv check --seed {first_seed} --cases {score.count}"
     )
     return 0 if verdict == "PASSED" else 1

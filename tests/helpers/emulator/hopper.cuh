@@ -1,4 +1,4 @@
-// Stands in for the kernels' hopper.cuh, after the PTX manual. Copies and products happen as late
+// Stands in for the kernels' hopper.cuh, after the PTX manual. Copies and MMAs happen as late
 // as they may, and a box is garbage until it lands.
 #pragma once
 
@@ -29,7 +29,7 @@ inline float SumOfFour(float value) {
   const float* four = Exchange(value) + threadIdx.x % 32 / 4 * 4;
   return (four[0] + four[1]) + (four[2] + four[3]);
 }
-inline void PublishShared() {}
+inline void FenceProxyAsync() {}
 template <int>
 void TakeRegisters() {}
 template <int>
@@ -65,7 +65,7 @@ inline void InitBarrier(unsigned barrier, int arrivals) {
   shared_barriers[barrier] = {arrivals, arrivals};
 }
 
-inline void ArriveAndPromise(unsigned barrier, unsigned bytes) {
+inline void ArriveAndExpectTx(unsigned barrier, unsigned bytes) {
   SharedBarrier& b = shared_barriers.at(barrier);
   b.bytes += bytes;
   --b.missing;
@@ -73,7 +73,7 @@ inline void ArriveAndPromise(unsigned barrier, unsigned bytes) {
 }
 
 inline void Arrive(unsigned barrier, bool condition = true) {
-  if (condition) ArriveAndPromise(barrier, 0);
+  if (condition) ArriveAndExpectTx(barrier, 0);
 }
 
 inline void Await(unsigned barrier, unsigned parity) {
@@ -104,7 +104,7 @@ struct TensorMap {
   }
 };
 
-inline void LoadBox(unsigned to, const TensorMap& map, unsigned barrier, int first,
+inline void TmaLoad(unsigned to, const TensorMap& map, unsigned barrier, int first,
                     const int (&rest)[4]) {
   const int width = map.strides[0];
   map.Each(to, first, rest, [&](char* byte, char*) { memset(byte, 0xff, width); });
@@ -120,7 +120,7 @@ inline void LoadBox(unsigned to, const TensorMap& map, unsigned barrier, int fir
 
 inline Work stores;
 
-inline void StoreBox(unsigned from, const TensorMap& map, int first, const int (&rest)[4]) {
+inline void TmaStore(unsigned from, const TensorMap& map, int first, const int (&rest)[4]) {
   for (int coordinate : rest) Expect(coordinate >= 0);
   stores.push_back([=] {
     map.Each(from, first, rest, [&](char* byte, char* element) {
@@ -129,13 +129,13 @@ inline void StoreBox(unsigned from, const TensorMap& map, int first, const int (
   });
 }
 
-inline void AwaitStores() {
+inline void AwaitTmaStores() {
   Yield();
   Do(stores);
 }
 
 template <bool kTransposed>
-void StoreMatrices(unsigned row, const unsigned (&m)[4]) {
+void Stmatrix(unsigned row, const unsigned (&m)[4]) {
   const unsigned *rows = Exchange(row), g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
   for (int i = 0; i < 8; ++i) {
     const unsigned k = 2 * t + i % 2;
@@ -156,16 +156,16 @@ inline void StoreShared(unsigned address, float first, float second) {
 inline struct {
   Work open;
   std::deque<Work> batches;
-} products_of[THREADS];
+} mmas_of[THREADS];
 
-inline void BeginProducts() {}
-inline void CommitProducts() {
-  auto& [open, batches] = products_of[threadIdx.x];
+inline void WgmmaFence() {}
+inline void WgmmaCommit() {
+  auto& [open, batches] = mmas_of[threadIdx.x];
   batches.emplace_back().swap(open);
 }
 template <int kPending>
-void AwaitProducts() {
-  for (auto& own = products_of[threadIdx.x].batches; own.size() > kPending; own.pop_front()) {
+void WgmmaWait() {
+  for (auto& own = mmas_of[threadIdx.x].batches; own.size() > kPending; own.pop_front()) {
     Do(own.front());
   }
   SyncWarp();
@@ -184,16 +184,16 @@ inline float ElementOf(unsigned long long descriptor, bool across, unsigned line
 }
 
 template <bool kAcrossA, bool kAcrossB, int kHalfN>
-void Multiply(float (&sums)[kHalfN], unsigned long long a, unsigned long long b) {
+void Wgmma(float (&accumulators)[kHalfN], unsigned long long a, unsigned long long b) {
   static_assert(kHalfN % 4 == 0 && kHalfN <= 128 &&
                 (sizeof(Element) == 2 || !(kAcrossA || kAcrossB)));
-  products_of[threadIdx.x].open.push_back([=, &sums] {
+  mmas_of[threadIdx.x].open.push_back([=, &accumulators] {
     const unsigned row = threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4;
     for (int k = 0; k < 32 / sizeof(Element); ++k) {
       const float rows[] = {ElementOf(a, kAcrossA, row, k), ElementOf(a, kAcrossA, row + 8, k)};
       for (int i = 0; i < kHalfN; i += i % 2 ? 3 : 1) {
         const float column = ElementOf(b, kAcrossB, i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2, k);
-        sums[i] += rows[0] * column, sums[i + 2] += rows[1] * column;
+        accumulators[i] += rows[0] * column, accumulators[i + 2] += rows[1] * column;
       }
     }
   });

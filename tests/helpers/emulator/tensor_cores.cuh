@@ -24,17 +24,17 @@ inline struct Copies {
 } copies[THREADS];
 
 template <bool kReadAgain = false>
-void StartCopy(unsigned to, const void* from, bool valid) {
+void CpAsync(unsigned to, const void* from, bool valid) {
   if (reinterpret_cast<unsigned long>(from) % 16) __builtin_trap();
   Copies& own = copies[threadIdx.x];
   own.ring[own.started++ % 1024] = {to, own.batches, valid ? from : nullptr};
   memset(Chunk(to), 0xff, 16);
 }
 
-inline void CommitCopies() { ++copies[threadIdx.x].batches; }
+inline void CpAsyncCommit() { ++copies[threadIdx.x].batches; }
 
 template <int kPending>
-void AwaitCopies() {
+void CpAsyncWait() {
   for (Copies& own = copies[threadIdx.x]; own.landed < own.started; ++own.landed) {
     const auto& copy = own.ring[own.landed % 1024];
     if (copy.batch + kPending >= own.batches) return;
@@ -53,7 +53,7 @@ const T* Exchange(const T& value) {
 }
 
 template <bool kTransposed>
-void LoadMatrices(unsigned (&m)[4], unsigned row) {
+void Ldmatrix(unsigned (&m)[4], unsigned row) {
   const unsigned *rows = Exchange(row), g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
   for (int i = 0; i < 4; ++i) {
     auto at = [&](unsigned k) -> unsigned {
@@ -64,7 +64,7 @@ void LoadMatrices(unsigned (&m)[4], unsigned row) {
   }
 }
 
-inline void MultiplyMatrices(bfloat16, float (&c)[4], const unsigned (&a)[4], unsigned b0,
+inline void MmaSync(bfloat16, float (&c)[4], const unsigned (&a)[4], unsigned b0,
                              unsigned b1) {
   struct Operands {
     unsigned a[4], b[2];

@@ -70,14 +70,14 @@ INLINE inline void StartPosition(unsigned to, const Element* x, const Element* y
     const unsigned row = tile.row + within;
     const Place tap = Place::Numbered(row / kInputs, kD.window, kH.window, kW.window);
     const Place shift{tap.depth * kD.dilation, tap.row * kH.dilation, tap.column * kW.dilation};
-    StartCopy<true>(to + within * kElementBytes, x + (shift.OffsetInX() + row % kInputs),
-                    exists & is_row & IsInside(kD, corner.depth + shift.depth) &
-                        IsInside(kH, corner.row + shift.row) &
-                        IsInside(kW, corner.column + shift.column));
+    CpAsync<true>(to + within * kElementBytes, x + (shift.OffsetInX() + row % kInputs),
+                  exists & is_row & IsInside(kD, corner.depth + shift.depth) &
+                      IsInside(kH, corner.row + shift.row) &
+                      IsInside(kW, corner.column + shift.column));
   });
   y += n * kYChannels + (tile.group * kOutputs.length + tile.output);
   ForOwnChunks(kOutputs, tile.output, [&](unsigned within, bool is_output) INLINE {
-    StartCopy<true>(to + kRowBytes + within * kElementBytes, y + within, exists & is_output);
+    CpAsync<true>(to + kRowBytes + within * kElementBytes, y + within, exists & is_output);
   });
 }
 
@@ -88,16 +88,16 @@ INLINE inline void MultiplyStep(Sums& sums, unsigned rows, unsigned outputs) {
     unsigned b[kOutputs.slabs][4];
 #pragma unroll
     for (int j = 0; j < kOutputs.slabs; ++j) {
-      LoadMatrices<true>(b[j], outputs + k * kPositionBytes + j * kSlab * kElementBytes);
+      Ldmatrix<true>(b[j], outputs + k * kPositionBytes + j * kSlab * kElementBytes);
     }
 #pragma unroll
     for (int i = 0; i < kRows.slabs; ++i) {
       unsigned a[4];
-      LoadMatrices<true>(a, rows + k * kPositionBytes + i * kSlab * kElementBytes);
+      Ldmatrix<true>(a, rows + k * kPositionBytes + i * kSlab * kElementBytes);
 #pragma unroll
       for (int j = 0; j < kOutputs.slabs; ++j) {
-        MultiplyMatrices(Element{}, sums[i][j][0], a, b[j][0], b[j][1]);
-        MultiplyMatrices(Element{}, sums[i][j][1], a, b[j][2], b[j][3]);
+        MmaSync(Element{}, sums[i][j][0], a, b[j][0], b[j][1]);
+        MmaSync(Element{}, sums[i][j][1], a, b[j][2], b[j][3]);
       }
     }
   }
@@ -151,7 +151,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kSchedule.min_blocks())
                       (split + step * splits) * kDepth + k);
       }
     }
-    CommitCopies();
+    CpAsyncCommit();
   };
 #pragma unroll 1
   for (unsigned step = 0; step + 1 < kStages; ++step) fetch(step);
@@ -161,7 +161,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kSchedule.min_blocks())
     const unsigned end = first + kRunSteps < steps ? first + kRunSteps : steps;
 #pragma unroll 1
     for (unsigned step = first; step < end; ++step) {
-      AwaitCopies<kStages - 2>();
+      CpAsyncWait<kStages - 2>();
       __syncthreads();  // This step has arrived, and nobody still reads the one before it.
       fetch(step + kStages - 1);
       MultiplyStep(sums, stage(step) + in_rows + row * kElementBytes,

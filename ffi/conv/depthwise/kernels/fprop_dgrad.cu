@@ -6,7 +6,7 @@ namespace jcc::depthwise {
 
 constexpr Index kSourceWidth = kSchedule.source_width, kTiledWidth = kSchedule.tiled_width;
 
-using Known = TalliedOutput<kVector>::Known;
+using Known = ReducingOutput<kVector>::Known;
 
 struct Taps {
   Vector<kVector> at[kD.chunk][kH.chunk][kW.chunk];
@@ -27,7 +27,7 @@ struct Taps {
 };
 
 INLINE inline void SumUnrolled(const Element* source, const Element* weights,
-                               TalliedOutput<kVector>& output, const Tile& tile) {
+                               ReducingOutput<kVector>& output, const Tile& tile) {
   constexpr Index kChunks = kSchedule.chunks();
   Vector<kVector> sums[kStep][kD.tile][kW.tile] = {};
   Known known[kStep][kD.tile][kW.tile];
@@ -59,7 +59,7 @@ INLINE inline void SumUnrolled(const Element* source, const Element* weights,
 
 // For a single round, in which every position has a tap.
 INLINE inline void SumSwept(const Element* source, const Element* weights,
-                            TalliedOutput<kVector>& output, const Tile& tile) {
+                            ReducingOutput<kVector>& output, const Tile& tile) {
   Taps taps;
 #pragma unroll
   for (int j = 0; j < kD.chunk * kH.chunk; ++j) {
@@ -80,7 +80,7 @@ INLINE inline void SumSwept(const Element* source, const Element* weights,
 extern "C" __global__ void __launch_bounds__(kThreads, kSchedule.min_blocks)
     depthwise_fprop_dgrad(const Element* __restrict__ source, const Element* __restrict__ weights,
                           Result* __restrict__ result, const Bias* __restrict__ bias,
-                          const Residual* __restrict__ residual, JCC_TALLY_PARAMETERS,
+                          const Residual* __restrict__ residual, JCC_REDUCTION_PARAMETERS,
                           unsigned /*splits*/) {
   constexpr unsigned kLanes = kSchedule.lanes, kLaneBlocks = kSchedule.lane_blocks();
   constexpr UnsignedIndex kTiles = kSchedule.tiles(), kSlots = kSchedule.slots;
@@ -88,9 +88,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, kSchedule.min_blocks)
   const Index channel = FirstChannel(blockIdx.x % kLaneBlocks, threadIdx.x % kLanes);
   const UnsignedIndex number = blockIdx.x / kLaneBlocks * kSlots + threadIdx.x / kLanes;
   const bool has_work = channel < kTiledChannels && number < kTiles;
-  if (!has_work && !kTallies) return;
-  TalliedOutput<kVector> output({result, bias, residual}, JCC_TALLY_TENSORS, has_work ? channel : 0,
-                                kTiledChannels);
+  if (!has_work && !kReduces) return;
+  ReducingOutput<kVector> output({result, bias, residual}, JCC_REDUCTION_TENSORS,
+                                 has_work ? channel : 0, kTiledChannels);
   if (has_work) {
     const Tile tile = Tile::Numbered(number);
     const Index group = channel / kTiledWidth;
@@ -102,10 +102,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, kSchedule.min_blocks)
       SumUnrolled(source, weights, output, tile);
     }
   }
-  if constexpr (kTallies) {
-    output.tallies.Merge<kThreads>(parts + 1ull * (blockIdx.x / kLaneBlocks) * (kTiledChannels + 1),
-                                   FirstChannel(blockIdx.x % kLaneBlocks, 0), kTiledChannels,
-                                   threadIdx.x % kLanes, kLanes, threadIdx.x / kLanes, kSlots);
+  if constexpr (kReduces) {
+    output.reductions.Merge<kThreads>(
+        parts + 1ull * (blockIdx.x / kLaneBlocks) * (kTiledChannels + 1),
+        FirstChannel(blockIdx.x % kLaneBlocks, 0), kTiledChannels, threadIdx.x % kLanes, kLanes,
+        threadIdx.x / kLanes, kSlots);
   }
 }
 

@@ -55,7 +55,7 @@ struct Tap {
   bool exists;
 
   INLINE Tap(unsigned count, const Phase& phase) {
-    exists = kTaps % kTermLanes == 0 || count < kTaps;
+    exists = kTaps % kKLanes == 0 || count < kTaps;
     Index pitch = kSourcePixel;
     int taps = 1;
     ForEachAxis([&]<typename A>(A) INLINE {
@@ -126,9 +126,9 @@ INLINE inline Index ResultOffset(unsigned position, const Phase& phase) {
 extern "C" __global__ void __launch_bounds__(kThreads)
     direct_fprop_dgrad(const Element* __restrict__ source, const Element* __restrict__ weights,
                        Result* __restrict__ result, const Bias* __restrict__ bias,
-                       const Residual* __restrict__ residual, JCC_TALLY_PARAMETERS,
+                       const Residual* __restrict__ residual, JCC_REDUCTION_PARAMETERS,
                        unsigned /*splits*/) {
-  constexpr int kTapSteps = Pieces(kTaps, kTermLanes), kSteps = Pieces(kVectors, kChannelLanes);
+  constexpr int kTapSteps = Pieces(kTaps, kKLanes), kSteps = Pieces(kVectors, kChannelLanes);
   constexpr int kUnrolledTaps = kSteps < kUnrolled ? kUnrolled / kSteps : 1;
   const Place place;
   const Phase phase(place.phase);
@@ -140,10 +140,10 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     corners[i] = Corner(position < kPositions ? position : 0, phase);
   }
 
-  Sums sums = {};
+  Accumulators sums = {};
 #pragma unroll kUnrolledTaps
   for (int tap_step = 0; tap_step < kTapSteps; ++tap_step) {
-    const Tap tap(tap_step * kTermLanes + place.term_lane, phase);
+    const Tap tap(tap_step * kKLanes + place.k_lane, phase);
     // A branch would keep the next taps' loads from starting early.
     if (kUnrolledTaps == 1 && !tap.exists) continue;
 #pragma unroll kUnrolled

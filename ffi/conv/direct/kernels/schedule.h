@@ -1,7 +1,7 @@
-// How the direct kernels divide a pass. Each is a matrix product whose operands come straight from
+// How the direct kernels divide a pass. Each is an implicit GEMM whose operands come straight from
 // the L1 cache:
 //
-//   pass           rows                       columns           terms
+//   pass           M (rows)                   N (columns)       K
 //   fprop, dgrad   the result's positions     its channels      taps and the source's channels
 //   wgrad          taps and x's channels      y's channels      y's positions
 #pragma once
@@ -26,16 +26,16 @@ struct Schedule {
   // belong to one row.
   int rows, columns, depth;
   // A block's threads, from the fastest-moving index on. The first and the last kind share out a
-  // tile's terms: the source's channels, and the taps or positions.
-  int channel_lanes, column_lanes, row_lanes, term_lanes;
-  int splits;  // At most so many blocks share out a weight gradient's terms.
+  // tile's K: the source's channels, and the taps or positions.
+  int channel_lanes, column_lanes, row_lanes, k_lanes;
+  int splits;  // At most so many blocks share out a weight gradient's K (split-K).
 
   constexpr int source_channels() const { return dgrad ? outputs : inputs; }
   constexpr int column_channels() const { return dgrad ? inputs : outputs; }
   constexpr int vectors() const { return source_channels() / depth; }
   // How many of its columns a thread reads or writes at once.
   constexpr int access() const { return Gcd(Gcd(columns, column_channels()), 16 / element_bytes); }
-  // Whether a weight's neighbour in memory is in the next column, or else in the next term.
+  // Whether a weight's neighbour in memory is in the next column, or else in the next k.
   constexpr bool weights_lie_across() const { return outputs_last != dgrad; }
 
   constexpr int window() const { return axes[0].window * axes[1].window * axes[2].window; }
@@ -57,10 +57,12 @@ struct Schedule {
   constexpr int column_blocks() const { return Pieces(groups * group_tiles(), column_lanes); }
   constexpr long long blocks() const { return 1LL * row_blocks() * column_blocks() * phases(); }
 
-  constexpr int sharers() const { return channel_lanes * term_lanes; }
+  constexpr int sharers() const { return channel_lanes * k_lanes; }
   constexpr int threads() const { return sharers() * column_lanes * row_lanes; }
-  constexpr int lines() const { return wgrad ? rows * depth : rows; }  // Of sums, in a thread.
-  constexpr int products() const { return rows * columns * depth; }    // In one step.
+  constexpr int lines() const {
+    return wgrad ? rows * depth : rows;
+  }  // Rows of a thread's accumulators.
+  constexpr int products() const { return rows * columns * depth; }  // In one step.
   // Steps whose loads should be in flight together.
   constexpr int unrolled() const {
     const int by_work = 512 / products(), by_registers = 96 / ((rows + columns) * depth);

@@ -13,7 +13,7 @@ constexpr int kThreads = kS.threads(), kSharers = kS.sharers(), kUnrolled = kS.u
 constexpr int kSourceChannels = kS.source_channels(), kColumnChannels = kS.column_channels();
 constexpr int kVectors = kS.vectors(), kGroups = kS.groups;
 constexpr int kChannelLanes = kS.channel_lanes, kColumnLanes = kS.column_lanes;
-constexpr int kRowLanes = kS.row_lanes, kTermLanes = kS.term_lanes;
+constexpr int kRowLanes = kS.row_lanes, kKLanes = kS.k_lanes;
 
 template <int I>
 struct AxisNumber {
@@ -21,7 +21,7 @@ struct AxisNumber {
   static constexpr Axis axis = kS.axes[I];
 };
 
-// From the last one on, as a number's digits come out.
+// Visits the axes from the last to the first, which is the order in which TakeDigit yields indices.
 INLINE inline void ForEachAxis(auto visit) {
   visit(AxisNumber<2>{});
   visit(AxisNumber<1>{});
@@ -44,7 +44,7 @@ INLINE inline int WeightOffset(int tap, int input, int output) {
 }
 
 struct Place {
-  int channel_lane, term_lane, slot;
+  int channel_lane, k_lane, slot;
   int first_row;  // Its others follow kRowLanes apart.
   int group, column;
   bool has_columns;
@@ -56,14 +56,14 @@ struct Place {
     channel_lane = TakeDigit<kChannelLanes>(thread);
     const int column_lane = TakeDigit<kColumnLanes>(thread);
     const int row_lane = TakeDigit<kRowLanes>(thread);
-    term_lane = kTermLanes > 1 ? thread : 0;
+    k_lane = kKLanes > 1 ? thread : 0;
     slot = row_lane * kColumnLanes + column_lane;
     unsigned tile = TakeDigit<kS.column_blocks()>(block) * kColumnLanes + column_lane;
     phase = TakeDigit<kS.phases()>(block);
     first_row = TakeDigit<kS.row_blocks()>(block) * kRows * kRowLanes + row_lane;
     split = block;
     has_columns = kGroups * kGroupTiles % kColumnLanes == 0 || tile < kGroups * kGroupTiles;
-    if (!has_columns) tile = 0;  // It works in vain, which spares every load a condition.
+    if (!has_columns) tile = 0;  // An idle thread computes a tile too, so loads need no test.
     column = TakeDigit<kGroupTiles>(tile) * kColumns;
     group = kGroups > 1 ? tile : 0;
   }
@@ -73,10 +73,10 @@ struct Place {
   }
 };
 
-using Sums = Vector<kAccess>[kLines][kAccesses];
+using Accumulators = Vector<kAccess>[kLines][kAccesses];
 
 // Calls `store(line, column, sum)` once in the block for each complete vector of sums.
-INLINE inline void AddUp(const Place& place, const Sums& sums, auto store) {
+INLINE inline void AddUp(const Place& place, const Accumulators& sums, auto store) {
   auto store_if_there = [&](int number, const Vector<kAccess>& sum) INLINE {
     const int j = number % kAccesses * kAccess;
     if (place.has_columns && place.HasColumn(j)) store(number / kAccesses, place.column + j, sum);
@@ -87,7 +87,7 @@ INLINE inline void AddUp(const Place& place, const Sums& sums, auto store) {
     for (int n = 0; n < kCount; ++n) store_if_there(n, sums[n / kAccesses][n % kAccesses]);
   } else {
     __shared__ float parts[kCount * kAccess][kThreads + 1];
-    const int sharer = place.term_lane * kChannelLanes + place.channel_lane;
+    const int sharer = place.k_lane * kChannelLanes + place.channel_lane;
     const int first = place.slot * kSharers;
 #pragma unroll
     for (int n = 0; n < kCount * kAccess; ++n) {

@@ -51,7 +51,7 @@ INLINE inline bool IsInside(const Point& corner, const Point& move) {
 }
 
 template <typename T>
-INLINE inline void Write(T* weights, const Place& place, const Sums& sums) {
+INLINE inline void Write(T* weights, const Place& place, const Accumulators& sums) {
   AddUp(place, sums, [&](int line, int column, const Vector<kAccess>& sum) INLINE {
     const int row = place.first_row + line / kDepth * kRowLanes;
     if (row >= kAllRows) return;
@@ -81,13 +81,13 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     moves[i] = Move(row < kAllRows ? row : 0);
   }
 
-  Sums sums = {};
-  constexpr unsigned kRun = kUnrolled * kTermLanes;
+  Accumulators sums = {};
+  constexpr unsigned kRun = kUnrolled * kKLanes;
 #pragma unroll 1
   for (unsigned first = place.split * kRun; first < kPositions; first += splits * kRun) {
 #pragma unroll
     for (int step = 0; step < kUnrolled; ++step) {
-      const unsigned position = first + step * kTermLanes + place.term_lane;
+      const unsigned position = first + step * kKLanes + place.k_lane;
       const bool exists = kPositions % kRun == 0 || position < kPositions;
       const Point corner = Corner(exists ? position : 0);
       Vector<kAccess> factors[kAccesses];

@@ -8,11 +8,11 @@
 
 namespace jcc::hopper {
 
-constexpr Gather g = kGather;
+constexpr FpropDgrad g = kSchedule;
 constexpr int kRowBytes = g.row_bytes();
 
-using Patches = Ring<g.patch_stages, Aligned(g.patch_bytes())>;
-using Weights = Ring<g.weight_stages, Aligned(g.weight_bytes())>;
+using Patches = Pipeline<g.patch_stages, Aligned(g.patch_bytes())>;
+using Weights = Pipeline<g.weight_stages, Aligned(g.weight_bytes())>;
 
 // Calls `visit(patch, first channel)` in the order that all parties keep to.
 INLINE inline void EachPatch(const Job& job, auto visit) {
@@ -26,28 +26,28 @@ INLINE inline void EachPatch(const Job& job, auto visit) {
   }
 }
 
-INLINE inline void LoadPatches(Patches ring, const TensorMap& source, unsigned blocks) {
+INLINE inline void LoadPatches(Patches pipeline, const TensorMap& source, unsigned blocks) {
 #pragma unroll 1
   for (unsigned i = 0; i < g.Jobs(blockIdx.x, blocks); ++i) {
     const Job job = g.JobOf(blockIdx.x, blocks, i);
     EachPatch(job, [&](const Patch& patch, int chunk) {
       const Point first = Place(job.corner, g.source_step, patch.offset);
-      ring.Claim(g.patch_bytes());
-      LoadBox(ring.data(), source, ring.filled(), chunk * g.chunk, first.at);
-      ring.Next();
+      pipeline.Acquire(g.patch_bytes());
+      TmaLoad(pipeline.data(), source, pipeline.full_barrier(), chunk * g.chunk, first.at);
+      pipeline.Next();
     });
   }
 }
 
-INLINE inline void LoadWeights(Weights ring, const TensorMap& weights, unsigned blocks) {
+INLINE inline void LoadWeights(Weights pipeline, const TensorMap& weights, unsigned blocks) {
   auto load = [&](int first_tap, int taps, int chunk, int channel) {
 #pragma unroll 1
-    for (int tap = first_tap; tap < first_tap + taps; ++tap, ring.Next()) {
-      ring.Claim(g.weight_bytes());
+    for (int tap = first_tap; tap < first_tap + taps; ++tap, pipeline.Next()) {
+      pipeline.Acquire(g.weight_bytes());
 #pragma unroll
       for (int c = 0; c < g.channels; c += g.weight_block()) {
         const int input = chunk * g.chunk, output = channel + c;
-        LoadBox(ring.data() + c * kRowBytes, weights, ring.filled(),
+        TmaLoad(pipeline.data() + c * kRowBytes, weights, pipeline.full_barrier(),
                 g.weights_across ? output : input,
                 {g.weights_across ? input : output, kTaps[tap].index, 0, 0});
       }
@@ -68,30 +68,30 @@ INLINE inline void LoadWeights(Weights ring, const TensorMap& weights, unsigned 
 }
 
 // For one chunk.
-INLINE inline void MultiplyTap(Sums& sums, unsigned pixels, unsigned weights) {
+INLINE inline void MultiplyTap(Accumulators& accumulators, unsigned pixels, unsigned weights) {
   constexpr int kGroupBytes = g.group_rows * kRowBytes;
   constexpr int kWeightRowBytes = g.weights_across ? g.weight_block() * g.element_bytes : kRowBytes;
-  constexpr int kWeightTermBytes = g.weights_across ? 16 * kWeightRowBytes : kTermBytes;
+  constexpr int kWeightKBytes = g.weights_across ? 16 * kWeightRowBytes : kKBytes;
   const unsigned first_pixel = LowWord(pixels);
   const unsigned first_weight = LowWord(weights, g.weights_across * g.chunk * kWeightRowBytes);
-  BeginProducts();
+  WgmmaFence();
 #pragma unroll
-  for (int k = 0; k < kRowBytes / kTermBytes; ++k) {
+  for (int k = 0; k < kRowBytes / kKBytes; ++k) {
 #pragma unroll
-    for (int r = 0; r < g.products(); ++r) {
-      const int pixel = k * kTermBytes + g.pixels_are_m * r * kM / kGroup * kGroupBytes;
-      const int weight = k * kWeightTermBytes + !g.pixels_are_m * r * kM * kRowBytes;
+    for (int r = 0; r < g.mmas(); ++r) {
+      const int pixel = k * kKBytes + g.pixels_are_m * r * kM / kGroup * kGroupBytes;
+      const int weight = k * kWeightKBytes + !g.pixels_are_m * r * kM * kRowBytes;
       const auto x = Descriptor(first_pixel + LowWord(pixel), kGroupBytes, kRowBytes);
       const auto w =
           Descriptor(first_weight + LowWord(weight), kGroup * kWeightRowBytes, kWeightRowBytes);
       if constexpr (g.pixels_are_m) {
-        Multiply<false, g.weights_across>(sums[r], x, w);
+        Wgmma<false, g.weights_across>(accumulators[r], x, w);
       } else {
-        Multiply<g.weights_across, false>(sums[r], w, x);
+        Wgmma<g.weights_across, false>(accumulators[r], w, x);
       }
     }
   }
-  CommitProducts();
+  WgmmaCommit();
 }
 
 // Passes over the stages of the other warpgroup's job.
@@ -108,48 +108,48 @@ INLINE inline void Skip(const Job& job, Patches& patches, Weights& weights) {
 
 INLINE inline void Compute(unsigned warpgroup, Patches patches, Weights weights,
                            const Slices& slices, unsigned turns, const Bias* bias,
-                           const TallyTensors& tallied, unsigned blocks) {
-  // A product of few columns is over before a loop has found the next.
+                           const ReductionTensors& reduced, unsigned blocks) {
+  // An MMA of few columns is over before a loop has found the next.
   constexpr int kUnrolled = g.alike_taps && g.alike_taps <= 9 && g.n() < 128 ? g.alike_taps : 1;
 #pragma unroll 1
   for (unsigned i = warpgroup; i < g.Jobs(blockIdx.x, blocks); i += 2) {
     if (i > 0) Skip(g.JobOf(blockIdx.x, blocks, i - 1), patches, weights);
     const Job job = g.JobOf(blockIdx.x, blocks, i);
-    Sums sums = {};
+    Accumulators accumulators = {};
     Held held_patch, held_weights;
-    Pin(sums);
+    Pin(accumulators);
     Await(turns + warpgroup * kBarrierBytes, (i / 2 ^ warpgroup ^ 1) % 2);
     EachPatch(job, [&](const Patch& patch, int chunk) {
-      patches.AwaitFilled();
+      patches.AwaitFull();
 #pragma unroll kUnrolled
       for (int t = 0; t < (g.alike_taps ? g.alike_taps : patch.taps); ++t) {
         const int shift = kTaps[g.alike_taps ? t : patch.first_tap + t].shift;
         if constexpr (g.resident) weights.stage = chunk * g.taps + patch.first_tap + t;
-        if (!g.resident || i < 2) weights.AwaitFilled();
-        MultiplyTap(sums, patches.data() + shift * kRowBytes, weights.data());
+        if (!g.resident || i < 2) weights.AwaitFull();
+        MultiplyTap(accumulators, patches.data() + shift * kRowBytes, weights.data());
         if (!g.resident || t == 0) {
-          AwaitProducts<1>();
+          WgmmaWait<1>();
           held_patch.Release();
         }
         if constexpr (!g.resident) {
           held_weights.Release();
-          held_weights = {weights.drained()};
+          held_weights = {weights.empty_barrier()};
           weights.Next();
         }
       }
-      held_patch = {patches.drained()};
+      held_patch = {patches.empty_barrier()};
       patches.Next();
     });
     Arrive(turns + (warpgroup ^ 1) * kBarrierBytes, IsFirstLane());
-    AwaitProducts<0>();
+    WgmmaWait<0>();
     held_patch.Release();
     held_weights.Release();
-    Pin(sums);
-    slices.Write(sums, i, job, bias, tallied);
+    Pin(accumulators);
+    slices.Write(accumulators, i, job, bias, reduced);
     if (g.resident && i < 2) {  // Later jobs do not wait, and may need weights that this did not.
 #pragma unroll 1
       for (weights.stage = 0; weights.stage < g.weight_stages; ++weights.stage) {
-        weights.AwaitFilled();
+        weights.AwaitFull();
       }
     }
   }
@@ -162,27 +162,28 @@ extern "C" __global__ void __launch_bounds__(g.team().threads(), 1) hopper_fprop
     const Bias* bias, const float* centre, const float* scale, const float* shift, Partial* parts,
     unsigned blocks) {
   const unsigned memory = SharedMemory(), turns = memory + g.barriers_at();
-  const Patches patch_ring{memory, turns + 2 * kBarrierBytes};
-  const Weights weight_ring{memory + g.weights_at(), patch_ring.barriers + Patches::kBarriersBytes};
-  const Slices slices(memory + g.slices_at(), weight_ring.barriers + Weights::kBarriersBytes);
-  patch_ring.Init(kWarps);
-  weight_ring.Init(kWarps);
+  const Patches patch_pipeline{memory, turns + 2 * kBarrierBytes};
+  const Weights weight_pipeline{memory + g.weights_at(),
+                                patch_pipeline.barriers + Patches::kBarriersBytes};
+  const Slices slices(memory + g.slices_at(), weight_pipeline.barriers + Weights::kBarriersBytes);
+  patch_pipeline.Init(kWarps);
+  weight_pipeline.Init(kWarps);
   slices.Init();
   if (threadIdx.x < 2) InitBarrier(turns + threadIdx.x * kBarrierBytes, kWarps);
-  PublishShared();
+  FenceProxyAsync();
   __syncthreads();
 
   constexpr Team kTeam = g.team();
   const int warp = Uniform(threadIdx.x / 32);
   if (warp < 2 * kWarps) {
-    if constexpr (kTeam.trades()) TakeRegisters<kTeam.multiplier_registers()>();
-    Compute(warp / kWarps, patch_ring, weight_ring, slices, turns, bias,
+    if constexpr (kTeam.trades()) TakeRegisters<kTeam.consumer_registers()>();
+    Compute(warp / kWarps, patch_pipeline, weight_pipeline, slices, turns, bias,
             {nullptr, nullptr, {centre, scale, shift}, parts}, blocks);
   } else {
-    if constexpr (kTeam.trades()) KeepRegisters<kTeam.copier_registers()>();
+    if constexpr (kTeam.trades()) KeepRegisters<kTeam.producer_registers()>();
     if (!IsFirstLane()) return;
-    if (warp % kWarps == 0) LoadPatches(patch_ring, source, blocks);
-    if (warp % kWarps == 1) LoadWeights(weight_ring, weights, blocks);
+    if (warp % kWarps == 0) LoadPatches(patch_pipeline, source, blocks);
+    if (warp % kWarps == 1) LoadWeights(weight_pipeline, weights, blocks);
     if (warp % kWarps == 2) slices.Serve({result, residual, input, output}, blocks);
   }
 }

@@ -1,8 +1,9 @@
 // How the forward pass and the input gradient are cut up.
 //
-// Both gather a result from a source. The result falls into phases, each a lattice of its pixels:
-// one for the forward pass, and one for each remainder of a stride for the input gradient. A phase
-// has its own taps, which are grouped by the patch that they read. No zeros are stuffed anywhere.
+// Both compute a result from a source: y from x, or x from y. The result falls into phases, each a
+// lattice of its pixels: one for the forward pass, and one for each remainder of a stride for the
+// input gradient. A phase has its own taps, which are grouped by the patch that they read. No zeros
+// are stuffed anywhere.
 //
 // A job is a tile of one phase, with a range of the result's channels. It goes over the source's
 // channels in chunks, and within a chunk over its patches and their taps.
@@ -28,10 +29,10 @@ struct Tap {
 struct Job {
   Point corner;  // On the phase's lattice.
   int phase, channel;
-  unsigned part;  // Of a tally. The tiles and their phases have one each.
+  unsigned part;  // Of a reduction. The tiles and their phases have one each.
 };
 
-struct Gather {
+struct FpropDgrad {
   Tiling tiling;
   Point source_size, source_step, result_size, result_step;
   int inputs, outputs;  // The source's channels and the result's.
@@ -41,11 +42,11 @@ struct Gather {
   int alike_taps;       // How many each patch has, if they all have the same shifts. Or else 0.
   int weights_across;   // Whether neighbouring weights in memory are for neighbouring results.
 
-  int tally_rows;   // Or 0 without a tally. No tile lies in two of them.
-  int tally_reads;  // How many more tensors come through the slices for it.
+  int reduction_rows;   // Or 0 without a reduction. No tile lies in two of them.
+  int reduction_reads;  // How many more tensors come through the slices for it.
 
   int chunk, channels;
-  // The products cover so many positions, whose groups start so many rows apart. Positions that
+  // The MMAs cover `positions` positions, whose groups start `group_rows` apart. Positions that
   // fall on a halo are computed, and thrown away.
   int positions, group_rows;
   int pixels_are_m;  // Or else the channels are.
@@ -56,9 +57,9 @@ struct Gather {
   constexpr int chunks() const { return Pieces(inputs, chunk); }
   constexpr int channel_tiles() const { return Pieces(outputs, channels); }
   constexpr int row_bytes() const { return chunk * element_bytes; }
-  constexpr int products() const { return (pixels_are_m ? positions : channels) / kM; }
+  constexpr int mmas() const { return (pixels_are_m ? positions : channels) / kM; }
   constexpr int n() const { return pixels_are_m ? channels : positions; }
-  constexpr Team team() const { return {2, products() * n() / 2}; }
+  constexpr Team team() const { return {2, mmas() * n() / 2}; }
 
   // The most channels that divide the tile's, and fit a row.
   constexpr int Block(int bytes) const {
@@ -76,20 +77,20 @@ struct Gather {
   constexpr int patch_bytes() const { return tiling.patch.volume() * row_bytes(); }
   constexpr int weight_bytes() const { return channels * row_bytes(); }
   constexpr int slice_bytes() const { return tiling.tile.volume() * slice() * result_bytes; }
-  // With a row for what is thrown away. A tally goes over 16 rows at a time.
+  // With a row for what is thrown away. A reduction goes over 16 rows at a time.
   constexpr int box_room() const {
     const int rows = tiling.tile.volume() + wastes();
-    return Aligned((tally_rows ? Pieces(rows, 16) * 16 : rows) * result_block() * result_bytes);
+    return Aligned((reduction_rows ? Pieces(rows, 16) * 16 : rows) * result_block() * result_bytes);
   }
   constexpr int tensor_room() const { return slice() / result_block() * box_room(); }
-  constexpr int slice_room() const { return (1 + tally_reads) * tensor_room(); }
+  constexpr int slice_room() const { return (1 + reduction_reads) * tensor_room(); }
   constexpr unsigned InSlice(unsigned pixel, unsigned channel) const {
     const unsigned block = result_block(), bytes = result_bytes;
     return channel / block * box_room() + Swizzled(pixel, channel % block * bytes, block * bytes);
   }
 
   constexpr int parts_in_a_row() const {
-    return tiling.counts.volume() * phases / (tally_rows ? tally_rows : 1);
+    return tiling.counts.volume() * phases / (reduction_rows ? reduction_rows : 1);
   }
   // Whether any tile overhangs the result.
   constexpr bool is_ragged() const {

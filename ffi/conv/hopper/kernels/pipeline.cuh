@@ -1,4 +1,4 @@
-// Stages in shared memory that the copy engine fills and the tensor cores drain, in order.
+// Stages in shared memory that TMA fills and the tensor cores drain, in order.
 #pragma once
 
 #include "conv/hopper/kernels/tiling.h"
@@ -10,18 +10,18 @@ constexpr int kWarps = kWarpgroup / 32;
 
 INLINE inline bool IsFirstLane() { return threadIdx.x % 32 == 0; }
 
-// Each party has its own copy, which holds its place.
+// The producer and each consumer have their own copy, which tracks the stage that they are at.
 template <unsigned kStages, unsigned kStageBytes>
-struct Ring {
+struct Pipeline {
   unsigned memory, barriers;
   unsigned stage = 0, lap = 0;
 
   static constexpr unsigned kBarriersBytes = 2 * kStages * kBarrierBytes;
 
   INLINE unsigned data() const { return memory + stage * kStageBytes; }
-  INLINE unsigned filled() const { return barriers + stage * 2 * kBarrierBytes; }
+  INLINE unsigned full_barrier() const { return barriers + stage * 2 * kBarrierBytes; }
   // One lane of each reading warp arrives here.
-  INLINE unsigned drained() const { return filled() + kBarrierBytes; }
+  INLINE unsigned empty_barrier() const { return full_barrier() + kBarrierBytes; }
 
   // By the whole block.
   INLINE void Init(unsigned reading_warps) const {
@@ -31,13 +31,13 @@ struct Ring {
     }
   }
 
-  // Then so many bytes must be loaded into the stage.
-  INLINE void Claim(unsigned bytes) const {
-    Await(drained(), lap ^ 1);
-    ArriveAndPromise(filled(), bytes);
+  // Waits until the stage is empty. The producer must then load `bytes` into it.
+  INLINE void Acquire(unsigned bytes) const {
+    Await(empty_barrier(), lap ^ 1);
+    ArriveAndExpectTx(full_barrier(), bytes);
   }
 
-  INLINE void AwaitFilled() const { Await(filled(), lap); }
+  INLINE void AwaitFull() const { Await(full_barrier(), lap); }
 
   INLINE void Next() {
     if (++stage == kStages) stage = 0, lap ^= 1;
@@ -48,21 +48,21 @@ struct Ring {
   }
 };
 
-// A stage that products in flight may still read.
+// A stage that MMAs in flight may still read.
 struct Held {
-  unsigned drained = 0;
+  unsigned empty_barrier = 0;
 
   INLINE void Release() {
-    Arrive(drained, drained && IsFirstLane());
-    drained = 0;
+    Arrive(empty_barrier, empty_barrier && IsFirstLane());
+    empty_barrier = 0;
   }
 };
 
-// Keeps the compiler from moving its own use of the sums in among the products.
-template <int kProducts, int kHalfN>
-INLINE inline void Pin(float (&sums)[kProducts][kHalfN]) {
+// Keeps the compiler from moving its own use of the accumulators in among the MMAs.
+template <int kMmas, int kHalfN>
+INLINE inline void Pin(float (&accumulators)[kMmas][kHalfN]) {
 #pragma unroll
-  for (int i = 0; i < kProducts * kHalfN; ++i) jcc::Pin(sums[i / kHalfN][i % kHalfN]);
+  for (int i = 0; i < kMmas * kHalfN; ++i) jcc::Pin(accumulators[i / kHalfN][i % kHalfN]);
 }
 
 }  // namespace jcc::hopper

@@ -1,5 +1,5 @@
 // Takes a norm's sums of a slice, between its writing and its store. It is read back with two
-// channels to a thread, whichever way the products lay, and a warp takes 16 channels of every
+// channels to a thread, whichever way the MMAs lay, and a warp takes 16 channels of every
 // pixel.
 #pragma once
 
@@ -9,14 +9,14 @@
 
 namespace jcc::hopper {
 
-class SliceTally {
-  static constexpr Gather g = kGather;
+class SliceReduction {
+  static constexpr FpropDgrad g = kSchedule;
   static constexpr unsigned kPixels = g.tiling.tile.volume(), kStrips = g.slice() / 16;
   static constexpr int kUnrolled = kTakesMoments ? 4 : 2;
 
  public:
   // Where the slices are narrow, the warps take turns.
-  INLINE SliceTally(const Job& job, int slice, const Coefficients& coefficients)
+  INLINE SliceReduction(const Job& job, int slice, const Coefficients& coefficients)
       : job_(job),
         strip_((threadIdx.x / 32 - slice * kStrips) % kWarps),
         channel_(job.channel + slice * g.slice() + 16 * strip_ + threadIdx.x % 32 / 4) {
@@ -44,7 +44,8 @@ class SliceTally {
       Vector<8> values = Read<T>(row), inputs{}, outputs{};
       if constexpr (kTakesGradientSums) inputs = Read<T>(row + g.tensor_room());
       if constexpr (kReadsOutput) outputs = Read<T>(row + 2 * g.tensor_room());
-      if constexpr (kGate != Activation::kNone) values = Gate<T>(row, values, inputs, outputs);
+      if constexpr (kDerivative != Activation::kNone)
+        values = StoreTimesDerivative<T>(row, values, inputs, outputs);
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         const bool counts = inside == ~0u || inside >> lane % 4 * 2 >> (i / 4 * 8 + i % 2) & 1;
@@ -70,21 +71,21 @@ class SliceTally {
   template <typename T>
   INLINE static Vector<8> Read(unsigned row) {
     Words<T, 8> words;
-    LoadMatrices<true>(words.at, row);
+    Ldmatrix<true>(words.at, row);
     return Unpack(words);
   }
 
-  // Stores the values as gated, and returns them.
+  // Multiplies the values by the activation's derivative, stores the products and returns them.
   template <typename T>
-  INLINE Vector<8> Gate(unsigned row, const Vector<8>& values, const Vector<8>& inputs,
-                        const Vector<8>& outputs) const {
-    auto gated = [&](int i) INLINE {
-      return at_[i / 2 % 2].Gated(values.at[i], inputs.at[i], outputs.at[i]);
+  INLINE Vector<8> StoreTimesDerivative(unsigned row, const Vector<8>& values,
+                                        const Vector<8>& inputs, const Vector<8>& outputs) const {
+    auto cotangent = [&](int i) INLINE {
+      return at_[i / 2 % 2].TimesDerivative(values.at[i], inputs.at[i], outputs.at[i]);
     };
     Words<T, 8> words;
 #pragma unroll
-    for (int i = 0; i < 8; i += 2) words.at[i / 2] = Narrow(T{}, gated(i), gated(i + 1));
-    StoreMatrices<true>(row, words.at);
+    for (int i = 0; i < 8; i += 2) words.at[i / 2] = Narrow(T{}, cotangent(i), cotangent(i + 1));
+    Stmatrix<true>(row, words.at);
     return Unpack(words);
   }
 
@@ -101,7 +102,7 @@ class SliceTally {
 
   const Job& job_;
   const unsigned strip_, channel_;
-  Tally at_[2];
+  Reduction at_[2];
 };
 
 }  // namespace jcc::hopper

@@ -1,5 +1,5 @@
-// How a job's sums get their epilogue and leave. A warpgroup writes them to shared memory a slice
-// at a time, over the residual if there is one, and one thread has the copy engine store them.
+// How a job's accumulators get their epilogue and leave. A warpgroup writes them to shared memory a
+// slice at a time, over the residual if there is one, and one thread has TMA store them.
 #pragma once
 
 #include "conv/hopper/kernels/pipeline.cuh"
@@ -8,14 +8,14 @@
 
 namespace jcc::hopper {
 
-using Sums = float[kGather.products()][kGather.n() / 2];
+using Accumulators = float[kSchedule.mmas()][kSchedule.n() / 2];
 
 struct SliceMaps {
   const TensorMap &result, &residual, &input, &output;
 };
 
 class Slices {
-  static constexpr Gather g = kGather;
+  static constexpr FpropDgrad g = kSchedule;
   static constexpr unsigned kStages = g.slice_stages, kSlices = g.slices();
   static constexpr unsigned kBlock = g.result_block(), kBoxes = g.slice() / kBlock;
 
@@ -46,17 +46,17 @@ class Slices {
         const unsigned number = next - kStages;
         Await(Written(number), number / kStages % 2);
         each_box(number,
-                 [&](unsigned box, int c, Point p) { StoreBox(box, maps.result, c, p.at); });
-        AwaitStores();
+                 [&](unsigned box, int c, Point p) { TmaStore(box, maps.result, c, p.at); });
+        AwaitTmaStores();
       }
       if (next >= count) continue;
       const unsigned ready = Ready(next);
-      if constexpr (kHasResidual || g.tally_reads) {
-        ArriveAndPromise(ready, (kHasResidual + g.tally_reads) * g.slice_bytes());
+      if constexpr (kHasResidual || g.reduction_reads) {
+        ArriveAndExpectTx(ready, (kHasResidual + g.reduction_reads) * g.slice_bytes());
         each_box(next, [&](unsigned box, int c, Point p) {
-          if (kHasResidual) LoadBox(box, maps.residual, ready, c, p.at);
-          if (kTakesGradientSums) LoadBox(box + g.tensor_room(), maps.input, ready, c, p.at);
-          if (kReadsOutput) LoadBox(box + 2 * g.tensor_room(), maps.output, ready, c, p.at);
+          if (kHasResidual) TmaLoad(box, maps.residual, ready, c, p.at);
+          if (kTakesGradientSums) TmaLoad(box + g.tensor_room(), maps.input, ready, c, p.at);
+          if (kReadsOutput) TmaLoad(box + 2 * g.tensor_room(), maps.output, ready, c, p.at);
         });
       } else {
         Arrive(ready);
@@ -64,25 +64,25 @@ class Slices {
     }
   }
 
-  // By a warpgroup, for the block's so-manieth job.
-  INLINE void Write(const Sums& sums, unsigned count, const Job& job, const Bias* bias,
-                    const TallyTensors& tallied) const {
+  // By a warpgroup, for job `i` of the block.
+  INLINE void Write(const Accumulators& accumulators, unsigned count, const Job& job,
+                    const Bias* bias, const ReductionTensors& reduced) const {
 #pragma unroll
     for (int slice = 0; slice < kSlices; ++slice) {
       const unsigned number = count * kSlices + slice;
       const int channel = job.channel + slice * g.slice();
       float shifts[kShifts];
       if constexpr (kSharesBias) LoadShifts(shifts, bias + BiasRow(job, 0), channel);
-      SliceTally tally(job, slice, tallied.coefficients);
+      SliceReduction reduction(job, slice, reduced.coefficients);
       Await(Ready(number), OwnNumber(number) / kStages % 2);
-      // A square is 16 x 16 of a warp's sums.
+      // A square is a 16 x 16 fragment of a warp's accumulators.
 #pragma unroll
-      for (int r = 0; r < (g.pixels_are_m ? g.products() : 1); ++r) {
+      for (int r = 0; r < (g.pixels_are_m ? g.mmas() : 1); ++r) {
         constexpr int kSquares = (g.pixels_are_m ? g.slice() : g.n()) / 16;
 #pragma unroll
         for (int j = 0; j < kSquares; ++j) {
-          const float* square =
-              g.pixels_are_m ? sums[r] + 8 * (slice * kSquares + j) : sums[slice] + 8 * j;
+          const float* square = g.pixels_are_m ? accumulators[r] + 8 * (slice * kSquares + j)
+                                               : accumulators[slice] + 8 * j;
           const unsigned m = kM * r + threadIdx.x / 32 % kWarps * 16, n = 16 * j;
           WriteSquare(Data(number), square, m, n, [&](int i) INLINE {
             if (kSharesBias) return shifts[g.pixels_are_m ? 4 * j + i / 4 * 2 + i % 2 : i / 2 % 2];
@@ -92,35 +92,35 @@ class Slices {
           });
         }
       }
-      if constexpr (kTallies) tally.Take(Data(number), tallied.parts);
-      PublishShared();
+      if constexpr (kReduces) reduction.Take(Data(number), reduced.parts);
+      FenceProxyAsync();
       SyncLanes();
       Arrive(Written(number), IsFirstLane());
     }
   }
 
  private:
-  // One for each of the slice's channels that a thread has sums of.
+  // One for each of the slice's channels that a thread has accumulators of.
   static constexpr int kShifts = g.pixels_are_m ? g.slice() / 4 : 2;
   // Whether all of a tile has one row of the bias. A 1x1 layer has its examples along the width.
   static constexpr bool kSharesBias =
       kBiasRows == 1 || (g.source_size.at[0] > 1 ? g.tiling.tile.at[0] == 1
                                                  : kPositionsPerBiasRow % g.tiling.tile.at[1] == 0);
 
-  // In a product's row m and column n. Channels count from the slice's first.
+  // In an MMA's row m and column n. Channels count from the slice's first.
   struct Cell {
     unsigned m, n;
 
     INLINE unsigned position() const { return g.pixels_are_m ? m : n; }
     INLINE unsigned channel() const { return g.pixels_are_m ? n : m; }
   };
-  // Of a thread's so-manieth sum in the square that starts there.
+  // The row and column of accumulator `i` in the 16 x 16 fragment at (m, n).
   INLINE static Cell CellOf(unsigned m, unsigned n, int i) {
     const unsigned lane = threadIdx.x % 32;
     return {m + i / 2 % 2 * 8 + lane / 4, n + i / 4 * 8 + lane % 4 * 2 + i % 2};
   }
 
-  // Where it starts. A position beyond the result gets some row that exists.
+  // The start of the bias row for a pixel. A position beyond the result gets some row that exists.
   INLINE static long long BiasRow(const Job& job, unsigned position) {
     if constexpr (kBiasRows == 1) return 0;
     const unsigned pixel = g.PixelOf(position), images = g.tiling.tile.at[0];
@@ -162,24 +162,24 @@ class Slices {
   }
 
   template <typename T = Result>
-  INLINE static void WriteSquare(unsigned data, const float* sums, unsigned m, unsigned n,
+  INLINE static void WriteSquare(unsigned data, const float* accumulators, unsigned m, unsigned n,
                                  auto shift) {
     const unsigned lane = threadIdx.x % 32;
     auto finish = [&](int i, float residual) {
-      return Finished(sums[i], kHasBias ? shift(i) : 0, residual);
+      return Finished(accumulators[i], kHasBias ? shift(i) : 0, residual);
     };
     if constexpr (sizeof(T) == 2) {
       // Each lane names 8 channels of one pixel.
       const unsigned row = data + Offset({m + lane / 8 % 2 * 8 + (g.pixels_are_m ? lane % 8 : 0),
                                           n + lane / 16 * 8 + (g.pixels_are_m ? 0 : lane % 8)});
       Words<T, 8> words{};
-      if constexpr (kHasResidual) LoadMatrices<!g.pixels_are_m>(words.at, row);
+      if constexpr (kHasResidual) Ldmatrix<!g.pixels_are_m>(words.at, row);
       const Vector<8> residual = Unpack(words);
 #pragma unroll
       for (int i = 0; i < 8; i += 2) {
         words.at[i / 2] = Narrow(T{}, finish(i, residual.at[i]), finish(i + 1, residual.at[i + 1]));
       }
-      StoreMatrices<!g.pixels_are_m>(row, words.at);
+      Stmatrix<!g.pixels_are_m>(row, words.at);
     } else {
 #pragma unroll
       for (int i = 0; i < 8; i += 2) {

@@ -1,9 +1,9 @@
 // What the two kernels share of their index arithmetic. Like the schedules, it is compiled for the
 // host and by NVRTC, and its structs hold only ints, so that the host can write them out.
 //
-// A tile is a box of pixels. A patch is the box of source pixels that some taps read for a tile,
-// halo included. In shared memory a pixel is a row of 32, 64 or 128 bytes of channels, and the
-// tensor cores read rows in groups of 8, which may start at any row. So a tap is only a shift.
+// A tile is a block of pixels. A patch is the block of source pixels that some taps read for a
+// tile, halo included. In shared memory a pixel is a row of 32, 64 or 128 bytes of channels, and
+// the tensor cores read rows in groups of 8, which may start at any row. So a tap is only a shift.
 #pragma once
 
 namespace jcc::hopper {
@@ -12,8 +12,8 @@ namespace jcc::hopper {
 // With the images inside, a group can be 2 x 4 or 4 x 2 pixels where 1 x 8 would not fit the width.
 constexpr int kAxes = 4;
 constexpr int kGroup = 8;
-constexpr int kM = 64;            // The rows of a product.
-constexpr int kTermBytes = 32;    // Its length.
+constexpr int kM = 64;            // wgmma's M.
+constexpr int kKBytes = 32;       // wgmma's K.
 constexpr int kWarpgroup = 128;   // Threads.
 constexpr int kAlignment = 1024;  // After so many bytes, every swizzle repeats.
 constexpr int kBarrierBytes = 8;
@@ -46,7 +46,7 @@ struct Tiling {
     return p.at[0] + patch.at[0] * (p.at[1] + patch.at[1] * (p.at[2] + patch.at[2] * p.at[3]));
   }
 
-  // Where the tile's so-manieth pixel lies in a patch.
+  // The row of a patch that holds the tile's pixel number `pixel`.
   constexpr int RowOf(int pixel) const {
     Point p{};
     for (int axis = 0; axis < kAxes; pixel /= tile.at[axis++]) p.at[axis] = pixel % tile.at[axis];
@@ -68,7 +68,7 @@ constexpr Point Place(Point corner, Point step, Point offset) {
   return offset;
 }
 
-// Where the copy engine puts a byte, in an aligned box with rows of that width.
+// Where TMA puts a byte, in an aligned tile with rows of that width.
 constexpr unsigned Swizzled(unsigned row, unsigned byte, unsigned row_bytes) {
   return row * row_bytes + (byte ^ (row * row_bytes / 128 % (row_bytes / 16) * 16));
 }
@@ -83,16 +83,18 @@ constexpr unsigned long long Descriptor(unsigned low, unsigned group_step, int r
   return low | 1ull * (group_step >> 4 | swizzle << 30) << 32;
 }
 
-// A block has warpgroups that multiply, and one more that copies. It needs few registers, and gives
-// the others the rest, if their sums call for that.
+// A block has consumer warpgroups that issue MMAs, and a producer that drives TMA. That needs few
+// registers, and gives the others the rest, if their accumulators call for that.
 struct Team {
-  int multipliers, sums;  // The latter for each thread.
+  int consumers, accumulators;  // Warpgroups, and registers in each thread.
 
-  constexpr int threads() const { return (multipliers + 1) * kWarpgroup; }
-  constexpr bool trades() const { return multipliers > 1 && sums > (multipliers == 2 ? 96 : 64); }
-  constexpr int copier_registers() const { return multipliers == 2 ? 40 : 32; }
-  constexpr int multiplier_registers() const { return multipliers == 2 ? 232 : 160; }
-  constexpr bool fits() const { return sums <= (multipliers == 3 ? 128 : 192); }
+  constexpr int threads() const { return (consumers + 1) * kWarpgroup; }
+  constexpr bool trades() const {
+    return consumers > 1 && accumulators > (consumers == 2 ? 96 : 64);
+  }
+  constexpr int producer_registers() const { return consumers == 2 ? 40 : 32; }
+  constexpr int consumer_registers() const { return consumers == 2 ? 232 : 160; }
+  constexpr bool fits() const { return accumulators <= (consumers == 3 ? 128 : 192); }
 };
 
 }  // namespace jcc::hopper

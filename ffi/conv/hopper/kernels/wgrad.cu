@@ -6,51 +6,52 @@
 
 namespace jcc::hopper {
 
-constexpr Wgrad g = kWgrad;
+constexpr Wgrad g = kSchedule;
 constexpr unsigned kColumns = g.columns(), kTiles = g.tiling.counts.volume();
 constexpr int kXRowBytes = g.x_block * kElementBytes, kYRowBytes = g.y_block * kElementBytes;
-constexpr unsigned kFours = g.n() / 8;  // Of one thread and one product.
+constexpr unsigned kFours = g.n() / 8;  // Of one thread and one MMA.
 
-using Stages = Ring<g.stages, g.stage_bytes()>;
+using Stages = Pipeline<g.stages, g.stage_bytes()>;
 
-INLINE inline const Product& ProductOf(int set, int warpgroup, int r) {
-  return kProducts[(set * g.multipliers + warpgroup) * g.products + r];
+INLINE inline const Mma& MmaOf(int set, int warpgroup, int r) {
+  return kMmas[(set * g.consumers + warpgroup) * g.mmas + r];
 }
 
-INLINE inline void LoadTiles(Stages ring, const TensorMap& x, const TensorMap& y, unsigned splits) {
+INLINE inline void LoadTiles(Stages pipeline, const TensorMap& x, const TensorMap& y,
+                             unsigned splits) {
   const Column column = g.ColumnOf(blockIdx.x % kColumns);
   const TapSet set = kSets[column.set];
 #pragma unroll 1
-  for (unsigned tile = blockIdx.x / kColumns; tile < kTiles; tile += splits, ring.Next()) {
+  for (unsigned tile = blockIdx.x / kColumns; tile < kTiles; tile += splits, pipeline.Next()) {
     const Point corner = g.tiling.Corner(tile);
-    ring.Claim(set.patches * g.x_boxes() * g.x_box_bytes() + g.y_boxes() * g.y_box_bytes());
+    pipeline.Acquire(set.patches * g.x_boxes() * g.x_box_bytes() + g.y_boxes() * g.y_box_bytes());
 #pragma unroll 1
     for (int patch = 0; patch < set.patches; ++patch) {
       const Point first = Place(corner, g.stride, kOffsets[set.first_patch + patch]);
 #pragma unroll
       for (int i = 0; i < g.x_boxes(); ++i) {
-        LoadBox(ring.data() + g.XOffset(patch * g.x_boxes() + i), x, ring.filled(),
+        TmaLoad(pipeline.data() + g.XOffset(patch * g.x_boxes() + i), x, pipeline.full_barrier(),
                 column.input + i * g.x_block, first.at);
       }
     }
 #pragma unroll
     for (int i = 0; i < g.y_boxes(); ++i) {
-      LoadBox(ring.data() + g.YOffset(i), y, ring.filled(), column.output + i * g.y_block,
-              corner.at);
+      TmaLoad(pipeline.data() + g.YOffset(i), y, pipeline.full_barrier(),
+              column.output + i * g.y_block, corner.at);
     }
   }
 }
 
-// Puts a thread's so-manieth four sums of a product where they belong.
-INLINE inline void Scatter(const Column& column, const Product& product, unsigned thread,
-                           unsigned i, const float* four, Result* weights) {
+// Stores a thread's accumulators 4 * i to 4 * i + 3 of an MMA in the weight gradient.
+INLINE inline void Scatter(const Column& column, const Mma& mma, unsigned thread, unsigned i,
+                           const float* four, Result* weights) {
 #pragma unroll
   for (int e = 0; e < 4; e += 1 + g.x_is_m) {
     const unsigned m = thread / 32 * 16 + e / 2 * 8 + thread % 32 / 4;
     const unsigned n = i * 8 + thread % 4 * 2 + e % 2;
-    const int slab = product.slabs[g.x_is_m ? m / g.x_block : i * 8 / g.x_block];
+    const int slab = mma.slabs[g.x_is_m ? m / g.x_block : i * 8 / g.x_block];
     const int input = column.input + slab % g.input_tile + (g.x_is_m ? m : n) % g.x_block;
-    const int output = column.output + product.output + (g.x_is_m ? n : m);
+    const int output = column.output + mma.output + (g.x_is_m ? n : m);
     if (slab < 0 || input >= g.inputs || output >= g.outputs) continue;
     Result* address = weights + (slab / g.input_tile * g.inputs + input) * g.outputs + output;
     if constexpr (g.x_is_m) {
@@ -61,68 +62,69 @@ INLINE inline void Scatter(const Column& column, const Product& product, unsigne
   }
 }
 
-// The low words of the products' descriptors, for a stage at 0.
+// The low words of the MMAs' descriptors, for a stage at 0.
 struct Operands {
-  unsigned x[g.products], y[g.products];
+  unsigned x[g.mmas], y[g.mmas];
 };
 
 template <int kPixel = 0>
-INLINE inline void MultiplyTile(float (&sums)[g.products][g.n() / 2], const Operands& operands,
+INLINE inline void MultiplyTile(float (&accumulators)[g.mmas][g.n() / 2], const Operands& operands,
                                 unsigned stage) {
   constexpr int kRow = g.tiling.RowOf(kPixel), kNextGroup = g.tiling.RowOf(kPixel + kGroup) - kRow;
 #pragma unroll
-  for (int r = 0; r < g.products; ++r) {
+  for (int r = 0; r < g.mmas; ++r) {
     const auto x = Descriptor(operands.x[r] + stage + LowWord(kRow * kXRowBytes),
                               kNextGroup * kXRowBytes, kXRowBytes);
     const auto y = Descriptor(operands.y[r] + stage + LowWord(kPixel * kYRowBytes),
                               kGroup * kYRowBytes, kYRowBytes);
-    Multiply<true, true>(sums[r], g.x_is_m ? x : y, g.x_is_m ? y : x);
+    Wgmma<true, true>(accumulators[r], g.x_is_m ? x : y, g.x_is_m ? y : x);
   }
-  if constexpr (kPixel + kTerms < g.tiling.tile.volume()) {
-    MultiplyTile<kPixel + kTerms>(sums, operands, stage);
+  if constexpr (kPixel + kK < g.tiling.tile.volume()) {
+    MultiplyTile<kPixel + kK>(accumulators, operands, stage);
   }
 }
 
-INLINE inline void Compute(int warpgroup, Stages ring, Result* weights, float* partials,
+INLINE inline void Compute(int warpgroup, Stages pipeline, Result* weights, float* partials,
                            unsigned splits) {
   const Column column = g.ColumnOf(blockIdx.x % kColumns);
   Operands operands;
 #pragma unroll
-  for (int r = 0; r < g.products; ++r) {
-    const Product& product = ProductOf(column.set, warpgroup, r);
-    operands.x[r] = LowWord(product.x_offset, product.x_step);
+  for (int r = 0; r < g.mmas; ++r) {
+    const Mma& mma = MmaOf(column.set, warpgroup, r);
+    operands.x[r] = LowWord(mma.x_offset, mma.x_step);
     operands.y[r] =
-        LowWord(g.YOffset(g.x_is_m ? 0 : product.output / g.y_block), Aligned(g.y_box_bytes()));
+        LowWord(g.YOffset(g.x_is_m ? 0 : mma.output / g.y_block), Aligned(g.y_box_bytes()));
   }
-  constexpr int kOwnFours = g.fours() / g.multipliers;
+  constexpr int kOwnFours = g.fours() / g.consumers;
   partials += 4 * (1LL * blockIdx.x * g.fours() + warpgroup * kOwnFours + threadIdx.x % kWarpgroup);
 
 #pragma unroll 1
   for (unsigned tile = blockIdx.x / kColumns; tile < kTiles;) {
     const bool adds = kTiles > g.run && tile >= splits;
-    float sums[g.products][g.n() / 2] = {};
+    float accumulators[g.mmas][g.n() / 2] = {};
     Held held;
-    Pin(sums);
+    Pin(accumulators);
 #pragma unroll 1
-    for (int i = 0; i < g.run && tile < kTiles; ++i, tile += splits, ring.Next()) {
-      ring.AwaitFilled();
-      BeginProducts();
-      MultiplyTile(sums, operands, LowWord(ring.data()));
-      CommitProducts();
-      // With a rival to keep the tensor cores busy, it is better to free the stage at once.
-      if constexpr (g.multipliers > 1) held = {ring.drained()};
-      AwaitProducts<g.multipliers == 1>();
+    for (int i = 0; i < g.run && tile < kTiles; ++i, tile += splits, pipeline.Next()) {
+      pipeline.AwaitFull();
+      WgmmaFence();
+      MultiplyTile(accumulators, operands, LowWord(pipeline.data()));
+      WgmmaCommit();
+      // With a second consumer to keep the tensor cores busy, it is better to free the stage at
+      // once.
+      if constexpr (g.consumers > 1) held = {pipeline.empty_barrier()};
+      WgmmaWait<g.consumers == 1>();
       held.Release();
-      if constexpr (g.multipliers == 1) held = {ring.drained()};
+      if constexpr (g.consumers == 1) held = {pipeline.empty_barrier()};
     }
-    AwaitProducts<0>();
+    WgmmaWait<0>();
     held.Release();
-    Pin(sums);
+    Pin(accumulators);
 #pragma unroll
-    for (int i = 0; i < g.products * kFours; ++i) {
-      const float* own = sums[i / kFours] + i % kFours * 4;
+    for (int i = 0; i < g.mmas * kFours; ++i) {
+      const float* own = accumulators[i / kFours] + i % kFours * 4;
       if constexpr (g.is_direct) {
-        Scatter(column, ProductOf(column.set, warpgroup, i / kFours), threadIdx.x % kWarpgroup,
+        Scatter(column, MmaOf(column.set, warpgroup, i / kFours), threadIdx.x % kWarpgroup,
                 i % kFours, own, weights);
       } else {
         float* address = partials + 4 * kWarpgroup * i;
@@ -138,23 +140,23 @@ INLINE inline void Compute(int warpgroup, Stages ring, Result* weights, float* p
 extern "C" __global__ void __launch_bounds__(g.team().threads(), 1)
     hopper_wgrad(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap y,
                  Result* weights, float* partials, unsigned splits) {
-  const Stages ring{SharedMemory(), SharedMemory() + g.stages * g.stage_bytes()};
-  ring.Init(g.multipliers * kWarps);
-  PublishShared();
+  const Stages pipeline{SharedMemory(), SharedMemory() + g.stages * g.stage_bytes()};
+  pipeline.Init(g.consumers * kWarps);
+  FenceProxyAsync();
   __syncthreads();
 
   constexpr Team kTeam = g.team();
   const int warpgroup = Uniform(threadIdx.x / kWarpgroup);
-  if (warpgroup < g.multipliers) {
-    if constexpr (kTeam.trades()) TakeRegisters<kTeam.multiplier_registers()>();
-    Compute(warpgroup, ring, weights, partials, splits);
+  if (warpgroup < g.consumers) {
+    if constexpr (kTeam.trades()) TakeRegisters<kTeam.consumer_registers()>();
+    Compute(warpgroup, pipeline, weights, partials, splits);
   } else {
-    if constexpr (kTeam.trades()) KeepRegisters<kTeam.copier_registers()>();
-    if (threadIdx.x % kWarpgroup == 0) LoadTiles(ring, x, y, splits);
+    if constexpr (kTeam.trades()) KeepRegisters<kTeam.producer_registers()>();
+    if (threadIdx.x % kWarpgroup == 0) LoadTiles(pipeline, x, y, splits);
   }
 }
 
-// So many threads share the splits of each four.
+// The second kernel of split-K. kSharers threads add up the splits of each four accumulators.
 extern "C" __global__ void __launch_bounds__(kSumThreads)
     hopper_sum(const float* __restrict__ partials, Result* __restrict__ weights, unsigned splits) {
   constexpr unsigned kAcross = kSumThreads / kSharers, kAllFours = kColumns * g.fours();
@@ -185,7 +187,7 @@ extern "C" __global__ void __launch_bounds__(kSumThreads)
   if (number >= kAllFours) return;
   const Column column = g.ColumnOf(number / g.fours());
   const unsigned i = number % g.fours() / kWarpgroup;
-  Scatter(column, ProductOf(column.set, 0, i / kFours), number % kWarpgroup, i % kFours, sum.at,
+  Scatter(column, MmaOf(column.set, 0, i / kFours), number % kWarpgroup, i % kFours, sum.at,
           weights);
 }
 

@@ -1,8 +1,8 @@
 // How the weight gradient is cut up.
 //
-// A block keeps the sums of a set of taps, a range of inputs and a range of outputs: its column. It
-// takes its share of the tiles of y, whose pixels are the products' terms. A slab is a row's width
-// of x's channels at one tap. One product spans several slabs that lie at even steps in shared
+// A block keeps the accumulators of a set of taps, a range of inputs and a range of outputs: its
+// column. It takes its share of the tiles of y, whose pixels are the MMAs' K. A slab is a row's
+// width of x's channels at one tap. One MMA spans several slabs that lie at even steps in shared
 // memory, as those of a row of the window do.
 #pragma once
 
@@ -11,17 +11,18 @@
 namespace jcc::hopper {
 
 constexpr int kElementBytes = 2;
-constexpr int kTerms = kTermBytes / kElementBytes;
+constexpr int kK = kKBytes / kElementBytes;
 constexpr int kMaxSpan = 8;
 
 struct TapSet {
   int first_patch, patches;
 };
 
-struct Product {
+struct Mma {
   int x_offset, x_step;  // In bytes of a stage.
   int output;            // The first of the column's.
-  // For each slab, `tap * input tile + first input`. It is -1 where the sums are thrown away.
+  // For each slab, `tap * input tile + first input`. It is -1 where the accumulators are thrown
+  // away.
   int slabs[kMaxSpan];
 };
 
@@ -37,15 +38,16 @@ struct Wgrad {
 
   int x_block, y_block;  // The channels in a row.
   int input_tile, output_tile;
-  int x_is_m;                 // Or else y is.
-  int span;                   // Slabs in a product.
-  int multipliers, products;  // Warpgroups, and how many each has.
+  int x_is_m;           // Or else y is.
+  int span;             // Slabs in an MMA.
+  int consumers, mmas;  // Warpgroups, and how many each has.
   int stages;
-  int is_direct;  // Whether there is one split and one run, whose sums are the result.
-  int run;  // After so many tiles the sums go to memory, as tensor cores lose bits of long ones.
+  int is_direct;  // Whether there is one split and one run, whose accumulators are the result.
+  int run;  // After this many tiles the accumulators go to memory, as tensor cores lose bits of
+            // long ones.
 
   constexpr int n() const { return x_is_m ? output_tile : span * x_block; }
-  constexpr Team team() const { return {multipliers, products * n() / 2}; }
+  constexpr Team team() const { return {consumers, mmas * n() / 2}; }
 
   constexpr int x_box_bytes() const { return tiling.patch.volume() * x_block * kElementBytes; }
   constexpr int y_box_bytes() const { return tiling.tile.volume() * y_block * kElementBytes; }
@@ -68,7 +70,7 @@ struct Wgrad {
   }
 
   // Partial sums lie in memory as they do in registers: in fours, with the threads innermost.
-  constexpr int fours() const { return multipliers * kWarpgroup * team().sums / 4; }
+  constexpr int fours() const { return consumers * kWarpgroup * team().accumulators / 4; }
 };
 
 }  // namespace jcc::hopper

@@ -1,5 +1,5 @@
 // The forward pass and the input gradient. A warp keeps the weights of its slab of the result in
-// registers, as the b of MultiplyMatrices. Column n of half h stands for the slab's channel
+// registers, as the b of MmaSync. Column n of half h stands for the slab's channel
 // 2 * n + h, which leaves each lane with four adjacent channels to store.
 #include "conv/narrow/kernels/tile.cuh"
 #include "fusion/kernels/reduction.cuh"
@@ -35,7 +35,7 @@ INLINE inline void LoadWeights(Weights& b, const Element* weights, unsigned tap,
   }
 }
 
-INLINE inline void Finish(TalliedOutput<4>& output, Position corner, unsigned fragment,
+INLINE inline void Finish(ReducingOutput<4>& output, Position corner, unsigned fragment,
                           const float (&sums)[2][4]) {
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
@@ -51,13 +51,13 @@ INLINE inline void Finish(TalliedOutput<4>& output, Position corner, unsigned fr
 extern "C" __global__ void __launch_bounds__(kThreads, kSchedule.min_blocks())
     narrow_fprop_dgrad(const Element* __restrict__ source, const Element* __restrict__ weights,
                        Result* __restrict__ result, const Bias* __restrict__ bias,
-                       const Residual* __restrict__ residual, JCC_TALLY_PARAMETERS,
+                       const Residual* __restrict__ residual, JCC_REDUCTION_PARAMETERS,
                        unsigned splits) {
   const unsigned slab = threadIdx.x / 32 % kSlabs, sharer = threadIdx.x / 32 / kSlabs;
   const int channel = blockIdx.x % kColumns * kTiled.channels + slab * kSlab;
   const unsigned group_bytes = slab * kSlab / kTiledWidth * kSourceWidth * kElementBytes;
-  TalliedOutput<4> output({result, bias, residual}, JCC_TALLY_TENSORS,
-                          channel + threadIdx.x % 4 * 4, kTiledChannels);
+  ReducingOutput<4> output({result, bias, residual}, JCC_REDUCTION_TENSORS,
+                           channel + threadIdx.x % 4 * 4, kTiledChannels);
   Weights b[kTaps * kSourceSlabs];
 
   auto start = [&](unsigned to, Position corner) INLINE { StartSource(to, source, corner); };
@@ -75,18 +75,18 @@ extern "C" __global__ void __launch_bounds__(kThreads, kSchedule.min_blocks())
 #pragma unroll
       for (unsigned i = 0; i < kTaps * kSourceSlabs; ++i) {
         unsigned a[4];
-        LoadMatrices<false>(a, row + TapBytes(i / kSourceSlabs) + i % kSourceSlabs * kSlabBytes);
-        MultiplyMatrices(Element{}, sums[0], a, b[i][0][0], b[i][0][1]);
-        MultiplyMatrices(Element{}, sums[1], a, b[i][1][0], b[i][1][1]);
+        Ldmatrix<false>(a, row + TapBytes(i / kSourceSlabs) + i % kSourceSlabs * kSlabBytes);
+        MmaSync(Element{}, sums[0], a, b[i][0][0], b[i][0][1]);
+        MmaSync(Element{}, sums[1], a, b[i][1][0], b[i][1][1]);
       }
       Finish(output, corner, fragment, sums);
     }
   });
-  if constexpr (kTallies) {
-    output.tallies.Merge<kThreads>(parts + 1ull * (blockIdx.x / kColumns) * (kTiledChannels + 1),
-                                   blockIdx.x % kColumns * kTiled.channels, kTiledChannels,
-                                   4 * slab + threadIdx.x % 4, 4 * kSlabs,
-                                   8 * sharer + threadIdx.x % 32 / 4, 8 * kSharers);
+  if constexpr (kReduces) {
+    output.reductions.Merge<kThreads>(parts + 1ull * (blockIdx.x / kColumns) * (kTiledChannels + 1),
+                                      blockIdx.x % kColumns * kTiled.channels, kTiledChannels,
+                                      4 * slab + threadIdx.x % 4, 4 * kSlabs,
+                                      8 * sharer + threadIdx.x % 32 / 4, 8 * kSharers);
   }
 }
 

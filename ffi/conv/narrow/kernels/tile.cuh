@@ -53,7 +53,7 @@ INLINE inline unsigned TapBytes(unsigned tap) {
   return Position{0, at.row * kH.dilation, at.column * kW.dilation}.BytesInto(kSource);
 }
 
-// A lane's row for LoadMatrices, whose matrices are then a fragment's two halves for the first half
+// A lane's row for Ldmatrix, whose matrices are then a fragment's two halves for the first half
 // of a slab, and the same for the second.
 INLINE inline unsigned LanePosition(unsigned fragment) {
   return fragment * kFragment + threadIdx.x % kFragment;
@@ -85,9 +85,9 @@ INLINE inline void StartPatch(unsigned to, Patch patch, const Element* tensor, i
       const Position down = patch.images > 1 ? Position::Numbered(line, patch.rows, 1)
                                              : Position{0, static_cast<int>(line), 0};
       const Position within = down + Position{0, 0, column};
-      StartCopy(to + line * patch.row_bytes() + column * patch.pixel_bytes() + chunk * kChunkBytes,
-                top + down.Offset(rows, columns, channels),
-                (corner + within).IsInside(rows, columns));
+      CpAsync(to + line * patch.row_bytes() + column * patch.pixel_bytes() + chunk * kChunkBytes,
+              top + down.Offset(rows, columns, channels),
+              (corner + within).IsInside(rows, columns));
     }
   }
 }
@@ -113,14 +113,14 @@ INLINE inline void ForEachTile(unsigned splits, Start start, Prepare prepare, Us
   };
   auto fetch = [&](unsigned step) INLINE {
     if (tile(step) < kTiles) with_tile(step, start);
-    CommitCopies();
+    CpAsyncCommit();
   };
 #pragma unroll 1
   for (unsigned step = 0; step < kStages; ++step) fetch(step);
   prepare();
 #pragma unroll 1
   for (unsigned step = 0; tile(step) < kTiles; ++step) {
-    AwaitCopies<kStages - 1>();
+    CpAsyncWait<kStages - 1>();
     __syncthreads();
     with_tile(step, use);
     __syncthreads();

@@ -24,7 +24,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kSchedule.min_blocks())
     StartSource(to, x, corner);
     StartPatch(to + kSourceBytes, kTiled, y, kH.tiled_size, kW.tiled_size, kTiledChannels, corner);
   };
-  if (threadIdx.x == 0) StartCopy(SharedMemory() + kZeros, x, false);
+  if (threadIdx.x == 0) CpAsync(SharedMemory() + kZeros, x, false);
   ForEachTile(
       splits, start, []() INLINE {},
       [&](unsigned patch, Position) INLINE {
@@ -34,15 +34,15 @@ extern "C" __global__ void __launch_bounds__(kThreads, kSchedule.min_blocks())
           const unsigned cotangents = patch + kSourceBytes + Position::InTile(n).BytesInto(kTiled) +
                                       output * kElementBytes + LaneBytes();
           unsigned b[4];
-          LoadMatrices<true>(b, n < kPositions ? cotangents : SharedMemory() + kZeros);
+          Ldmatrix<true>(b, n < kPositions ? cotangents : SharedMemory() + kZeros);
 #pragma unroll
           for (unsigned i = 0; i < kOwnTaps; ++i) {
             if (!has_tap(i)) continue;
             unsigned m[4];
-            LoadMatrices<true>(m, row + TapBytes(first_tap + i));
+            Ldmatrix<true>(m, row + TapBytes(first_tap + i));
             const unsigned a[4] = {m[0], m[2], m[1], m[3]};
-            MultiplyMatrices(Element{}, sums[i][0], a, b[0], b[1]);
-            MultiplyMatrices(Element{}, sums[i][1], a, b[2], b[3]);
+            MmaSync(Element{}, sums[i][0], a, b[0], b[1]);
+            MmaSync(Element{}, sums[i][1], a, b[2], b[3]);
           }
         }
       });
