@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.20)
 project(jax_cudnn_conv LANGUAGES CXX)
 
 option(JAX_CUDNN_CONV_WERROR "Treat compiler warnings as errors" OFF)
+option(JAX_CUDNN_CONV_TEST_HOOKS "Build tests/native into the module, as the tests need" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -26,8 +27,13 @@ wheel_include_dir(FRONTEND_INCLUDE nvidia-cudnn-frontend include)
 
 # NVRTC compiles the kernels at run time, so their text is embedded in the module.
 file(GLOB KERNEL_FILES CONFIGURE_DEPENDS ffi/*/kernels/* ffi/*/*/kernels/*)
+if(JAX_CUDNN_CONV_TEST_HOOKS)
+  file(GLOB HOOK_FILES CONFIGURE_DEPENDS tests/native/*.cc)
+  list(APPEND KERNEL_FILES "${PROJECT_SOURCE_DIR}/tests/native/kernels/example.cu")
+endif()
 foreach(path IN LISTS KERNEL_FILES)
-  file(RELATIVE_PATH name "${PROJECT_SOURCE_DIR}/ffi" "${path}")
+  file(RELATIVE_PATH name "${PROJECT_SOURCE_DIR}" "${path}")
+  string(REGEX REPLACE "^ffi/" "" name "${name}")
   file(READ "${path}" text)
   string(APPEND KERNEL_SOURCES "{\"${name}\", R\"source(${text})source\"},\n")
 endforeach()
@@ -58,6 +64,11 @@ target_precompile_headers(_native PRIVATE
 target_compile_options(_native PRIVATE
   -Wall -Wextra -Wshadow $<$<BOOL:${JAX_CUDNN_CONV_WERROR}>:-Werror>)
 target_link_libraries(_native PRIVATE ${CMAKE_DL_LIBS} Threads::Threads)
+if(JAX_CUDNN_CONV_TEST_HOOKS)
+  target_sources(_native PRIVATE ${HOOK_FILES})
+  target_include_directories(_native PRIVATE .)
+  target_compile_definitions(_native PRIVATE JCC_TEST_HOOKS)
+endif()
 
 install(TARGETS _native LIBRARY DESTINATION jax_cudnn_conv)
 

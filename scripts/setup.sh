@@ -20,7 +20,7 @@ extras=${1:-flax}
 extras+=$(scripts/cuda_extra.sh)
 
 # Building takes minutes, so it is skipped while nothing that goes into it has changed.
-state=$({ pwd; find ffi CMakeLists.txt pyproject.toml -type f | sort | xargs cat; } | cksum)
+state=$({ pwd; find ffi tests/native CMakeLists.txt pyproject.toml -type f | sort | xargs cat; } | cksum)
 stamps=$VIRTUAL_ENV/.jax_cudnn_conv
 is_installed() {
   for extra in ${extras//,/ }; do

@@ -9,11 +9,14 @@
 #include "jit/compilation.h"
 #include "norm/operation.h"
 #include "python/conversions.h"
-#include "python/test_hooks.h"
 #include "runtime/disk/entry.h"
 #include "runtime/disk/key.h"
 #include "runtime/disk/location.h"
 #include "runtime/plan_cache.h"
+
+#ifdef JCC_TEST_HOOKS
+#include "tests/native/hooks.h"
+#endif
 
 namespace jcc {
 namespace {
@@ -89,8 +92,11 @@ NB_MODULE(_native, m) {
   m.def("is_cache_file", [](const nb::bytes& name) { return disk::IsOurFile(AsString(name)); });
   m.def("summarise_cache_file", &SummariseCacheFile);
   m.def("cudnn_version", [] { return cudnn::Api().GetVersion(); });
-  DefineTestHooks(m);
-  DefineStandIns(m);
+#ifdef JCC_TEST_HOOKS
+  nb::module_ hooks = m.def_submodule("hooks");
+  DefineTestHooks(hooks);
+  DefineStandIns(hooks);
+#endif
 }
 
 }  // namespace jcc

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from jax_cudnn_conv import _native
 from jax_cudnn_conv._api import functions
 from jax_cudnn_conv._api.explain.records import Refusal
 from jax_cudnn_conv._cli import reports
 from jax_cudnn_conv._cli.layer import Layer
+from jax_cudnn_conv._native import hooks
 from jax_cudnn_conv._runtime.options import current_options
 
 from ..helpers.support import on_gpu
@@ -184,7 +184,7 @@ def test_the_documented_layers_are_valid(command, monkeypatch):
 def cache(tmp_path):
     """Two entries, a damaged one, a draft, and two files that are not ours."""
     key = "fprop of a layer; exact 0; autotune 1; a GPU, cuDNN 9; jax_cudnn_conv 0.1"
-    _native.write_cache_entry(str(tmp_path), key, "fprop/eng7", {})
+    hooks.write_cache_entry(str(tmp_path), key, "fprop/eng7", {})
     shutil.copy(next(ROOT.glob("tests/released/*.plan")), tmp_path)
     for name in ("0123456789abcdef.plan", "0123456789abcdef.plan.1-2.tmp", "my.plan", "notes.txt"):
         (tmp_path / name).write_text("something else")

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import jax_cudnn_conv as jcc
-from jax_cudnn_conv import _native
 from jax_cudnn_conv._fusion.activations import NAMES
+from jax_cudnn_conv._native import hooks
 
 from ..helpers.handler_model import (
     RESULT,
@@ -67,14 +67,14 @@ def test_nvrtc_compiles_the_dense_kernel(case, dtype, changes, architecture):
 def test_nvrtc_compiles_each_epilogue(index):
     dtype, case = SPREAD[index % len(SPREAD)]
     attributes, (kernel, *_) = kernels(case, "fprop", dtype, **epilogue_of(NAMES[index], index % 2))
-    for recipe in (kernel, _native.epilogue_sources(attributes)):
+    for recipe in (kernel, hooks.epilogue_sources(attributes)):
         check_compiles(recipe, ARCHITECTURES[index % 3])
 
 
 @pytest.mark.usefixtures("nvrtc")
 def test_a_failed_compile_gives_the_compilers_reason():
     with pytest.raises(RuntimeError, match=r"(?s)NVRTC.*broken\.cu.*no_such_type"):
-        _native.compile("broken.cu", {"broken.cu": "no_such_type x;"}, "90")
+        hooks.compile("broken.cu", {"broken.cu": "no_such_type x;"}, "90")
 
 
 def test_indices_are_wide_only_where_they_must_be():
@@ -161,7 +161,7 @@ def test_results_and_terms_in_float32(tmp_path, rng, width, index):
 
 def test_families_that_cover_one_layer_all_propose():
     attributes, _ = kernels(Conv((8, 30, 30, 32), (3, 3, 32, 32)), "wgrad", "bfloat16", **WIDENED)
-    proposed = _native.kernel_recipes(attributes, 132)
+    proposed = hooks.kernel_recipes(attributes, 132)
     assert {recipe["family"] for recipe in proposed} == {"narrow", "hopper", "dense"}
 
 

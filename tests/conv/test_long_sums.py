@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import jax_cudnn_conv as jcc
-from jax_cudnn_conv import _native
 from jax_cudnn_conv._conv.rewrites import parts
+from jax_cudnn_conv._native import hooks
 
 from ..helpers.drawn_rewrites import problem_of
 from ..helpers.handler_model import attributes_of, compute, stored_shape
@@ -154,7 +154,7 @@ def test_without_tensor_cores_a_sum_may_be_far_longer(batch, count):
 )
 def test_the_tuner_knows_the_sum_by_which_it_measures_drift(case, dtype, outputs_last):
     attributes = attributes_of(case, "wgrad", dtype, outputs_last=outputs_last)
-    element, index, expected, rounding = _native.level_operands(attributes)
+    element, index, expected, rounding = hooks.level_operands(attributes)
     (value,) = np.frombuffer(element, jnp.dtype(dtype))
     operands = [np.full(stored_shape(attributes, role), value) for role in "xy"]
     exact = compute(attributes | {"dtype": "float64"}, *operands)

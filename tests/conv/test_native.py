@@ -12,6 +12,7 @@ import pytest
 
 from jax_cudnn_conv import _native
 from jax_cudnn_conv._fusion.activations import NAMES
+from jax_cudnn_conv._native import hooks
 
 from ..helpers.handler_model import (
     WIDENED,
@@ -85,7 +86,7 @@ def passes_reference_check(attributes, spoil=lambda result: result, **changes):
         )
         return spoil(compute(attributes | changes, *operands)).tobytes()
 
-    return _native.passes_reference_check(attributes, engine)
+    return hooks.passes_reference_check(attributes, engine)
 
 
 @pytest.mark.parametrize(("dtype", "pass_"), [("float16", "fprop"), ("bfloat16", "dgrad")])

@@ -1,6 +1,6 @@
 """Asks for our kernels' recipes, and checks them without a GPU."""
 
-from jax_cudnn_conv import _native
+from jax_cudnn_conv._native import hooks
 
 from .emulator import emulate
 from .handler_model import (
@@ -21,7 +21,7 @@ def kernels(case, pass_, dtype, multiprocessors=132, family=None, **changes):
     """The attributes, and one family's recipes, or else those of the portable specialists."""
     attributes = attributes_of(case, pass_, dtype, **{"outputs_last": 1} | changes)
     families = [family] if family else ["depthwise", "narrow", "dense"]
-    recipes = _native.kernel_recipes(attributes, multiprocessors)
+    recipes = hooks.kernel_recipes(attributes, multiprocessors)
     return attributes, [recipe for recipe in recipes if recipe["family"] in families]
 
 
@@ -34,7 +34,7 @@ def by_kind(proposed):
 
 
 def check_compiles(kernel, architecture):
-    image = _native.compile(kernel["main"], kernel["files"], architecture)
+    image = hooks.compile(kernel["main"], kernel["files"], architecture)
     assert image.startswith(b"\x7fELF")
     assert [
         launch for launch in kernel["launches"] if launch["function"].encode() not in image

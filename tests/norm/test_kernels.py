@@ -7,6 +7,7 @@ import pytest
 
 from jax_cudnn_conv import _native
 from jax_cudnn_conv._conv.attributes import TARGET as CONVOLUTION
+from jax_cudnn_conv._native import hooks
 from jax_cudnn_conv._norm.handler import TARGET
 from jax_cudnn_conv._runtime.custom_call import encode
 
@@ -81,7 +82,7 @@ def test_the_sums_alone(tmp_path, where, seed):
             TARGET, attributes, [*values, *known.values()], results.values()
         )
     else:
-        recipe = _native.norm_sums_recipe(attributes, 2)
+        recipe = hooks.norm_sums_recipe(attributes, 2)
         *stored, first, second = emulate(
             tmp_path, recipe, dict(enumerate(values)) | known | results, *results
         )
@@ -106,7 +107,7 @@ def test_the_remainder_is_what_rounding_took_off_the_mean(tmp_path, where, famil
             | reduction
             | POLICY
         )
-        recipe = _native.norm_sums_recipe(attributes, 2)
+        recipe = hooks.norm_sums_recipe(attributes, 2)
     else:
         target, operands, results = CONVOLUTION, [x, np.ones((1, 1, 1, 8), "f")], {2: x} | results
         changes = WIDENED | POLICY | reduction | {"version": 6}
@@ -176,7 +177,7 @@ def draw_call(rng, case, dtype, is_gradient, rows):
 
 
 def recipes_of(attributes, family, multiprocessors):
-    return [r for r in _native.kernel_recipes(attributes, multiprocessors) if r["family"] == family]
+    return [r for r in hooks.kernel_recipes(attributes, multiprocessors) if r["family"] == family]
 
 
 @everywhere
@@ -234,7 +235,7 @@ def check_joined(tmp_path, where, recipe, attributes, operands, known):
 @pytest.mark.skipif(on_gpu(), reason="they have just run")
 @pytest.mark.parametrize("seed", seeds(3, 60))
 def test_nvrtc_compiles_them(seed):
-    check_compiles(_native.norm_sums_recipe(draw_alone(seed, True)[0], 132), "80")
+    check_compiles(hooks.norm_sums_recipe(draw_alone(seed, True)[0], 132), "80")
     for family, target in ("hopper", "90a"), ("depthwise", "80"), ("narrow", "80"):
         check_compiles(recipes_of(draw_joined(seed, family, True)[1], family, 132)[0], target)
 

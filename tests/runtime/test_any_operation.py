@@ -1,10 +1,10 @@
-"""The runtime on an operation that is no convolution: ffi/python/example.cc."""
+"""The runtime on an operation that is no convolution: tests/native/example.cc."""
 
 import jax
 import numpy as np
 import pytest
 
-from jax_cudnn_conv import _native
+from jax_cudnn_conv._native import hooks
 from jax_cudnn_conv._runtime import custom_call
 from jax_cudnn_conv._runtime.options import Options
 
@@ -20,29 +20,29 @@ def attributes(engine="auto"):
 
 def test_a_recipe_can_need_one_architecture_and_a_tensor_map():
     load_nvrtc()
-    mapped, _ = _native.example_recipes(attributes())
+    mapped, _ = hooks.example_recipes(attributes())
     first, second = mapped["launches"]
     assert [kind for kind, _ in first["arguments"]] == ["map", "address", "number"]
     for target, has_it in ("90a", True), ("90", False):
-        image = _native.compile(mapped["main"], mapped["files"], target)
+        image = hooks.compile(mapped["main"], mapped["files"], target)
         assert second["function"].encode() in image
         assert (first["function"].encode() in image) == has_it
 
 
 def run_each_engine():
-    jax.ffi.register_ffi_target("example", _native.example_handler(), platform="CUDA")
+    jax.ffi.register_ffi_target("example", hooks.example_handler(), platform="CUDA")
     x = normal(np.random.default_rng(0), SHAPE)
 
     def run(engine):
         encoded = {name: custom_call.encode(v) for name, v in attributes(engine).items()}
         call = jax.ffi.ffi_call("example", (x, x[:, 0], np.zeros(0, "uint8")))
         assert_close(call(x, **encoded)[:2], (x, np.float64(x).sum(1)))
-        return _native.example_plan_report(0, attributes(engine))
+        return hooks.example_plan_report(0, attributes(engine))
 
     report = run("auto")
     names = sorted(name for name, *_ in report["trials"])
     assert [run(name)["engine"] for name in names] == names
-    return names, report["stored"], _native.counters()["compilations"]
+    return names, report["stored"], hooks.counters()["compilations"]
 
 
 @pytest.mark.gpu

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from jax_cudnn_conv import _native
+from jax_cudnn_conv._native import hooks
 
 from ..helpers.handler_model import attributes_of
 from ..helpers.processes import in_a_new_process
@@ -26,7 +27,7 @@ def depthwise(size, **changes):
 def compilations(at_least=0):
     """How many have begun."""
     deadline = time.monotonic() + 120
-    while (count := _native.counters()["compilations"]) < at_least and time.monotonic() < deadline:
+    while (count := hooks.counters()["compilations"]) < at_least and time.monotonic() < deadline:
         time.sleep(0.01)
     return count
 
@@ -35,8 +36,8 @@ def start_early_and_then_ask():
     load_nvrtc()
     request = depthwise(56, autotune=0)
     for _ in range(2):
-        _native.start_compiling(request)
-    return compilations(at_least=1), _native.await_kernels(request), compilations()
+        hooks.start_compiling(request)
+    return compilations(at_least=1), hooks.await_kernels(request), compilations()
 
 
 def test_an_early_kernel_compiles_unasked_and_only_once():
@@ -47,8 +48,8 @@ def ask_for_the_last_of_many(count):
     load_nvrtc()
     requests = [depthwise(20 + k, autotune=0) for k in range(count)]
     for request in requests:
-        _native.start_compiling(request)
-    return _native.await_kernels(requests[-1]), compilations(), _native.await_kernels(requests[40])
+        hooks.start_compiling(request)
+    return hooks.await_kernels(requests[-1]), compilations(), hooks.await_kernels(requests[40])
 
 
 def test_a_kernel_that_is_needed_passes_the_early_ones_and_a_dropped_one_starts_again():
@@ -79,7 +80,7 @@ def test_lowering_starts_the_very_kernels_that_the_tuner_needs():
 
 def fork_while_compiling():
     load_nvrtc()
-    _native.start_compiling(depthwise(56))
+    hooks.start_compiling(depthwise(56))
     statuses = []
     for _ in range(4):
         time.sleep(0.15)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jax_cudnn_conv as jcc
-from jax_cudnn_conv import _native
+from jax_cudnn_conv._native import hooks
 
 from ..helpers.processes import in_a_new_process
 from ..helpers.reference import Conv
@@ -37,8 +37,8 @@ LAYERS = [
 )
 def test_xlas_flags_are_read_from_the_text_or_a_file(tmp_path, flags, expected):
     (file := tmp_path / "flags").write_text(flags)
-    assert _native.asks_for_determinism(flags) is expected
-    assert _native.asks_for_determinism(str(file)) is expected
+    assert hooks.asks_for_determinism(flags) is expected
+    assert hooks.asks_for_determinism(str(file)) is expected
 
 
 def test_the_option_reaches_every_pass(rng):

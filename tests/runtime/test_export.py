@@ -12,6 +12,7 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding
 import jax_cudnn_conv as jcc
 from jax_cudnn_conv import _native
 from jax_cudnn_conv._conv.attributes import TARGET
+from jax_cudnn_conv._native import hooks
 from jax_cudnn_conv._norm.handler import TARGET as NORM_TARGET
 from jax_cudnn_conv._runtime.custom_call import encode
 
@@ -91,7 +92,7 @@ def handler_calls(exported):
 def test_the_handler_accepts_the_released_programs_calls():
     calls = handler_calls(load(RELEASED))
     assert sorted(call["pass"] for call in calls) == ["dgrad", "fprop", "fprop", "wgrad"]
-    assert len({_native.cache_key(call, "any GPU") for call in calls}) == 4
+    assert len({hooks.cache_key(call, "any GPU") for call in calls}) == 4
 
 
 @pytest.mark.gpu

@@ -16,6 +16,7 @@ import pytest
 import jax_cudnn_conv as jcc
 from jax_cudnn_conv import _native
 from jax_cudnn_conv._conv.attributes import TARGET
+from jax_cudnn_conv._native import hooks
 from jax_cudnn_conv._runtime.custom_call import encode
 
 from ..helpers.handler_model import attributes_of
@@ -189,7 +190,7 @@ def interrupt_tuning():
     compiled = model.lower(data).compile()
 
     def press():
-        while _native.counters()["trials"] == 0 or _native.counters()["plans"] < 2:
+        while hooks.counters()["trials"] == 0 or hooks.counters()["plans"] < 2:
             time.sleep(0.001)
         time.sleep(0.005)
         os.kill(os.getpid(), signal.SIGINT)
@@ -197,7 +198,7 @@ def interrupt_tuning():
     threading.Thread(target=press).start()
     with pytest.raises(KeyboardInterrupt):
         jax.block_until_ready(compiled(data))
-    tuned = _native.counters()["plans"]
+    tuned = hooks.counters()["plans"]
     assert_close(compiled(data), [c.forward(*d) for c, d in zip(cases, data, strict=True)])
     return tuned
 

@@ -10,6 +10,7 @@ from flax import linen
 import jax_cudnn_conv as jcc
 from jax_cudnn_conv import _native
 from jax_cudnn_conv._conv.attributes import TARGET
+from jax_cudnn_conv._native import hooks
 
 from ..helpers.imagined import GPUS, imagined_gpu, needs_the_plugin
 from ..helpers.processes import in_a_new_process
@@ -49,7 +50,7 @@ def compile_a_training_step(capability):
         (recipe["family"], recipe["main"], attributes.get("tally")): recipe
         for target, attributes in (call.args for call in check.call_args_list)
         if target == TARGET
-        for recipe in _native.wanted_recipes(attributes, capability, GPUS[capability][2] << 10)
+        for recipe in hooks.wanted_recipes(attributes, capability, GPUS[capability][2] << 10)
     }
     for (family, *_), recipe in kernels.items():
         check_compiles(recipe, f"{capability}a" if family == "hopper" else str(capability))

@@ -6,6 +6,7 @@ import pytest
 
 import jax_cudnn_conv as jcc
 from jax_cudnn_conv import _native
+from jax_cudnn_conv._native import hooks
 
 from ..helpers.processes import in_a_new_process
 from ..helpers.reference import Conv
@@ -20,18 +21,18 @@ DEPTHWISE = Conv((2, 9, 12, 24), (3, 3, 1, 24), groups=24)
 def lack(*things):
     check_passes(np.random.default_rng(0), Conv((2, 9, 8), (3, 8, 8)), "float16")
     for thing in things:
-        _native.pretend_to_lack(thing)
+        hooks.pretend_to_lack(thing)
 
 
 def tune_without(*things):
     """Returns how many runs the tuner made, and whether it has timed engines."""
     lack(*things)
-    rng, before = np.random.default_rng(0), _native.counters()["trials"]
+    rng, before = np.random.default_rng(0), hooks.counters()["trials"]
     for case in DENSE, DEPTHWISE:
         check_passes(rng, case, "float16")
     check_passes(rng, DENSE, "tf32")
     (entry,) = jcc.explain(drop_in(DENSE), *tensors(rng, DENSE, "float16")[:2])
-    return _native.counters()["trials"] - before, bool(entry.candidates)
+    return hooks.counters()["trials"] - before, bool(entry.candidates)
 
 
 def test_without_memory_pools_the_driver_still_lends_memory():
@@ -55,7 +56,7 @@ def run_a_wrong_engine_and_then_lack_all_memory():
             jax.block_until_ready(jax.jit(lambda *data: passes(*data)[2])(*data))
     with jcc.options(fallback="error"):
         assert_close(jax.jit(lambda *data: passes(*data)[0])(*data), DENSE.forward(*data[:2]))
-        _native.pretend_to_lack("host memory")
+        hooks.pretend_to_lack("host memory")
         with pytest.raises(Exception, match="must be checked before it runs"):
             jax.block_until_ready(jax.jit(passes)(*data))
 

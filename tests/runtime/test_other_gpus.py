@@ -16,6 +16,7 @@ import pytest
 import jax_cudnn_conv as jcc
 from jax_cudnn_conv import _native
 from jax_cudnn_conv._conv import prospects
+from jax_cudnn_conv._native import hooks
 
 from ..helpers.handler_model import WIDENED, attributes_of, epilogue_of
 from ..helpers.processes import in_a_new_process
@@ -38,7 +39,7 @@ DEPTHWISE = Conv((4, 20, 24, 48), (3, 3, 1, 48), groups=48)
 
 def wanted(case, pass_, capability, shared_kib=99, **changes):
     attributes = attributes_of(case, pass_, "float16", **{"outputs_last": 1} | changes)
-    return _native.wanted_recipes(attributes, capability, shared_kib << 10)
+    return hooks.wanted_recipes(attributes, capability, shared_kib << 10)
 
 
 @pytest.mark.parametrize(
@@ -65,7 +66,7 @@ def test_no_kernel_is_compiled_that_needs_more_shared_memory_than_the_gpu_has():
 @pytest.mark.usefixtures("nvrtc")
 def test_a_gpu_that_is_newer_than_nvrtc_gets_ptx():
     kernel, *_ = wanted(NARROW, "fprop", 990)
-    ptx = _native.compile(kernel["main"], kernel["files"], "990").decode()
+    ptx = hooks.compile(kernel["main"], kernel["files"], "990").decode()
     assert ".entry narrow_fprop_dgrad" in ptx
     assert 120 <= int(ptx.split(".target sm_")[1].split()[0]) < 990
 
@@ -82,7 +83,7 @@ def test_a_gpu_that_is_newer_than_nvrtc_gets_ptx():
 )
 def test_ptx_is_never_newer_than_the_driver(driver, made, labelled):
     ptx = "// Based on NVVM\n\n.version {}\n.target sm_80\n"
-    assert _native.label_ptx_for(driver, ptx.format(made)) == ptx.format(labelled)
+    assert hooks.label_ptx_for(driver, ptx.format(made)) == ptx.format(labelled)
 
 
 @pytest.mark.parametrize(
@@ -90,7 +91,7 @@ def test_ptx_is_never_newer_than_the_driver(driver, made, labelled):
     [(13000, 75, True), (None, 90, True), (12090, 90, False), (13010, 70, False)],
 )
 def test_nvrtc_13_is_taken_only_if_the_driver_and_the_gpu_can_use_it(driver, capability, suits):
-    assert _native.suits_cuda_13(driver, capability) == suits
+    assert hooks.suits_cuda_13(driver, capability) == suits
 
 
 @pytest.mark.parametrize(
@@ -114,7 +115,7 @@ def is_banned(engine, case=DENSE, dtype="float32", epilogue=None, **changes):
     terms = epilogue_of(epilogue, False) if epilogue else {}
     usual = {"capability": 90, "version": 91900, "compiles": False, "has_rivals": False}
     attributes = attributes_of(case, engine.partition("/")[0], dtype, **terms)
-    return _native.is_banned(engine, attributes, **usual | changes)
+    return hooks.is_banned(engine, attributes, **usual | changes)
 
 
 def test_a_ban_goes_by_the_engine_and_the_layer():
@@ -160,7 +161,7 @@ def obtain_on_eight_gpus(key, explore):
     def gpu(_):
         together.wait()
         try:
-            return _native.obtain(key, explore, "as {}".format)
+            return hooks.obtain(key, explore, "as {}".format)
         except ZeroDivisionError:
             return "failed"
 

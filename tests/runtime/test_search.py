@@ -7,7 +7,7 @@ from collections import Counter
 
 import pytest
 
-from jax_cudnn_conv import _native
+from jax_cudnn_conv._native import hooks
 from jax_cudnn_conv._runtime import library
 
 from ..helpers.processes import in_a_new_process
@@ -50,7 +50,7 @@ class Referee:
 
 def search(engines, timed=True, elapsed=0):
     referee = Referee(engines, elapsed)
-    ranked, refusals = _native.search(referee.names, timed, referee)
+    ranked, refusals = hooks.search(referee.names, timed, referee)
     return dict(ranked), refusals, referee
 
 
@@ -117,7 +117,7 @@ def still_cached(max_idle, history, keys):
         return verb, int(device), key
 
     words = [*history.split(), *(f"find:{key}" for key in keys.split())]
-    found = _native.replay_on_plan_cache(max_idle, list(map(step, words)))[-len(keys.split()) :]
+    found = hooks.replay_on_plan_cache(max_idle, list(map(step, words)))[-len(keys.split()) :]
     return " ".join(key for key, is_there in zip(keys.split(), found, strict=True) if is_there)
 
 
@@ -141,7 +141,7 @@ def press_ctrl_c_while_tuning(own_handler, gpus):
     library.watch_for_interruption()
     try:
         try:
-            _native.interrupt_a_watch(gpus)
+            hooks.interrupt_a_watch(gpus)
         finally:
             time.sleep(0.01)
     except KeyboardInterrupt as interrupt:

@@ -10,7 +10,7 @@ from jax import lax
 from jax.experimental import io_callback
 
 import jax_cudnn_conv as jcc
-from jax_cudnn_conv import _native
+from jax_cudnn_conv._native import hooks
 
 from ..helpers.processes import in_a_new_process
 from ..helpers.reference import Conv
@@ -157,7 +157,7 @@ def run_slices_with_no_memory_after_the_initialize_stage():
     def function(flat, w):
         # The callback runs in the execute stage, and the layer waits for its result.
         flat = io_callback(
-            lambda a: _native.pretend_to_lack("GPU memory") or a,
+            lambda a: hooks.pretend_to_lack("GPU memory") or a,
             jax.ShapeDtypeStruct(flat.shape, flat.dtype),
             flat,
         )

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jax_cudnn_conv as jcc
-from jax_cudnn_conv import _native
+from jax_cudnn_conv._native import hooks
 
 from ..helpers.cuda_on_cpu import cuda_lowering_on_the_cpu
 from ..helpers.handler_model import WIDENED, attributes_of, epilogue_of
@@ -37,7 +37,7 @@ CODE = {"first": bytes(range(256)), "second": b"\n\n"}
 def test_an_entry_in_the_released_format_opens(tmp_path):
     (file,) = RELEASED.glob("*.plan")
     Path(shutil.copy(file, tmp_path)).chmod(0o644)  # A clone's modes go by its owner's umask.
-    assert _native.read_cache_entry(str(tmp_path), "a key") == (
+    assert hooks.read_cache_entry(str(tmp_path), "a key") == (
         "fprop/eng1",
         [("fprop/eng1", 2.5, 0), ("fprop/eng0", 4.0, 128)],
         ["fprop/eng2: too imprecise"],
@@ -58,7 +58,7 @@ def test_the_key_holds_every_attribute_the_machine_and_our_version():
     calls += [PLAIN, PLAIN | {"members": 4}, PLAIN | {"members": 4, "lanes": 2}]
     wide = PLAIN | WIDENED | {"pass": "wgrad"}
     calls += [wide, wide | {"result_dtype": "float16"}]
-    keys = {_native.cache_key(call, gpu) for call in calls for gpu in ("one GPU", "another")}
+    keys = {hooks.cache_key(call, gpu) for call in calls for gpu in ("one GPU", "another")}
     assert len(keys) == 2 * len(calls)
     assert all(f"jax_cudnn_conv {jcc.__version__}" in key for key in keys)
 
@@ -75,14 +75,14 @@ def test_the_key_holds_every_attribute_the_machine_and_our_version():
 )
 def test_a_spoilt_entry_is_refused_and_can_be_replaced(tmp_path, spoil, message):
     directory = str(tmp_path / "made" / "on demand")
-    assert _native.read_cache_entry(directory, "key") is None
-    _native.write_cache_entry(directory, "key", "fprop/eng1", CODE)
+    assert hooks.read_cache_entry(directory, "key") is None
+    hooks.write_cache_entry(directory, "key", "fprop/eng1", CODE)
     (file,) = Path(directory).iterdir()
     file.write_bytes(spoil(file.read_bytes()))
     with pytest.raises(RuntimeError, match=f"{file.name}.*{message}"):
-        _native.read_cache_entry(directory, "key")
-    _native.write_cache_entry(directory, "key", "fprop/eng1", CODE)
-    assert _native.read_cache_entry(directory, "key") == ("fprop/eng1", [], [], CODE)
+        hooks.read_cache_entry(directory, "key")
+    hooks.write_cache_entry(directory, "key", "fprop/eng1", CODE)
+    assert hooks.read_cache_entry(directory, "key") == ("fprop/eng1", [], [], CODE)
 
 
 def test_a_switched_off_tf32_is_another_request_with_other_kernels(monkeypatch):
@@ -93,8 +93,8 @@ def test_a_switched_off_tf32_is_another_request_with_other_kernels(monkeypatch):
     ]
 
     def look():
-        families = [{r["family"] for r in _native.kernel_recipes(call, 132)} for call in calls]
-        return ["hopper" in own for own in families], [_native.cache_key(c, "") for c in calls]
+        families = [{r["family"] for r in hooks.kernel_recipes(call, 132)} for call in calls]
+        return ["hopper" in own for own in families], [hooks.cache_key(c, "") for c in calls]
 
     usual, keys = look()
     monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
@@ -109,37 +109,37 @@ def test_a_switched_off_tf32_is_another_request_with_other_kernels(monkeypatch):
 def test_nothing_is_made_writable_by_everyone(tmp_path, umask, modes):
     before = os.umask(umask)
     try:
-        _native.write_cache_entry(str(tmp_path / "a" / "b"), "key", "fprop/eng1", CODE)
+        hooks.write_cache_entry(str(tmp_path / "a" / "b"), "key", "fprop/eng1", CODE)
     finally:
         os.umask(before)
     assert [path.stat().st_mode & 0o777 for path in sorted(tmp_path.rglob("*"))] == modes
 
 
 def test_an_entry_that_everyone_may_write_to_is_refused_and_can_be_replaced(tmp_path):
-    _native.write_cache_entry(str(tmp_path), "key", "fprop/eng1", CODE)
+    hooks.write_cache_entry(str(tmp_path), "key", "fprop/eng1", CODE)
     next(tmp_path.iterdir()).chmod(0o666)
     with pytest.raises(RuntimeError, match="everyone may write to it"):
-        _native.read_cache_entry(str(tmp_path), "key")
-    _native.write_cache_entry(str(tmp_path), "key", "fprop/eng1", CODE)
-    assert _native.read_cache_entry(str(tmp_path), "key")[0] == "fprop/eng1"
+        hooks.read_cache_entry(str(tmp_path), "key")
+    hooks.write_cache_entry(str(tmp_path), "key", "fprop/eng1", CODE)
+    assert hooks.read_cache_entry(str(tmp_path), "key")[0] == "fprop/eng1"
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
 def test_another_users_entry_is_refused_in_a_directory_that_everyone_may_write_to(tmp_path):
-    _native.write_cache_entry(str(tmp_path), "key", "fprop/eng1", CODE)
+    hooks.write_cache_entry(str(tmp_path), "key", "fprop/eng1", CODE)
     tmp_path.chmod(0o1777)
-    assert _native.read_cache_entry(str(tmp_path), "key")
+    assert hooks.read_cache_entry(str(tmp_path), "key")
     os.chown(next(tmp_path.iterdir()), 12345, -1)
     with pytest.raises(RuntimeError, match="another user's"):
-        _native.read_cache_entry(str(tmp_path), "key")
+        hooks.read_cache_entry(str(tmp_path), "key")
     tmp_path.chmod(0o775)
-    assert _native.read_cache_entry(str(tmp_path), "key")
+    assert hooks.read_cache_entry(str(tmp_path), "key")
 
 
 def write_and_read(directory, writer):
     for _ in range(150):
-        _native.write_cache_entry(directory, "key", writer, {"code": writer.encode() * 200_000})
-        engine, _, _, code = _native.read_cache_entry(directory, "key")
+        hooks.write_cache_entry(directory, "key", writer, {"code": writer.encode() * 200_000})
+        engine, _, _, code = hooks.read_cache_entry(directory, "key")
         assert code == {"code": engine.encode() * 200_000}
 
 
@@ -156,12 +156,12 @@ def test_pruning_keeps_the_latest_used_and_what_is_not_ours(tmp_path):
         os.utime(tmp_path / name, (0, 1000 - age))
     (tmp_path / f"{8:016x}.plan").mkdir()
     for limit, kept in (6000, 6), (5999, 5), (2500, 2):
-        _native.prune_cache(str(tmp_path), limit)
+        hooks.prune_cache(str(tmp_path), limit)
         assert sorted(p.name for p in tmp_path.iterdir() if p.is_file()) == [
             *names[:kept],
             names[-1],
         ]
-    _native.prune_cache(str(tmp_path / "missing"))
+    hooks.prune_cache(str(tmp_path / "missing"))
 
 
 def test_the_cache_is_pruned_at_the_size_that_the_manual_states(tmp_path):
@@ -169,12 +169,12 @@ def test_the_cache_is_pruned_at_the_size_that_the_manual_states(tmp_path):
     (file := tmp_path / f"{0:016x}.plan").touch()
     for size, stays in (512 << 20, True), ((512 << 20) + 1, False):
         os.truncate(file, size)
-        _native.prune_cache(str(tmp_path))
+        hooks.prune_cache(str(tmp_path))
         assert file.exists() == stays
 
 
 def default_directory():
-    return _native.cache_dir(CALL)
+    return hooks.cache_dir(CALL)
 
 
 @pytest.mark.parametrize(
@@ -199,8 +199,8 @@ def test_a_directory_reaches_only_the_calls_that_were_made_with_it(rng, tmp_path
             with jcc.options(cache_dir=directory):
                 jax.jit(drop_in(CASE)).lower(*data)
                 assert tmp_path.name not in lower_for_cuda(drop_in(CASE), *data)
-    assert [_native.cache_dir(call) for call in calls[::2]] == [str(d or "") for d in directories]
-    assert _native.cache_dir(calls[0] | {"cache": "of another process"}) == default_directory()
+    assert [hooks.cache_dir(call) for call in calls[::2]] == [str(d or "") for d in directories]
+    assert hooks.cache_dir(calls[0] | {"cache": "of another process"}) == default_directory()
 
 
 def test_the_processs_directory_is_no_part_of_a_program(rng, tmp_path):
@@ -233,7 +233,7 @@ def run_a_model(engine):
     z = WIDE.forward(x, w) + w[0, 0, 0]
     assert_close((passes, y), (DEPTHWISE.passes(*depthwise), z / (1 + np.exp(-z))))
     report = jcc.explain(model, depthwise, x, w)
-    return _native.counters() | {
+    return hooks.counters() | {
         "engines": [entry.engine for entry in report],
         "candidates": [[candidate.engine for candidate in entry.candidates] for entry in report],
         "stored": [entry.stored for entry in report],
@@ -274,7 +274,7 @@ def run_two_passes():
     case = Conv((2, 9, 40), (3, 40, 40))
     data, passes = tensors(np.random.default_rng(0), case, "float16"), three_passes(drop_in(case))
     assert_close(jax.jit(lambda *data: passes(*data)[:2])(*data), case.passes(*data)[:2])
-    return _native.counters()["trials"]
+    return hooks.counters()["trials"]
 
 
 @pytest.mark.gpu

@@ -11,7 +11,7 @@ import numpy as np
 import psutil
 
 import jax_cudnn_conv as jcc
-from jax_cudnn_conv import _native
+from jax_cudnn_conv._native import hooks
 
 from ..helpers.reference import Conv
 from ..helpers.support import assert_close, drop_in, normal, tensors
@@ -27,7 +27,7 @@ def memory(label):
     stats = device.memory_stats()
     host = psutil.Process().memory_info().rss / MIB
     gpu = (stats["bytes_in_use"] - stats["pool_bytes"] - free_bytes()) / MIB
-    print(f"{label:>16}{host:12.0f}{-gpu:16.0f}{_native.counters()['plans']:8}", flush=True)
+    print(f"{label:>16}{host:12.0f}{-gpu:16.0f}{hooks.counters()['plans']:8}", flush=True)
     return np.array([host, gpu])
 
 

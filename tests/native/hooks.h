@@ -1,4 +1,5 @@
-// Functions of the Python module that only the tests call, most of which need no GPU.
+// The submodule `_native.hooks`, which only an editable install builds. It is linked into
+// `_native`, because several hooks read or change that module's state. Most need no GPU.
 #pragma once
 
 #include <nanobind/nanobind.h>

@@ -1,4 +1,4 @@
-#include "python/example.h"
+#include "tests/native/example.h"
 
 #include "base/error.h"
 
@@ -44,7 +44,7 @@ class Example : public Operation {
     return {
         .name = Concat("example/kernel_", kind),
         .family = "example",
-        .main_file = "python/kernels/example.cu",
+        .main_file = "tests/native/kernels/example.cu",
         .specialisation = Concat("constexpr int kMaxColumns = ", kMaxColumns, ";\n"),
         .architecture = architecture,
         .launches = {{Concat("copy_", kind), grid, false, {source, jit::Address{kCopy}, columns}},

@@ -1,4 +1,4 @@
-#include "python/test_hooks.h"
+#include "tests/native/hooks.h"
 
 #include <nanobind/stl/optional.h>
 
@@ -14,13 +14,13 @@
 #include "conv/reference.h"
 #include "norm/operation.h"
 #include "python/conversions.h"
-#include "python/example.h"
 #include "runtime/compiling.h"
 #include "runtime/disk/entry.h"
 #include "runtime/disk/key.h"
 #include "runtime/disk/pruning.h"
 #include "runtime/plan_cache.h"
 #include "runtime/xla_flags.h"
+#include "tests/native/example.h"
 
 namespace jcc {
 namespace {

@@ -4,9 +4,9 @@
 #include "base/idle_cache.h"
 #include "base/single_flight.h"
 #include "python/conversions.h"
-#include "python/test_hooks.h"
 #include "runtime/device.h"
 #include "runtime/search.h"
+#include "tests/native/hooks.h"
 
 namespace jcc {
 namespace {
