@@ -4,8 +4,6 @@
 
 #include "base/error.h"
 #include "conv/cudnn/engines.h"
-#include "conv/cudnn/transposed_kernel.h"
-#include "conv/cudnn/wide_operands.h"
 #include "conv/direct/recipes.h"
 #include "conv/families.h"
 
@@ -48,7 +46,7 @@ Candidates FindPlansWithEpilogue(const Query& query) {
   Query plain = query, fused = query;
   plain.problem.epilogue = {};
   Candidates separate =
-      fusion::WithSeparateEpilogue(TargetOf(p), FindPlans(plain), query.stored, query.device);
+      fusion::WithSeparateEpilogue(EpilogueSpecOf(p), FindPlans(plain), query.stored, query.device);
   if (p.exact) return separate;  // cuDNN's fused engines all use tensor cores.
   fused.has_rivals = true;
   // In turns, so that both kinds get theirs before the time is up.
@@ -59,11 +57,11 @@ Candidates FindCudnnEngines(Query query) {
   const Problem& p = query.problem;
   if (!query.policy.AdmitsSource("cudnn")) return {};
   if (p.epilogue.reduction) {
-    const fusion::ReductionTarget target = ReductionTargetOf(p);
+    const fusion::ReductionSpec spec = ReductionSpecOf(p);
     query.problem.epilogue.reduction = {};
-    if (target.other) query.problem.epilogue = {};
-    return fusion::WithSeparateReduction(target, FindCudnnEngines(query), query.policy,
-                                         query.stored, query.device);
+    if (spec.other) query.problem.epilogue = {};
+    return fusion::WithSeparateReduction(spec, FindCudnnEngines(query), query.policy, query.stored,
+                                         query.device);
   }
   if (!p.widens() || NeedsFallback(query)) return FindPlansWithEpilogue(query);
   if (p.pass == Pass::kWgrad) {
@@ -105,7 +103,7 @@ Candidates FindCandidates(Query query, const Binaries& binaries) {
                    : Merge(std::move(theirs), std::move(ours));
 }
 
-fusion::Target TargetOf(const Problem& p) {
+fusion::EpilogueSpec EpilogueSpecOf(const Problem& p) {
   return {p.epilogue, p.result_dtype, p.shape(p.result()), p.result(), kBias, kResidual};
 }
 

@@ -4,10 +4,7 @@
 
 #include "base/error.h"
 #include "conv/dense/recipes.h"
-#include "conv/depthwise/recipes.h"
 #include "conv/direct/recipes.h"
-#include "conv/hopper/recipes.h"
-#include "conv/narrow/recipes.h"
 
 namespace jcc {
 namespace {

@@ -5,6 +5,16 @@
 
 namespace jcc {
 
+namespace depthwise {
+extern const Family kFamily;
+}
+namespace narrow {
+extern const Family kFamily;
+}
+namespace hopper {
+extern const Family kFamily;
+}
+
 std::vector<Offer> FindOffers(const Problem& problem);
 std::vector<jit::Recipe> ProposeRecipes(const Problem& problem, int multiprocessors);
 // The workspace in which the weight-gradient kernels for that very GPU split their sums as they

@@ -74,7 +74,7 @@ int64_t ReductionBytes(const Problem& p, int positions) {
       p.epilogue.reduction.rows * (p.pass == Pass::kDgrad ? Elements(p.strides) : 1);
   const int64_t parts = std::max(all / positions, std::min<int64_t>(all / 8 + 64, 2048)) + phases;
   return std::max(parts * PartBytes(p.epilogue.reduction, shape),
-                  fusion::ReductionWorkspace(ReductionTargetOf(p)));
+                  fusion::ReductionWorkspace(ReductionSpecOf(p)));
 }
 
 int64_t PartialSumBytes(const Problem& p, int rows) { return rows * Elements(p.w) * sizeof(float); }

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "conv/problem.h"
+#include "conv/tiling/source.h"
 #include "jit/recipe.h"
 
 namespace jcc {

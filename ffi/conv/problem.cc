@@ -4,7 +4,7 @@
 #include <array>
 
 #include "base/error.h"
-#include "cuda/capability.h"
+#include "cuda/driver.h"
 
 namespace jcc {
 namespace {
@@ -75,6 +75,14 @@ DType Problem::dtype_of(Tensor tensor) const {
   return tensor == result() ? result_dtype : dtype;
 }
 
+Axis Problem::axis(int i) const {
+  i += rank() - 3;
+  if (i < 0) return {1, 1, 1, 1, 1, 0};
+  auto at = [](const Sizes& sizes, int index) { return static_cast<int>(sizes[index]); };
+  return {at(x, i + 1),   at(y, i + 1),    at(w, i + 1),
+          at(strides, i), at(dilation, i), at(pad_low, i)};
+}
+
 Sizes Problem::shape(Tensor tensor) const {
   if (tensor == kBias && epilogue.bias_rows > 1)
     return {epilogue.bias_rows, shape(result()).back()};
@@ -103,9 +111,10 @@ Sizes Problem::stored_shape(Tensor tensor) const {
 
 Problem ReadProblem(const Attributes& a) {
   const int64_t version = a.Integer("version");
-  if (version < 1 || version > kAttributesVersion) {
-    throw InvalidArgument(Concat("the call has version ", version, ", but this library reads 1 to ",
-                                 kAttributesVersion, ". Upgrade jax_cudnn_conv."));
+  if (version < kOldestVersion || version > kAttributesVersion) {
+    throw InvalidArgument(Concat("the call has version ", version, ", but this library reads ",
+                                 kOldestVersion, " to ", kAttributesVersion,
+                                 ". Upgrade jax_cudnn_conv."));
   }
   const DType dtype = ParseDType(a.String("dtype"));
   const DType result = ParseDType(a.String(version < 5 ? "dtype" : "result_dtype"));
@@ -122,7 +131,7 @@ Problem ReadProblem(const Attributes& a) {
       .pad_high = a.Integers("pad_high"),
       .exact = a.Integer("exact") != 0 || (dtype == DType::kF32 && cuda::IsTf32SwitchedOff()),
       .outputs_last = a.Integer("outputs_last") != 0,
-      .epilogue = version < 3 ? Epilogue{} : ReadEpilogue(a, result)};
+      .epilogue = ReadEpilogue(a, result)};
   try {
     Validate(p);
   } catch (const InvalidArgument& error) {
@@ -131,12 +140,12 @@ Problem ReadProblem(const Attributes& a) {
   return p;
 }
 
-fusion::ReductionTarget ReductionTargetOf(const Problem& p) {
+fusion::ReductionSpec ReductionSpecOf(const Problem& p) {
   const Epilogue& e = p.epilogue;
-  fusion::ReductionTarget target{e.reduction, p.dtype, p.shape(p.result()), p.result(), {}, {}};
-  if (e.reduction.is_gradient() && e.residual) target.other = kResidual;
-  if (target.other || e.reduction.activation != Activation::kNone) target.stored = p.result();
-  return target;
+  fusion::ReductionSpec spec{e.reduction, p.dtype, p.shape(p.result()), p.result(), {}, {}};
+  if (e.reduction.is_gradient() && e.residual) spec.other = kResidual;
+  if (spec.other || e.reduction.activation != Activation::kNone) spec.stored = p.result();
+  return spec;
 }
 
 std::string Describe(const Problem& p) {

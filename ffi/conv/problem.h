@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "base/tensor.h"
+#include "conv/tiling/kernels/axis.h"
 #include "fusion/epilogue.h"
 #include "fusion/separate_reduction.h"
 #include "runtime/attributes.h"
@@ -40,6 +41,9 @@ struct Problem {
   int64_t summed_channels() const {
     return pass == Pass::kFprop ? inputs() : pass == Pass::kDgrad ? outputs() : 1;
   }
+  int64_t taps() const { return Elements(w) / (w.front() * w.back()); }
+  // Axis i of three. A problem with fewer has axes of length one before its own.
+  Axis axis(int i) const;
   Sizes shape(Tensor tensor) const;
   Sizes stored_shape(Tensor tensor) const;
   DType dtype_of(Tensor tensor) const;
@@ -54,16 +58,16 @@ struct Problem {
 };
 
 // jax_cudnn_conv/_conv/attributes.py writes them. Exported programs store them, so their meaning
-// may change only with this number. Version 2 added the stack, 3 the epilogue, 4 `deterministic`,
-// 5 a dtype for the result and for each term of the epilogue, the bias's rows, and a reduction, and
-// 6 the reduction's remainders.
-inline constexpr int64_t kAttributesVersion = 6;
+// may change only with this number. Version 4 is the first that was released. Version 5 added a
+// dtype for the result and for each term of the epilogue, the bias's rows and a reduction, and
+// version 6 the reduction's remainders.
+inline constexpr int64_t kOldestVersion = 4, kAttributesVersion = 6;
 
 // Throws InvalidArgument unless the shapes, the geometry and the dtypes agree with each other.
 Problem ReadProblem(const Attributes& attributes);
 
 // For a kernel that reduces the result afterwards, and adds a gradient's residual first.
-fusion::ReductionTarget ReductionTargetOf(const Problem& problem);
+fusion::ReductionSpec ReductionSpecOf(const Problem& problem);
 
 // Together, these two tell any two problems apart.
 std::string Describe(const Problem& problem);

@@ -80,7 +80,6 @@ class StackEngine : public WrappedEngine {
 }  // namespace
 
 Stack ReadStack(const Attributes& a, const Problem& p) {
-  if (a.Integer("version") == 1) return {};
   const auto [members, lanes] = Stack{a.Integer("members"), a.Integer("lanes")};
   Require(members >= 1 && members <= INT32_MAX, "members must be from 1 to 2147483647");
   Require(lanes >= 1 && lanes <= std::min(members, kMaxLanes),

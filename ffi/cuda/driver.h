@@ -6,6 +6,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <type_traits>
 
@@ -112,5 +113,12 @@ class ScopedContext {
   ScopedContext& operator=(const ScopedContext&) = delete;
   ~ScopedContext();
 };
+
+// $JAX_CUDNN_CONV_CAPABILITY, such as 80 for "8.0", lets a GPU pass for an older one, to try what
+// that would run. Throws InvalidArgument if it is no capability.
+std::optional<int> PretendedCapability();
+
+// By NVIDIA_TF32_OVERRIDE=0, which cuDNN and cuBLAS obey whatever a program asks for.
+bool IsTf32SwitchedOff();
 
 }  // namespace jcc::cuda

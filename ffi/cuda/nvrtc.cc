@@ -11,7 +11,6 @@
 #include "base/counters.h"
 #include "base/error.h"
 #include "base/shared_library.h"
-#include "cuda/capability.h"
 #include "cuda/driver.h"
 
 namespace jcc::cuda {
@@ -108,6 +107,15 @@ std::string LabelPtxFor(int driver_version, std::string ptx) {
   if (std::pair(std::stoi(parts[1]), std::stoi(parts[2])) <= newest) return ptx;
   return ptx.replace(parts.position(), parts.length(),
                      Concat("\n.version ", newest.first, ".", newest.second));
+}
+
+std::optional<std::string> WhyNoCompiler(int capability) {
+  try {
+    NvrtcFor(capability);
+    return std::nullopt;
+  } catch (const Failure& failure) {
+    return failure.what();
+  }
 }
 
 std::string Compile(const std::string& main, const std::vector<SourceFile>& files, int capability,

@@ -18,6 +18,9 @@ bool SuitsCuda13(std::optional<int> driver_version, int capability);
 // Our kernels need nothing so new, so this lowers the label to the newest that the driver knows.
 std::string LabelPtxFor(int driver_version, std::string ptx);
 
+// The loader's reason if there is no NVRTC for such a GPU.
+std::optional<std::string> WhyNoCompiler(int capability);
+
 // Machine code for `main`, or PTX if the GPU is newer than NVRTC. `is_specific` allows instructions
 // that later GPUs lack. `#include` finds the other files by name. Throws the loader's reason or the
 // compiler's log.

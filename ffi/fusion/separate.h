@@ -9,7 +9,7 @@
 namespace jcc::fusion {
 
 // The result that an epilogue finishes, and the slots of the tensors that it uses.
-struct Target {
+struct EpilogueSpec {
   Epilogue epilogue;
   DType dtype;
   Sizes shape;
@@ -17,10 +17,10 @@ struct Target {
 };
 
 // It has no launches: sizes are arguments, so that a model's layers share a few of these kernels.
-jit::Recipe SeparateSource(const Target& target);
+jit::Recipe SeparateSource(const EpilogueSpec& spec);
 
 // The engines keep their names.
-Candidates WithSeparateEpilogue(const Target& target, Candidates plain, const Code& stored,
+Candidates WithSeparateEpilogue(const EpilogueSpec& spec, Candidates plain, const Code& stored,
                                 Device& device);
 
 }  // namespace jcc::fusion

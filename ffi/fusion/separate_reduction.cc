@@ -5,7 +5,6 @@
 
 #include "base/arithmetic.h"
 #include "fusion/epilogue.h"
-#include "fusion/stand_by.h"
 #include "runtime/kernel_engines.h"
 
 namespace jcc::fusion {
@@ -18,7 +17,7 @@ struct Shape {
   uint32_t lanes, columns;
 };
 
-Shape ShapeOf(const ReductionTarget& t) {
+Shape ShapeOf(const ReductionSpec& t) {
   const int width =
       std::max(ByteWidth(t.dtype), t.reduction.is_gradient() * ByteWidth(t.reduction.input));
   const int vector = std::gcd(t.channels(), kMaxVectorBytes / width);
@@ -29,7 +28,7 @@ Shape ShapeOf(const ReductionTarget& t) {
 }
 
 // The number of splits that fills one wave of blocks, and leaves each block a few steps.
-uint32_t Splits(const ReductionTarget& t, int64_t blocks) {
+uint32_t Splits(const ReductionSpec& t, int64_t blocks) {
   const Shape s = ShapeOf(t);
   const int64_t steps = CeilDiv(t.positions(), 2 * s.loads * (kThreads / s.lanes));
   return std::clamp<int64_t>(blocks / (t.reduction.rows * s.columns), 1, steps);
@@ -61,11 +60,11 @@ class ReducingEngine : public WrappedEngine {
 
 }  // namespace
 
-int64_t ReductionWorkspace(const ReductionTarget& t) {
+int64_t ReductionWorkspace(const ReductionSpec& t) {
   return t.reduction.rows * Splits(t, kMaxBlocks) * PartBytes(t.reduction, t.shape);
 }
 
-jit::Recipe ReductionRecipe(const ReductionTarget& t, int multiprocessors) {
+jit::Recipe ReductionRecipe(const ReductionSpec& t, int multiprocessors) {
   const Shape s = ShapeOf(t);
   const uint32_t splits = Splits(t, std::min(s.blocks * multiprocessors, kMaxBlocks));
   Epilogue epilogue;
@@ -94,35 +93,19 @@ jit::Recipe ReductionRecipe(const ReductionTarget& t, int multiprocessors) {
   return recipe;
 }
 
-Candidates FindReduction(const ReductionTarget& target, const Policy& policy, const Code& stored,
+Candidates FindReduction(const ReductionSpec& spec, const Policy& policy, const Code& stored,
                          Device& device) {
-  jit::Recipe recipe = ReductionRecipe(target, device.multiprocessors);
-  std::string image;
-  bool stands_by = false;
-  try {
-    auto compile = [&] {
-      const auto found = stored.find(recipe.name);
-      return found != stored.end() ? found->second
-                                   : jit::Compile(recipe, device.compute_capability);
-    };
-    image = device.FindOrLoad(recipe.specialisation, compile).image();
-  } catch (const Failure& failure) {
-    ReportFailure("kernel for a norm's sums", failure);
-    std::tie(recipe, image) = StandByReduction(target);
-    stands_by = true;
-  }
-  auto ready = std::async(std::launch::deferred, [&] { return image; });
-  Candidates found = LoadKernels(policy, {{recipe, std::move(ready)}}, device);
-  found.lacks_compiler |= stands_by;
-  return found;
+  const jit::Recipe recipe = ReductionRecipe(spec, device.multiprocessors);
+  const SharedKernel kernel(recipe, recipe.launches.front().function, stored, device);
+  auto image = std::async(std::launch::deferred, [&] { return kernel.module.image(); });
+  return LoadKernels(policy, {{recipe, std::move(image)}}, device);
 }
 
-Candidates WithSeparateReduction(const ReductionTarget& target, Candidates plain,
-                                 const Policy& policy, const Code& stored, Device& device) {
+Candidates WithSeparateReduction(const ReductionSpec& spec, Candidates plain, const Policy& policy,
+                                 const Code& stored, Device& device) {
   if (plain.engines.empty()) return plain;
-  Candidates reduction = FindReduction(target, policy, stored, device);
+  Candidates reduction = FindReduction(spec, policy, stored, device);
   if (reduction.engines.empty()) return reduction;
-  plain.lacks_compiler |= reduction.lacks_compiler;
   const std::shared_ptr<const Engine> shared = std::move(reduction.engines.front());
   return Wrap<ReducingEngine>(std::move(plain), shared);
 }

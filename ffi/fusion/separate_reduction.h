@@ -7,7 +7,7 @@
 
 namespace jcc::fusion {
 
-struct ReductionTarget {
+struct ReductionSpec {
   Reduction reduction;
   DType dtype;
   Sizes shape;
@@ -20,17 +20,17 @@ struct ReductionTarget {
 };
 
 // The workspace in bytes, which is enough on any GPU.
-int64_t ReductionWorkspace(const ReductionTarget& target);
+int64_t ReductionWorkspace(const ReductionSpec& spec);
 
 // Sizes are arguments, so that a model's layers share a few of these kernels.
-jit::Recipe ReductionRecipe(const ReductionTarget& target, int multiprocessors);
+jit::Recipe ReductionRecipe(const ReductionSpec& spec, int multiprocessors);
 
 // The one engine. `stored` may have its code.
-Candidates FindReduction(const ReductionTarget& target, const Policy& policy, const Code& stored,
+Candidates FindReduction(const ReductionSpec& spec, const Policy& policy, const Code& stored,
                          Device& device);
 
 // The engines keep their names.
-Candidates WithSeparateReduction(const ReductionTarget& target, Candidates plain,
-                                 const Policy& policy, const Code& stored, Device& device);
+Candidates WithSeparateReduction(const ReductionSpec& spec, Candidates plain, const Policy& policy,
+                                 const Code& stored, Device& device);
 
 }  // namespace jcc::fusion

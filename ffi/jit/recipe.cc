@@ -2,7 +2,9 @@
 
 namespace jcc::jit {
 
-const char* TypeName(DType dtype) { return dtype == DType::kF32 ? "float" : Name(dtype); }
+const char* TypeName(DType dtype) {
+  return dtype == DType::kF64 ? "double" : dtype == DType::kF32 ? "float" : Name(dtype);
+}
 
 std::vector<cuda::SourceFile> Files(const Recipe& recipe) {
   return {

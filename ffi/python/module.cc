@@ -5,13 +5,12 @@
 #include "conv/cudnn/library.h"
 #include "conv/families.h"
 #include "conv/operation.h"
-#include "cuda/capability.h"
+#include "cuda/driver.h"
 #include "jit/compilation.h"
 #include "norm/operation.h"
 #include "python/conversions.h"
+#include "runtime/disk/directory.h"
 #include "runtime/disk/entry.h"
-#include "runtime/disk/key.h"
-#include "runtime/disk/location.h"
 #include "runtime/plan_cache.h"
 
 #ifdef JCC_TEST_HOOKS
@@ -23,17 +22,17 @@ namespace {
 
 using namespace nb::literals;
 
-struct Target {
+struct CustomCall {
   Reader read;
   XLA_FFI_Handler* instantiate;
 };
 template <Reader read>
-constexpr Target kTarget{read, InstantiateFor<read>};
+constexpr CustomCall kCustomCall{read, InstantiateFor<read>};
 
 // Every operation, by the name of its custom call.
-const std::map<std::string, Target> kOperations = {
-    {"jax_cudnn_conv", kTarget<ReadConvolution>},
-    {"jax_cudnn_conv_norm_sums", kTarget<ReadNormSums>},
+const std::map<std::string, CustomCall> kOperations = {
+    {"jax_cudnn_conv", kCustomCall<ReadConvolution>},
+    {"jax_cudnn_conv_norm_sums", kCustomCall<ReadNormSums>},
 };
 
 nb::list KernelOffers(const nb::dict& attributes) {
@@ -78,6 +77,7 @@ NB_MODULE(_native, m) {
     return nb::make_tuple(tuned, waiting);
   });
   m.def("pretended_capability", &cuda::PretendedCapability);
+  m.def("why_no_compiler", &cuda::WhyNoCompiler);
   m.def("kernel_offers", &KernelOffers);
   m.def("specific_workspace", [](const nb::dict& attributes, int capability, int multiprocessors) {
     return SpecificWorkspace(ReadProblem(PythonAttributes(attributes)), capability,

@@ -3,7 +3,7 @@
 #include <map>
 
 #include "base/error.h"
-#include "cuda/capability.h"
+#include "cuda/driver.h"
 
 namespace jcc {
 

@@ -40,18 +40,8 @@ struct Device : Gpu {
   // When XLA last had no scratch memory for the tuner.
   std::optional<std::chrono::steady_clock::time_point> last_refusal{};
 
-  // Small kernels that many plans share, by the text that they are made from.
+  // Small kernels that many plans share, by their specialisation. The tuning lock guards them.
   std::map<std::string, std::unique_ptr<const cuda::Module>> modules{};
-
-  // The caller must hold the tuning lock.
-  const cuda::Module& FindOrLoad(const std::string& text, auto make_image) {
-    auto& module = modules[text];
-    if (!module) module = std::make_unique<cuda::Module>(make_image());
-    return *module;
-  }
-  const cuda::Module& FindOrLoad(const std::string& ptx) {
-    return FindOrLoad(ptx, [&] { return ptx; });
-  }
 };
 
 }  // namespace jcc

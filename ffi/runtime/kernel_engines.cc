@@ -34,13 +34,30 @@ bool Await(const std::shared_future<std::string>& image, bool has_deadline) {
   return true;
 }
 
-}  // namespace
-
+// Only once, as the cause tends to hold for other kernels too.
 void ReportFailure(const std::string& kernel, const Failure& failure) {
   static std::atomic_flag warned;
   WarnOnce(warned,
            Concat("cannot build our ", kernel, ", so slower engines may run: ", failure.what()));
 }
+
+const cuda::Module& FindOrLoad(const jit::Recipe& recipe, const Code& stored, Device& device) {
+  auto& module = device.modules[recipe.specialisation];
+  if (!module) {
+    const auto found = stored.find(recipe.name);
+    module = std::make_unique<cuda::Module>(
+        found != stored.end() ? found->second : jit::Compile(recipe, device.compute_capability));
+  }
+  return *module;
+}
+
+}  // namespace
+
+SharedKernel::SharedKernel(const jit::Recipe& recipe, const std::string& function_name,
+                           const Code& stored, Device& device)
+    : name(recipe.name),
+      module(FindOrLoad(recipe, stored, device)),
+      function(module.Function(function_name)) {}
 
 Candidates LoadKernels(const Policy& policy, const Binaries& binaries, const Device& device) {
   Candidates found;

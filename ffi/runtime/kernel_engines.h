@@ -7,7 +7,6 @@
 #include "jit/recipe.h"
 #include "runtime/device.h"
 #include "runtime/engine.h"
-#include "runtime/policy.h"
 
 namespace jcc {
 
@@ -17,8 +16,20 @@ struct Binary {
 };
 using Binaries = std::vector<Binary>;
 
-// Warns that one of our kernels cannot be built. Only once: the cause tends to hold for others too.
-void ReportFailure(const std::string& kernel, const Failure& failure);
+// A small kernel that takes its sizes as arguments, so that a device compiles it once for all
+// plans.
+struct SharedKernel {
+  // Code that is `stored` is not compiled again. The caller must hold the tuning lock. Throws
+  // Failure.
+  SharedKernel(const jit::Recipe& recipe, const std::string& function_name, const Code& stored,
+               Device& device);
+
+  void Save(Code& code) const { code[name] = module.image(); }
+
+  const std::string name;
+  const cuda::Module& module;
+  const CUfunction function;
+};
 
 // Waits for the compiler. If it has failed, warns once and says why among the refusals.
 Candidates LoadKernels(const Policy& policy, const Binaries& binaries, const Device& device);

@@ -10,7 +10,6 @@
 #include "runtime/device.h"
 #include "runtime/engine.h"
 #include "runtime/kernel_engines.h"
-#include "runtime/policy.h"
 #include "runtime/reference_check.h"
 
 namespace jcc {

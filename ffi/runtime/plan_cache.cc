@@ -8,7 +8,6 @@
 #include "runtime/compile_queue.h"
 #include "runtime/compiling.h"
 #include "runtime/disk/store.h"
-#include "runtime/rebuilding.h"
 #include "runtime/tuner.h"
 #include "runtime/tuning_lock.h"
 

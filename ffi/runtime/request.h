@@ -5,8 +5,8 @@
 #include <string>
 
 #include "runtime/attributes.h"
+#include "runtime/engine.h"
 #include "runtime/operation.h"
-#include "runtime/policy.h"
 
 namespace jcc {
 
@@ -22,5 +22,12 @@ struct Request {
 
 // jax_cudnn_conv/_runtime/custom_call.py writes the attributes that every operation has.
 Request ReadRequest(Reader read, const Attributes& attributes);
+
+// XLA does not pass its own switches for determinism on to a custom call, so we read them. `flags`
+// is a value of XLA_FLAGS: the flags themselves, or the name of a file that holds them.
+bool AsksForDeterminism(const std::string& flags);
+
+// Like XLA, this reads the environment once.
+bool XlaIsDeterministic();
 
 }  // namespace jcc

@@ -23,7 +23,6 @@ def drawn(rng, dtypes, multiprocessors):
             rows = int(rng.choice([1, case.x[0]]))
             changes |= epilogue_of(str(rng.choice(NAMES)), int(rng.integers(2)), rows)
         changes |= {"outputs_last": int(rng.random() < 0.7), "workspace_bytes": 16 << 20}
-        changes |= {"version": 5} if "result_dtype" in changes else {}
         yield kernels(case, pass_, dtype, multiprocessors, "direct", **changes)
 
 

@@ -31,7 +31,7 @@ def drawn_changes(rng, case, pass_, dtype):
     if rng.random() < 0.5:
         rows = int(rng.choice([1, case.x[0]]))
         epilogue = epilogue_of(str(rng.choice(NAMES)), rng.integers(2), rows)
-        changes |= epilogue | {"version": changes.get("version", 3)}
+        changes |= epilogue
         if rng.random() < 0.3:
             changes["bias_dtype"] = "float32"
     outputs_last = pass_ == "dgrad" if dtype == "float32" else rng.random() < 0.7

@@ -141,7 +141,7 @@ def test_the_epilogue_is_right_on_the_cpu(tmp_path, seed):
 
 MIXED = [
     WIDENED,
-    WIDENED | epilogue_of("relu", True) | {"version": 5},
+    WIDENED | epilogue_of("relu", True),
     epilogue_of("silu", True) | {"bias_dtype": "float32"},
     epilogue_of("none", True) | {"bias_dtype": "float32", "residual_dtype": "float32"},
 ]

@@ -29,18 +29,18 @@ from ..helpers.reference import Conv
 VALID = attributes_of(Conv((2, 9, 4), (3, 2, 6), (2,), ((0, 1),), groups=2), "fprop", "float32")
 
 
-STACK = {"version": 2, "members": 4, "lanes": 2, "workspace_bytes": 512}
+STACK = {"members": 4, "lanes": 2, "workspace_bytes": 512}
 FUSED = epilogue_of("relu", True)
 WIDE = WIDENED | {"pass": "wgrad", "dtype": "float16"}
 
 
 def test_the_stub_declares_every_function():
     stub = (resources.files("jax_cudnn_conv") / "_native.pyi").read_text()
-    defined = {name for name in dir(_native) if not name.startswith("_")}
+    defined = {name for name in dir(_native) if not name.startswith("_")} - {"hooks"}
     assert set(re.findall(r"^def (\w+)", stub, re.M)) == defined
 
 
-@pytest.mark.parametrize("change", [{"version": 1}, STACK, FUSED, WIDE])
+@pytest.mark.parametrize("change", [{"version": 4}, STACK, FUSED, WIDE])
 def test_a_valid_request_that_never_ran_has_no_plan(change):
     assert plan_report(VALID | change) is None
 
@@ -49,6 +49,7 @@ def test_a_valid_request_that_never_ran_has_no_plan(change):
     ("change", "message"),
     [
         ({"version": 99}, "has version 99"),
+        ({"version": 3}, "has version 3, but this library reads 4 to"),
         (STACK | {"members": 0}, "members must be"),
         (STACK | {"lanes": 5, "members": 9}, "1 to 4 lanes"),
         (STACK | {"workspace_bytes": 100}, "must be aligned"),

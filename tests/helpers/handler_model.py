@@ -13,10 +13,7 @@ from .support import ACTIVATIONS, on_cpu
 
 RESULT = {"fprop": "y", "dgrad": "x", "wgrad": "w"}
 # For a 16-bit weight gradient with a float32 result.
-WIDENED = {
-    "version": 5, "result_dtype": "float32", "outputs_last": 1, "deterministic": 0, "members": 1,
-    "lanes": 1, "bias": 0, "residual": 0, "activation": "none", "slope": 0.0,
-}  # fmt: skip
+WIDENED = {"result_dtype": "float32", "outputs_last": 1}
 
 
 def operand_roles(attributes):
@@ -48,9 +45,6 @@ def activate(attributes, z):
 
 def epilogue_of(activation, residual, bias_rows=1):
     return {
-        "version": 3,
-        "members": 1,
-        "lanes": 1,
         "bias": 1,
         "bias_rows": bias_rows,
         "residual": int(residual),
@@ -104,10 +98,11 @@ def call_handler(attributes, *operands):
 def attributes_of(case, pass_, dtype, **changes):
     """For a case without input dilation or negative padding."""
     return {
-        "version": 1, "pass": pass_, "dtype": dtype,
+        "version": 6, "pass": pass_, "dtype": dtype, "result_dtype": dtype,
         "x": case.x, "w": (case.w[-1], *case.w[:-1]), "y": case.y,
         "strides": case.strides, "dilation": case.dilation,
         "pad_low": [low for low, _ in case.padding], "pad_high": [high for _, high in case.padding],
-        "exact": 0, "outputs_last": 0,
-        "autotune": 1, "engine": "auto", "workspace_bytes": 12345,
+        "exact": 0, "outputs_last": 0, "members": 1, "lanes": 1,
+        "bias": 0, "residual": 0, "activation": "none", "slope": 0.0,
+        "autotune": 1, "deterministic": 0, "engine": "auto", "workspace_bytes": 12345,
     } | changes  # fmt: skip

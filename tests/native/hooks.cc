@@ -15,11 +15,10 @@
 #include "norm/operation.h"
 #include "python/conversions.h"
 #include "runtime/compiling.h"
+#include "runtime/disk/directory.h"
 #include "runtime/disk/entry.h"
-#include "runtime/disk/key.h"
-#include "runtime/disk/pruning.h"
 #include "runtime/plan_cache.h"
-#include "runtime/xla_flags.h"
+#include "runtime/request.h"
 #include "tests/native/example.h"
 
 namespace jcc {
@@ -148,7 +147,7 @@ void DefineTestHooks(nb::module_& m) {
     return PlanReport(ReadExample, ordinal, attributes);
   });
   m.def("epilogue_sources", [](const nb::dict& attributes) {
-    const fusion::Target target = TargetOf(ReadProblem(PythonAttributes(attributes)));
+    const fusion::EpilogueSpec target = EpilogueSpecOf(ReadProblem(PythonAttributes(attributes)));
     return AsDict(fusion::SeparateSource(target));
   });
   m.def("compile", &Compile, "main"_a, "files"_a, "target"_a);

@@ -37,7 +37,7 @@ from ..helpers.reference import Conv
 from ..helpers.support import assert_close, normal, on_gpu, on_hopper
 from ..helpers.sweeps import seeds
 
-POLICY = {"autotune": 1, "engine": "auto", "workspace_bytes": 64 << 20}
+POLICY = {"deterministic": 0, "autotune": 1, "engine": "auto", "workspace_bytes": 64 << 20}
 everywhere = pytest.mark.parametrize(
     "where", ["emulator", pytest.param("gpu", marks=pytest.mark.gpu)]
 )
@@ -110,7 +110,7 @@ def test_the_remainder_is_what_rounding_took_off_the_mean(tmp_path, where, famil
         recipe = hooks.norm_sums_recipe(attributes, 2)
     else:
         target, operands, results = CONVOLUTION, [x, np.ones((1, 1, 1, 8), "f")], {2: x} | results
-        changes = WIDENED | POLICY | reduction | {"version": 6}
+        changes = WIDENED | POLICY | reduction
         attributes = attributes_of(
             Conv(x.shape, (1, 1, 1, 8), groups=8), "fprop", "float32", **changes
         )

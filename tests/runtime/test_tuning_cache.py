@@ -56,7 +56,7 @@ def test_the_key_holds_every_attribute_the_machine_and_our_version():
     ]  # fmt: skip
     calls = [CALL | change for change in changes]
     calls += [PLAIN, PLAIN | {"members": 4}, PLAIN | {"members": 4, "lanes": 2}]
-    wide = PLAIN | WIDENED | {"pass": "wgrad"}
+    wide = PLAIN | WIDENED | {"pass": "wgrad", "version": 5}
     calls += [wide, wide | {"result_dtype": "float16"}]
     keys = {hooks.cache_key(call, gpu) for call in calls for gpu in ("one GPU", "another")}
     assert len(keys) == 2 * len(calls)

@@ -1,12 +1,24 @@
 // cuDNN's execution plans as engines.
 #pragma once
 
-#include "conv/query.h"
+#include <functional>
+
+#include "conv/candidates.h"
 
 namespace jcc::cudnn {
 
 // The engines that keep the problem's numerics and fit its workspace, in the order of cuDNN's
 // heuristics.
 Candidates FindEngines(const Query& query);
+
+// For weights with their outputs last, which cuDNN's fast engines want first. Throws Failure.
+Candidates FindEnginesForOutputsLast(const Query& query);
+
+// For a float32 result of 16-bit operands: the engines that `find` has for float32 copies of them.
+// Their names end in "+wide". Throws Failure.
+Candidates OnWideOperands(const Query& query, const std::function<Candidates(const Query&)>& find);
+
+// The kernels that make both kinds of copy.
+jit::Recipe CopyKernels(const Problem& problem);
 
 }  // namespace jcc::cudnn

@@ -5,7 +5,6 @@
 
 #include "base/arithmetic.h"
 #include "base/error.h"
-#include "conv/axis.h"
 #include "conv/dense/kernels/schedule.h"
 
 namespace jcc::dense {
@@ -25,7 +24,7 @@ Schedule Untiled(const Problem& p) {
   s.groups = p.groups();
   s.inputs = p.w.back();
   s.outputs_last = p.outputs_last;
-  for (int i = 0; i < 3; ++i) s.axes[i] = AxisOf(p, i);
+  for (int i = 0; i < 3; ++i) s.axes[i] = p.axis(i);
   s.rows.length = Elements(p.w) / p.w.front();
   s.outputs.length = p.w.front() / p.groups();
   return s;

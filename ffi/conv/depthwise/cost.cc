@@ -1,9 +1,8 @@
-#include "conv/depthwise/cost.h"
-
 #include <algorithm>
 #include <cmath>
 
 #include "base/arithmetic.h"
+#include "conv/depthwise/schedules.h"
 
 namespace jcc::depthwise {
 namespace {

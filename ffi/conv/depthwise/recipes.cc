@@ -1,9 +1,7 @@
-#include "conv/depthwise/recipes.h"
-
 #include <algorithm>
 
-#include "conv/depthwise/specialise.h"
-#include "conv/depthwise/tilings.h"
+#include "conv/depthwise/schedules.h"
+#include "conv/families.h"
 
 namespace jcc::depthwise {
 namespace {

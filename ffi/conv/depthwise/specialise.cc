@@ -1,10 +1,9 @@
-#include "conv/depthwise/specialise.h"
-
 #include <algorithm>
 #include <numeric>
 
 #include "base/arithmetic.h"
 #include "base/error.h"
+#include "conv/depthwise/schedules.h"
 
 namespace jcc::depthwise {
 namespace {
@@ -74,29 +73,6 @@ bool NeedsWideIndex(const Schedule& s) {
          });
 }
 
-std::string Initializer(const Axis& a) {
-  return Concat("{.source_size = ", a.source_size, ", .tiled_size = ", a.tiled_size,
-                ", .window = ", a.window, ", .stride = ", a.stride, ", .dilation = ", a.dilation,
-                ", .low = ", a.low, ", .tile = ", a.tile, ", .chunk = ", a.chunk,
-                ", .tiles = ", a.tiles, ", .chunks = ", a.chunks, ", .spacing = ", a.spacing,
-                ", .slide = ", a.slide, ", .source_step = ", a.source_step,
-                ", .tap_step = ", a.tap_step, ", .common = ", a.common, ", .inverse = ", a.inverse,
-                ", .sure_taps = ", a.sure_taps, ", .least_source = ", a.least_source,
-                ", .most_source = ", a.most_source, ", .overhangs = ", a.overhangs, "}");
-}
-
-std::string Initializer(const Schedule& s) {
-  return Concat("{.transposed = ", s.transposed, ", .batch = ", s.batch, ", .groups = ", s.groups,
-                ", .source_width = ", s.source_width, ", .tiled_width = ", s.tiled_width,
-                ", .weight_group_step = ", s.weight_group_step,
-                ", .weight_member_step = ", s.weight_member_step, ", .axes = {\n",
-                Initializer(s.axes[0]), ",\n", Initializer(s.axes[1]), ",\n",
-                Initializer(s.axes[2]), "},\n.sweeps = ", s.sweeps, ", .step = ", s.step,
-                ", .vector = ", s.vector, ", .channels = ", s.channels, ", .lanes = ", s.lanes,
-                ", .slots = ", s.slots, ", .strip = ", s.strip, ", .min_blocks = ", s.min_blocks,
-                ", .parts = ", s.parts, "}");
-}
-
 std::string EngineName(Pass pass, const Schedule& s) {
   const auto& [d, h, w] = s.axes;
   return Concat(Name(pass), "/kernel_v", s.vector, "_t", d.tile, "x", h.tile, "x", w.tile, "_c",
@@ -138,7 +114,7 @@ UsualKernel KernelOf(const Problem& p, const Schedule& s) {
   return {.name = EngineName(p.pass, s),
           .family = "depthwise",
           .constants = Concat("using Index = ", index, ";\nusing UnsignedIndex = unsigned ", index,
-                              ";\nconstexpr Schedule kSchedule = ", Initializer(s), ";\n"),
+                              ";\n", DefineSchedule("Schedule", s)),
           .capability = 50,
           .threads = s.threads(),
           .shared_bytes = 0,

@@ -1,5 +1,3 @@
-#include "conv/depthwise/tilings.h"
-
 #include <algorithm>
 #include <bit>
 #include <cmath>
@@ -7,7 +5,7 @@
 #include <set>
 
 #include "base/arithmetic.h"
-#include "conv/depthwise/cost.h"
+#include "conv/depthwise/schedules.h"
 
 namespace jcc::depthwise {
 namespace {

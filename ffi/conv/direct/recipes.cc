@@ -3,8 +3,6 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "conv/axis.h"
-#include "conv/direct/schedules.h"
 #include "runtime/kernel_engines.h"
 
 namespace jcc::direct {
@@ -60,33 +58,22 @@ std::optional<Offer> MakeOffer(const Problem& p) {
   return Offer{p.pass == Pass::kWgrad ? PartialSumBytes(p, 1) : 0, true, kUsualRate};
 }
 
-std::string Initializer(const Schedule& s) {
-  return Concat("{.dgrad = ", s.dgrad, ", .wgrad = ", s.wgrad, ", .outputs_last = ", s.outputs_last,
-                ", .batch = ", s.batch, ", .groups = ", s.groups, ", .inputs = ", s.inputs,
-                ", .outputs = ", s.outputs, ", .element_bytes = ", s.element_bytes, ", .axes = {\n",
-                Initializer(s.axes[0]), ",\n", Initializer(s.axes[1]), ",\n",
-                Initializer(s.axes[2]), "},\n.rows = ", s.rows, ", .columns = ", s.columns,
-                ", .depth = ", s.depth, ", .channel_lanes = ", s.channel_lanes,
-                ", .column_lanes = ", s.column_lanes, ", .row_lanes = ", s.row_lanes,
-                ", .k_lanes = ", s.k_lanes, ", .splits = ", s.splits, "}");
-}
-
 jit::Recipe RecipeOf(const Problem& p, const Schedule& s) {
   const bool is_huge = std::max(PaddedElements(p, p.x), PaddedElements(p, p.y)) > INT32_MAX;
-  jit::Recipe recipe = MakeRecipe(
-      p, {.name = Concat(Name(p.pass), "/kernel_direct_t", s.rows, "x", s.columns, "x", s.depth,
-                         "_l", s.channel_lanes, "x", s.column_lanes, "x", s.row_lanes, "x",
-                         s.k_lanes, "_s", s.splits),
-          .family = "direct",
-          .constants = Concat("using Index = ", is_huge ? "long long" : "int",
-                              ";\nconstexpr Schedule kSchedule = ", Initializer(s), ";\n"),
-          .capability = 50,
-          .threads = s.threads(),
-          .shared_bytes = 0,
-          .columns = s.blocks(),
-          .steps = s.splits,
-          .loops = s.splits > 1,
-          .parts = s.splits > 1});
+  jit::Recipe recipe =
+      MakeRecipe(p, {.name = Concat(Name(p.pass), "/kernel_direct_t", s.rows, "x", s.columns, "x",
+                                    s.depth, "_l", s.channel_lanes, "x", s.column_lanes, "x",
+                                    s.row_lanes, "x", s.k_lanes, "_s", s.splits),
+                     .family = "direct",
+                     .constants = Concat("using Index = ", is_huge ? "long long" : "int", ";\n",
+                                         DefineSchedule("Schedule", s)),
+                     .capability = 50,
+                     .threads = s.threads(),
+                     .shared_bytes = 0,
+                     .columns = s.blocks(),
+                     .steps = s.splits,
+                     .loops = s.splits > 1,
+                     .parts = s.splits > 1});
   if (s.wgrad && s.splits == 1) {
     recipe.launches.pop_back();
     recipe.launches.front().arguments[2] = jit::Address{kW};

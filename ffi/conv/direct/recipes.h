@@ -1,8 +1,12 @@
 // Any pass in one launch, with float32 arithmetic instead of the tensor cores.
 #pragma once
 
+#include <vector>
+
+#include "conv/candidates.h"
+#include "conv/direct/kernels/schedule.h"
 #include "conv/family.h"
-#include "conv/query.h"
+#include "conv/problem.h"
 
 namespace jcc::direct {
 
@@ -12,5 +16,8 @@ extern const Family kFamily;
 // checks, whatever the layer's size. The problem has no reduction.
 Candidates FallbackEngine(const Query& query);
 std::string FallbackName(const Problem& problem);
+
+// The most promising first, and no two alike.
+std::vector<Schedule> ProposeSchedules(const Problem& problem, int multiprocessors);
 
 }  // namespace jcc::direct

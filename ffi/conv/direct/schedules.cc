@@ -1,11 +1,9 @@
-#include "conv/direct/schedules.h"
-
 #include <algorithm>
 #include <array>
 #include <cmath>
 
 #include "base/arithmetic.h"
-#include "conv/axis.h"
+#include "conv/direct/recipes.h"
 
 namespace jcc::direct {
 namespace {
@@ -25,7 +23,7 @@ Schedule Untiled(const Problem& p) {
   s.inputs = p.w.back();
   s.outputs = p.w.front() / p.groups();
   s.element_bytes = ByteWidth(p.dtype);
-  for (int i = 0; i < 3; ++i) s.axes[i] = AxisOf(p, i);
+  for (int i = 0; i < 3; ++i) s.axes[i] = p.axis(i);
   s.splits = 1;
   return s;
 }

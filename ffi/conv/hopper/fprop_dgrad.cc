@@ -1,11 +1,10 @@
-#include "conv/hopper/fprop_dgrad.h"
 
 #include <algorithm>
 
 #include "base/arithmetic.h"
 #include "conv/family.h"
 #include "conv/hopper/cost.h"
-#include "conv/hopper/source.h"
+#include "conv/hopper/recipes.h"
 #include "conv/hopper/tma.h"
 #include "conv/tiling/shortlist.h"
 
@@ -175,9 +174,8 @@ std::string Constants(const FpropDgrad& g, const Window& window) {
       for (const auto& [index, shift] : patch.taps) taps.push_back({index, g.tiling.RowAt(shift)});
     }
   }
-  return Concat("constexpr FpropDgrad kSchedule = {", Fields(g), "};\n",
-                Table("Phase", "kPhases", phases), Table("Patch", "kPatches", patches),
-                Table("Tap", "kTaps", taps));
+  return Concat(DefineSchedule("FpropDgrad", g), DefineTable("Phase", "kPhases", phases),
+                DefineTable("Patch", "kPatches", patches), DefineTable("Tap", "kTaps", taps));
 }
 
 jit::Recipe RecipeOf(const Problem& p, const FpropDgrad& g, const Window& window) {

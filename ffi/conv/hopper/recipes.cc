@@ -3,10 +3,8 @@
 #include <algorithm>
 
 #include "base/arithmetic.h"
-#include "conv/hopper/fprop_dgrad.h"
-#include "conv/hopper/source.h"
+#include "conv/families.h"
 #include "conv/hopper/tma.h"
-#include "conv/hopper/wgrad.h"
 #include "runtime/engine.h"
 
 namespace jcc::hopper {

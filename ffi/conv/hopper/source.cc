@@ -1,4 +1,4 @@
-#include "conv/hopper/source.h"
+#include "conv/hopper/recipes.h"
 
 namespace jcc::hopper {
 namespace {

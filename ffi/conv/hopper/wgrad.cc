@@ -1,4 +1,3 @@
-#include "conv/hopper/wgrad.h"
 
 #include <algorithm>
 #include <bit>
@@ -7,7 +6,7 @@
 #include "base/arithmetic.h"
 #include "conv/family.h"
 #include "conv/hopper/cost.h"
-#include "conv/hopper/source.h"
+#include "conv/hopper/recipes.h"
 #include "conv/hopper/tma.h"
 #include "conv/tiling/shortlist.h"
 
@@ -155,8 +154,8 @@ std::string Constants(const Wgrad& g, const Window& window) {
     }
     mmas.resize(sets.size() * g.consumers * g.mmas, idle);
   }
-  return Concat("constexpr Wgrad kSchedule = {", Fields(g), "};\n", Table("TapSet", "kSets", sets),
-                Table("Point", "kOffsets", offsets), Table("Mma", "kMmas", mmas));
+  return Concat(DefineSchedule("Wgrad", g), DefineTable("TapSet", "kSets", sets),
+                DefineTable("Point", "kOffsets", offsets), DefineTable("Mma", "kMmas", mmas));
 }
 
 jit::Recipe RecipeOf(const Problem& p, const Wgrad& g, const Window& window, int multiprocessors) {

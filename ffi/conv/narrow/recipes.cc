@@ -1,5 +1,3 @@
-#include "conv/narrow/recipes.h"
-
 #include <algorithm>
 #include <cmath>
 #include <optional>
@@ -7,6 +5,7 @@
 
 #include "base/arithmetic.h"
 #include "base/error.h"
+#include "conv/families.h"
 #include "conv/narrow/kernels/schedule.h"
 
 namespace jcc::narrow {
@@ -107,26 +106,11 @@ std::optional<Schedule> BestInStyle(Schedule s, const Style& style, int multipro
   return best;
 }
 
-std::string Initializer(const Axis& a) {
-  return Concat("{.source_size = ", a.source_size, ", .tiled_size = ", a.tiled_size,
-                ", .window = ", a.window, ", .stride = ", a.stride, ", .dilation = ", a.dilation,
-                ", .low = ", a.low, ", .tile = ", a.tile, "}");
-}
-
-std::string Initializer(const Schedule& s) {
-  return Concat("{.transposed = ", s.transposed, ", .wgrad = ", s.wgrad, ", .batch = ", s.batch,
-                ", .groups = ", s.groups, ", .source_width = ", s.source_width,
-                ", .tiled_width = ", s.tiled_width, ",\n.height = ", Initializer(s.height),
-                ",\n.width = ", Initializer(s.width), ",\n.images = ", s.images,
-                ", .block_groups = ", s.block_groups, ", .sharers = ", s.sharers,
-                ", .stages = ", s.stages, "}");
-}
-
 UsualKernel KernelOf(Pass pass, const Schedule& s) {
   return {.name = Concat(Name(pass), "/kernel_narrow_g", s.block_groups, "_t", s.images, "x",
                          s.height.tile, "x", s.width.tile, "_w", s.sharers, "_s", s.stages),
           .family = "narrow",
-          .constants = Concat("constexpr Schedule kSchedule = ", Initializer(s), ";\n"),
+          .constants = DefineSchedule("Schedule", s),
           .capability = kCapability,
           .threads = s.threads(),
           .shared_bytes = s.shared_bytes(),

@@ -34,4 +34,14 @@ std::optional<Entry> Read(const std::filesystem::path& directory, const std::str
 // Readers and other writers see a whole file or none. Throws Failure.
 void Write(const std::filesystem::path& directory, const Entry& entry);
 
+// An entry's key is text with semicolons between its parts. `machine` names the GPU and NVIDIA's
+// libraries. Our own version is added here.
+std::string JoinKey(const std::string& request, const std::string& machine);
+
+struct KeyParts {
+  std::string operation, machine, library;
+};
+// For a key of this release or an earlier one. Any other text is all `operation`.
+KeyParts SplitKey(const std::string& key);
+
 }  // namespace jcc::disk

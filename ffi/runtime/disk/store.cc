@@ -1,10 +1,9 @@
 #include "runtime/disk/store.h"
 
 #include "base/error.h"
+#include "runtime/disk/directory.h"
 #include "runtime/disk/entry.h"
-#include "runtime/disk/key.h"
-#include "runtime/disk/pruning.h"
-#include "runtime/rebuilding.h"
+#include "runtime/tuner.h"
 
 namespace jcc::disk {
 namespace {

@@ -18,8 +18,7 @@ struct Axis {
   long long window, stride, dilation, low;
 
   int tile, chunk;
-  long long tiles;  // How many tiles cover the axis,
-  int chunks;       // and how many chunks the taps of one.
+  long long tiles;  // How many tiles cover the axis.
 
   // A tile's positions are `spacing` apart, so that under stride or dilation they still share their
   // taps and source elements. Tiles interleave to fill the gaps.
@@ -33,9 +32,10 @@ struct Axis {
 
   // What lets checks be compiled away: how many taps every chunk has, the range of a chunk's first
   // source element, and whether any tile overhangs the end.
-  int sure_taps;
-  long long least_source, most_source;
-  bool overhangs;
+  long long sure_taps, least_source, most_source;
+  int overhangs;
+
+  int chunks;  // How many chunks cover the taps of one position.
 
   // The most taps that meet one position.
   constexpr long long taps() const { return (window + tap_step - 1) / tap_step; }
@@ -48,7 +48,6 @@ struct Axis {
 };
 
 struct Schedule {
-  bool transposed;  // Whether this is the input gradient.
   long long batch, groups;
   // The channels that one group has. At least one of the two is 1.
   long long source_width, tiled_width;
@@ -57,9 +56,10 @@ struct Schedule {
   Axis axes[3];  // Depth, height and width. Missing ones have a size of 1.
 
   // A tile is either unrolled whole, or swept by a loop down its height (sweep.cuh).
-  bool sweeps;
+  int sweeps;
   int step;  // How many rows of the tile are unrolled.
 
+  int transposed;      // Whether this is the input gradient.
   int vector;          // Channels for each thread.
   long long channels;  // All the channels that threads own.
   // A block is `lanes` threads across the channels, times `slots` tiles. Tiles are numbered down

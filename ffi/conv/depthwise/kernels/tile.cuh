@@ -48,7 +48,7 @@ struct Place {
     return place;
   }
 
-  INLINE bool HasTap(int j) const { return j < kA.sure_taps || j < taps; }
+  INLINE bool HasTap(int j) const { return j < int{kA.sure_taps} || j < taps; }
 
   INLINE bool HasTiled(int t) const {
     return !kA.overhangs || tiled + t * kTiledStep < static_cast<Index>(kA.tiled_size);

@@ -60,7 +60,7 @@ struct Tap {
     int taps = 1;
     ForEachAxis([&]<typename A>(A) INLINE {
       constexpr Axis a = A::axis;
-      constexpr int kStep = kDgrad ? TapStep(a) : 1;
+      constexpr int kStep = kDgrad ? a.tap_step() : 1;
       constexpr bool kIsAlwaysThere = !kDgrad || (kStep == a.stride && a.window % kStep == 0);
       const int j = TakeDigit<kS.taps(A::i)>(count), tap = phase.first_tap[A::i] + j * kStep;
       exists &= kIsAlwaysThere || tap < a.window;

@@ -10,15 +10,8 @@
 
 namespace jcc::direct {
 
-constexpr int Pieces(int length, int piece) { return (length + piece - 1) / piece; }
-constexpr int Gcd(int a, int b) { return b ? Gcd(b, a % b) : a; }
-
-// The input gradient takes x's positions by their remainder over the stride, or phase. Only taps
-// that lie so far apart reach one phase.
-constexpr int TapStep(Axis axis) { return axis.stride / Gcd(axis.stride, axis.dilation); }
-
 struct Schedule {
-  bool dgrad, wgrad, outputs_last;
+  int dgrad, wgrad, outputs_last;  // Each is 0 or 1.
   int batch, groups, inputs, outputs, element_bytes;
   Axis axes[3];
 
@@ -39,7 +32,7 @@ struct Schedule {
   constexpr bool weights_lie_across() const { return outputs_last != dgrad; }
 
   constexpr int window() const { return axes[0].window * axes[1].window * axes[2].window; }
-  constexpr int taps(int i) const { return Pieces(axes[i].window, dgrad ? TapStep(axes[i]) : 1); }
+  constexpr int taps(int i) const { return Pieces(axes[i].window, dgrad ? axes[i].tap_step() : 1); }
   constexpr int taps() const { return taps(0) * taps(1) * taps(2); }
   constexpr int phases(int i) const {
     return !dgrad ? 1 : axes[i].stride < axes[i].size ? axes[i].stride : axes[i].size;

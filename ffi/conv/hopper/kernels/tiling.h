@@ -1,10 +1,12 @@
 // What the two kernels share of their index arithmetic. Like the schedules, it is compiled for the
-// host and by NVRTC, and its structs hold only ints, so that the host can write them out.
+// host and by NVRTC.
 //
 // A tile is a block of pixels. A patch is the block of source pixels that some taps read for a
 // tile, halo included. In shared memory a pixel is a row of 32, 64 or 128 bytes of channels, and
 // the tensor cores read rows in groups of 8, which may start at any row. So a tap is only a shift.
 #pragma once
+
+#include "conv/tiling/kernels/axis.h"
 
 namespace jcc::hopper {
 
@@ -19,7 +21,6 @@ constexpr int kAlignment = 1024;  // After so many bytes, every swizzle repeats.
 constexpr int kBarrierBytes = 8;
 constexpr int kSharedBytes = 227 << 10;
 
-constexpr int Pieces(int length, int piece) { return (length + piece - 1) / piece; }
 constexpr int Aligned(int bytes) { return Pieces(bytes, kAlignment) * kAlignment; }
 
 struct Point {

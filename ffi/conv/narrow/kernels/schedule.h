@@ -37,7 +37,7 @@ struct Patch {
 };
 
 struct Schedule {
-  bool transposed, wgrad;  // Whether this is the input gradient, or the weight gradient.
+  int transposed, wgrad;  // Whether this is the input gradient, or the weight gradient.
   int batch, groups;
   int source_width, tiled_width;  // The channels that one group has.
   Axis height, width;

@@ -1,10 +1,19 @@
-// Keeps the tuning cache within a size.
+// The tuning cache's directory: where it lies, and its size. A call names no path, which would
+// travel with an exported program to machines where it means something else. It may name a token
+// that this process has given out.
 #pragma once
 
 #include <cstdint>
 #include <filesystem>
+#include <string>
 
 namespace jcc::disk {
+
+// The empty token stands for the process's default. An empty directory switches the cache off.
+void SetDirectory(const std::string& token, std::string directory);
+
+// The default, for a token of another process.
+std::string FindDirectory(const std::string& token);
 
 inline constexpr uintmax_t kMaxCacheBytes = uintmax_t{512} << 20;
 
