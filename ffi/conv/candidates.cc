@@ -64,17 +64,9 @@ Candidates FindCudnnEngines(Query query) {
                                          query.device);
   }
   if (!p.widens() || NeedsFallback(query)) return FindPlansWithEpilogue(query);
-  if (p.pass == Pass::kWgrad) {
-    if (query.has_rivals) return {};
-    Candidates rounding = FindPlans(query);
-    static std::atomic_flag warned;
-    if (!rounding.engines.empty()) {
-      WarnOnce(warned, Concat("cuDNN runs the ", Describe(p),
-                              ", and rounds its float32 sums to 16 bits. Where that is for a fold, "
-                              "the option rewrites=False avoids it."));
-    }
-    return rounding;
-  }
+  // cuDNN would round a weight gradient's sums to 16 bits.
+  if (p.pass == Pass::kWgrad)
+    return query.has_rivals ? Candidates{} : direct::FallbackEngine(query);
   // cuDNN has few engines from 16 bits to 32, and for many layers none.
   Candidates wide = cudnn::OnWideOperands(query, FindPlansWithEpilogue);
   query.has_rivals |= !wide.engines.empty();
@@ -85,20 +77,20 @@ Candidates FindCudnnEngines(Query query) {
 
 Candidates FindCandidates(Query query, const Binaries& binaries) {
   // Ours compile while cuDNN builds its plans, some of which it compiles too.
-  for (const Offer& offer : FindOffers(query.problem)) {
-    const bool runs = offer.architecture.Suits(query.device.compute_capability);
-    if (binaries.empty() || !offer.leads || !runs) continue;
-    query.has_rivals = true;
-    query.has_favourite |= offer.is_favourite;
-  }
-  const bool ours_lead = query.has_rivals;
+  const auto contenders = FindContenders(query.problem, query.device, "auto");
+  const bool has_kernels = query.has_rivals = !binaries.empty();
+  query.has_favourite = has_kernels && std::ranges::any_of(contenders, [](const Contender& c) {
+                          return c.support.is_favourite;
+                        });
+  const bool ours_lead = !contenders.empty() && contenders.front().support.microseconds <=
+                                                    cudnn::Microseconds(query.problem);
   Candidates theirs = FindCudnnEngines(query);
   Candidates ours = LoadKernels(query.policy, binaries, query.device);
   if (binaries.empty() && query.policy.engine == "kernel") {
     ours.refusals.push_back({"", DescribeFamilies()});
   }
   query.has_rivals = query.has_favourite = false;
-  if (ours_lead && ours.engines.empty()) theirs = FindCudnnEngines(query);
+  if (has_kernels && ours.engines.empty()) theirs = FindCudnnEngines(query);
   return ours_lead ? Merge(std::move(ours), std::move(theirs))
                    : Merge(std::move(theirs), std::move(ours));
 }

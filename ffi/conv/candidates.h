@@ -17,7 +17,7 @@ struct Query {
   Device& device;
   // Whether other engines exist, so that slow ones are not worth building.
   bool has_rivals = false;
-  bool has_favourite = false;  // Among them. See `Offer`.
+  bool has_favourite = false;  // Among them. See `Support`.
 };
 
 Candidates FindCandidates(Query query, const Binaries& binaries);

@@ -1,55 +1,77 @@
 #include "conv/families.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "base/error.h"
-#include "conv/dense/recipes.h"
+#include "conv/cudnn/engines.h"
 #include "conv/direct/recipes.h"
 
 namespace jcc {
 namespace {
 
-// The most promising first.
 constexpr const Family* kFamilies[] = {&depthwise::kFamily, &narrow::kFamily, &hopper::kFamily,
-                                       &dense::kFamily, &direct::kFamily};
+                                       &thin::kFamily, &direct::kFamily};
+
+// The estimates are rough, so a family races unless another's is this many times as good. Compiling
+// it costs seconds of a core.
+constexpr double kMargin = 2.2;
+
+// cuDNN's engines would round a wider weight gradient, and may lose precision on a long one.
+double CudnnLimit(const Problem& p) {
+  if (p.pass == Pass::kWgrad && p.widens()) return INFINITY;
+  return (p.is_long_sum() ? 2 : 1) * kMargin * cudnn::Microseconds(p);
+}
 
 }  // namespace
 
-std::vector<Offer> FindOffers(const Problem& p) {
-  std::vector<Offer> offers;
+std::vector<Contender> FindContenders(const Problem& p, const Target& target,
+                                      std::string_view engine) {
+  std::vector<Contender> found;
+  if (engine == "cudnn") return found;
+  double limit = engine == "auto" ? CudnnLimit(p) : INFINITY;
   for (const Family* family : kFamilies) {
-    if (const auto offer = family->offer(p)) offers.push_back(*offer);
+    const std::optional<Support> support = family->support(p);
+    if (!support || !support->architecture.Suits(target.compute_capability)) continue;
+    found.push_back({family, *support});
+    // A kernel for that very GPU has a closer estimate, and is beaten only by a better one.
+    limit =
+        std::min(limit, support->microseconds * (support->architecture.is_specific ? 1 : kMargin));
   }
-  return offers;
+  std::ranges::stable_sort(found, {}, [](const Contender& c) { return c.support.microseconds; });
+  if (engine != "auto" && engine != "kernel") return found;
+  std::erase_if(found, [&](const Contender& c) {
+    // cuDNN can get depthwise layers wrong (cudnn/bans.h), so ours always race on those.
+    const bool is_needed = c.family == &depthwise::kFamily && p.groups() > 1;
+    return c.support.microseconds > limit && !c.support.architecture.is_specific && !is_needed;
+  });
+  return found;
 }
 
-std::vector<jit::Recipe> ProposeRecipes(const Problem& p, int multiprocessors) {
+std::vector<jit::Recipe> ProposeRecipes(const Problem& p, const Target& target,
+                                        std::string_view engine) {
   std::vector<jit::Recipe> recipes;
-  for (const Family* family : kFamilies) {
-    const std::optional<Offer> offer = family->offer(p);
-    if (!offer) continue;
-    for (jit::Recipe& recipe : family->propose(p, multiprocessors)) {
+  for (const auto& [family, support] : FindContenders(p, target, engine)) {
+    for (jit::Recipe& recipe : family->propose(p, target)) {
       // A reduction's parts may be too many.
       const int64_t bytes = recipe.fixed_bytes + !recipe.loops * recipe.steps * recipe.split_bytes;
-      if (!p.epilogue.reduction || bytes <= offer->least_workspace)
+      if (!p.epilogue.reduction || bytes <= support.least_workspace)
         recipes.push_back(std::move(recipe));
     }
   }
   return recipes;
 }
 
-std::optional<int64_t> SpecificWorkspace(const Problem& p, int capability, int multiprocessors) {
-  std::optional<int64_t> most;
-  for (const Family* family : kFamilies) {
-    const std::optional<Offer> offer = family->offer(p);
-    if (!offer || !offer->architecture.is_specific || !offer->architecture.Suits(capability))
-      continue;
-    for (const jit::Recipe& recipe : family->propose(p, multiprocessors)) {
-      // A block of these fills a multiprocessor.
-      const int64_t splits = std::clamp<int64_t>(
-          multiprocessors / recipe.launches.front().grid.blocks, 1, recipe.steps);
-      most = std::max({most.value_or(0), offer->least_workspace, splits * recipe.split_bytes});
-    }
+std::optional<int64_t> SpecificWorkspace(const Problem& p, const Target& target) {
+  const std::vector<Contender> contenders = FindContenders(p, target, "auto");
+  if (contenders.size() != 1 || !contenders.front().support.architecture.is_specific) return {};
+  const auto& [family, support] = contenders.front();
+  int64_t most = support.least_workspace;
+  for (const jit::Recipe& recipe : family->propose(p, target)) {
+    // A block of these fills a multiprocessor.
+    const int64_t splits = std::clamp<int64_t>(
+        target.multiprocessors / recipe.launches.front().grid.blocks, 1, recipe.steps);
+    most = std::max(most, splits * recipe.split_bytes);
   }
   return most;
 }

@@ -1,5 +1,7 @@
-// All the families of our own convolution kernels. Those that cover a problem race on it.
+// All the families of our own convolution kernels, and which of them race on a problem.
 #pragma once
+
+#include <string_view>
 
 #include "conv/family.h"
 
@@ -8,19 +10,34 @@ namespace jcc {
 namespace depthwise {
 extern const Family kFamily;
 }
-namespace narrow {
-extern const Family kFamily;
-}
 namespace hopper {
 extern const Family kFamily;
 }
+namespace narrow {
+extern const Family kFamily;
+}
+namespace thin {
+extern const Family kFamily;
+}
 
-std::vector<Offer> FindOffers(const Problem& problem);
-std::vector<jit::Recipe> ProposeRecipes(const Problem& problem, int multiprocessors);
+struct Contender {
+  const Family* family;
+  Support support;
+};
+
+// The families that the target can run and that have a chance by their estimates, the fastest
+// first. `engine` is the policy's: under "kernel" cuDNN is no rival, and an engine's name admits
+// any family.
+std::vector<Contender> FindContenders(const Problem& problem, const Target& target,
+                                      std::string_view engine);
+
+std::vector<jit::Recipe> ProposeRecipes(const Problem& problem, const Target& target,
+                                        std::string_view engine);
+
 // The workspace in which the weight-gradient kernels for that very GPU split their sums as they
-// like. Empty if there are none.
-std::optional<int64_t> SpecificWorkspace(const Problem& problem, int capability,
-                                         int multiprocessors);
+// like. Empty unless they are the only contenders.
+std::optional<int64_t> SpecificWorkspace(const Problem& problem, const Target& target);
+
 std::string DescribeFamilies();
 
 }  // namespace jcc

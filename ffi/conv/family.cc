@@ -2,14 +2,13 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 
 #include "base/arithmetic.h"
 #include "base/error.h"
 
 namespace jcc {
 namespace {
-
-constexpr int kSumThreads = 512;
 
 // How many weights a block of sum_partials adds up. It keeps every thread busy, in a few hundred
 // blocks.
@@ -36,6 +35,12 @@ std::vector<jit::Launch> Launches(const Problem& p, const UsualKernel& k,
 }
 
 }  // namespace
+
+double WithMemoryAndLaunches(const Problem& p, double arithmetic) {
+  constexpr double kBytesPerMicrosecond = 4.3e6, kLaunch = 2.5;
+  const double memory = (p.bytes(kX) + p.bytes(kW) + p.bytes(kY)) / kBytesPerMicrosecond;
+  return kLaunch * (p.pass == Pass::kWgrad ? 2 : 1) + std::hypot(arithmetic, memory);
+}
 
 jit::Recipe MakeRecipe(const Problem& p, const UsualKernel& k) {
   const std::string kind = p.pass == Pass::kWgrad ? "wgrad" : "fprop_dgrad";

@@ -11,28 +11,38 @@
 
 namespace jcc {
 
-// It does not depend on the GPU, because the lowering goes by it.
-struct Offer {
+// What a family says of a problem that it can run. The lowering goes by it, so it is quick to work
+// out.
+struct Support {
   int64_t least_workspace;
-  bool leads;  // Whether it is likely to beat cuDNN. If not, it only stands by.
-  double products_per_microsecond;  // Roughly, on an H100, where memory is not the limit.
-  // Rewrites do not count on those that are for one generation of GPU, so they need no rate.
+  // A rough estimate for an H200. It only ranks the families, cuDNN and XLA, on any GPU.
+  double microseconds;
   jit::Architecture architecture = {};
-  bool is_favourite = false;  // Whether it so seldom loses that a few rivals are enough.
+  bool is_favourite =
+      false;  // Whether it so seldom loses that a few of cuDNN's engines are enough.
 };
 
 struct Family {
+  const char* name;
   const char* layers;  // Those that it runs, for a message.
   // Empty unless it covers the problem. Nothing else says which it does.
-  std::optional<Offer> (*offer)(const Problem& problem);
+  std::optional<Support> (*support)(const Problem& problem);
   // At least one, for a problem that it covers. The first is the one to run untimed.
-  std::vector<jit::Recipe> (*propose)(const Problem& problem, int multiprocessors);
+  std::vector<jit::Recipe> (*propose)(const Problem& problem, const Target& target);
 };
+
+constexpr double kCyclesPerMicrosecond = 132 * 1750;  // Of all of an H200's multiprocessors.
+
+// From the time of a pass's arithmetic to that of the pass. Its memory traffic overlaps
+// imperfectly.
+double WithMemoryAndLaunches(const Problem& problem, double arithmetic);
+
+constexpr int kSumThreads = 512;  // In a block of the second kernel of split-K.
 
 // A kernel of one of the two usual kinds, `<family>_<kind>` in <family>/kernels/<kind>.cu. A
 // "fprop_dgrad" takes x or y, w, the result, the bias, the residual and a reduction's tensors, of
 // which each split leaves a part. A "wgrad" takes x, y and rows of partial sums, which
-// kernels/sum.cuh then adds up. Both take the number of splits last.
+// tiling/kernels/split_k.cuh then adds up. Both take the number of splits last.
 struct UsualKernel {
   std::string name;
   std::string family;

@@ -47,8 +47,8 @@ class Convolution : public Operation {
   }
   int64_t lanes() const override { return stack_.lanes; }
 
-  std::vector<jit::Recipe> Recipes(int multiprocessors) const override {
-    return ProposeRecipes(problem_, multiprocessors);
+  std::vector<jit::Recipe> Recipes(const Target& target, const Policy& policy) const override {
+    return ProposeRecipes(problem_, target, policy.engine);
   }
   Candidates FindCandidates(const Policy& policy, const Binaries& ours, const Code& stored,
                             Device& device) const override {

@@ -25,7 +25,7 @@ struct Evaluate {
 
   void operator()(Address a) const { value.address = tensors[a.slot]; }
   void operator()(const TensorMap& m) const {
-    value.map = cuda::MakeTensorMap(m.layout, tensors[m.slot]);
+    value.map = cuda::MakeTensorMap(m.layout, static_cast<char*>(tensors[m.slot]) + m.offset);
   }
   void operator()(Workspace) const { value.address = workspace; }
   void operator()(Splits s) const { value.narrow = splits * s.times; }

@@ -10,6 +10,17 @@
 #include "cuda/nvrtc.h"
 #include "cuda/tensor_map.h"
 
+namespace jcc {
+
+// The GPU that a program is planned for, or that a kernel is tiled for.
+struct Target {
+  int compute_capability;  // 90 for an H100.
+  int multiprocessors;
+  int shared_bytes = 99 << 10;  // The most that a block can have. No GPU from Ampere on has less.
+};
+
+}  // namespace jcc
+
 namespace jcc::jit {
 
 // What a kernel can be passed. A slot is the number by which its operation knows a tensor.
@@ -19,6 +30,7 @@ struct Address {
 struct TensorMap {
   size_t slot;
   cuda::TensorLayout layout;
+  int64_t offset = 0;  // In bytes, from the start of the tensor.
 };
 struct Workspace {};
 struct Splits {  // As an unsigned.
@@ -55,7 +67,6 @@ struct Recipe {
   int64_t split_bytes = 0;           // The workspace that each split needs.
   bool starts_at_any_pixel = false;  // Whether no access spans two pixels.
   int64_t fixed_bytes = 0;           // The workspace, if it does not depend on the splits.
-  bool yields = false;  // Whether it is not worth compiling beside one for that very GPU.
 };
 
 // The dtype's name in kernel source.

@@ -58,7 +58,7 @@ class NormSums : public Operation {
   }
 
   // Its one kernel serves many shapes, and so is compiled once for them all.
-  std::vector<jit::Recipe> Recipes(int) const override { return {}; }
+  std::vector<jit::Recipe> Recipes(const Target&, const Policy&) const override { return {}; }
   Candidates FindCandidates(const Policy& policy, const Binaries&, const Code& stored,
                             Device& device) const override {
     return fusion::FindReduction(spec_, policy, stored, device);

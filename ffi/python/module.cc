@@ -2,6 +2,7 @@
 #include <nanobind/stl/optional.h>
 
 #include "base/interruption.h"
+#include "conv/cudnn/engines.h"
 #include "conv/cudnn/library.h"
 #include "conv/families.h"
 #include "conv/operation.h"
@@ -35,13 +36,13 @@ const std::map<std::string, CustomCall> kOperations = {
     {"jax_cudnn_conv_norm_sums", kCustomCall<ReadNormSums>},
 };
 
-nb::list KernelOffers(const nb::dict& attributes) {
-  nb::list offers;
-  for (const Offer& offer : FindOffers(ReadProblem(PythonAttributes(attributes)))) {
-    offers.append(nb::make_tuple(offer.least_workspace, offer.leads, offer.products_per_microsecond,
-                                 offer.architecture.is_specific));
+nb::tuple Estimate(const nb::dict& attributes, int capability, const std::string& engine) {
+  const Problem problem = ReadProblem(PythonAttributes(attributes));
+  nb::list kernels;
+  for (const auto& [family, support] : FindContenders(problem, {capability, 0}, engine)) {
+    kernels.append(nb::make_tuple(family->name, support.microseconds, support.least_workspace));
   }
-  return offers;
+  return nb::make_tuple(cudnn::Microseconds(problem), kernels);
 }
 
 nb::dict SummariseCacheFile(const nb::bytes& path) {
@@ -78,10 +79,10 @@ NB_MODULE(_native, m) {
   });
   m.def("pretended_capability", &cuda::PretendedCapability);
   m.def("why_no_compiler", &cuda::WhyNoCompiler);
-  m.def("kernel_offers", &KernelOffers);
+  m.def("estimate", &Estimate);
   m.def("specific_workspace", [](const nb::dict& attributes, int capability, int multiprocessors) {
-    return SpecificWorkspace(ReadProblem(PythonAttributes(attributes)), capability,
-                             multiprocessors);
+    return SpecificWorkspace(ReadProblem(PythonAttributes(attributes)),
+                             {capability, multiprocessors});
   });
   m.def("norm_sums_workspace",
         [](const nb::dict& attributes) { return NormSumsWorkspace(PythonAttributes(attributes)); });

@@ -65,12 +65,10 @@ std::vector<jit::Recipe> WantedRecipes(const Request& request, const Gpu& gpu) {
   const Policy& policy = request.policy;
   std::vector<jit::Recipe> wanted;
   if (!policy.AdmitsSource("kernel")) return wanted;
-  for (jit::Recipe& recipe : request.operation->Recipes(gpu.multiprocessors)) {
+  for (jit::Recipe& recipe : request.operation->Recipes(gpu, policy)) {
     const bool runs = recipe.architecture.Suits(gpu.compute_capability) &&
                       recipe.launches.front().grid.shared_bytes <= gpu.shared_bytes;
-    const bool is_outdone = !wanted.empty() && wanted.front().architecture.is_specific &&
-                            recipe.yields && policy.engine == "auto";
-    if (!runs || is_outdone || !policy.Admits("kernel", recipe.name)) continue;
+    if (!runs || !policy.Admits("kernel", recipe.name)) continue;
     wanted.push_back(std::move(recipe));
     if (!policy.autotune) break;
   }

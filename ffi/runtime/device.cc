@@ -17,12 +17,10 @@ Gpu Gpu::Describe(CUdevice device) {
   JCC_CUDA(DeviceGetName, name, sizeof name, device);
   const int capability = 10 * ask(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
                          ask(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
-  return {
-      .name = name,
-      .compute_capability = std::min(capability, cuda::PretendedCapability().value_or(capability)),
-      .multiprocessors = ask(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
-      .shared_bytes = ask(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN),
-      .real_capability = capability};
+  const Target target{std::min(capability, cuda::PretendedCapability().value_or(capability)),
+                      ask(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
+                      ask(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)};
+  return {target, name, capability};
 }
 
 std::string Gpu::Model() const {

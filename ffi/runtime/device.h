@@ -9,17 +9,15 @@
 
 #include "cuda/driver.h"
 #include "cuda/module.h"
+#include "jit/recipe.h"
 
 namespace jcc {
 
 // The properties of a GPU, which the driver gives without a context.
-struct Gpu {
+struct Gpu : Target {
   static Gpu Describe(CUdevice device);
 
   const std::string name;
-  const int compute_capability;  // 90 for an H100.
-  const int multiprocessors;
-  const int shared_bytes;                          // The most that a block can have.
   const int real_capability = compute_capability;  // It is higher if the GPU poses as an older one.
 
   // GPUs with the same text share their kernels and plans.

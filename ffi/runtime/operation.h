@@ -40,8 +40,8 @@ class Operation {
   // How many workspaces of the policy's size it uses at once.
   virtual int64_t lanes() const { return 1; }
 
-  // Our own kernels for it, the most promising first.
-  virtual std::vector<jit::Recipe> Recipes(int multiprocessors) const = 0;
+  // Our own kernels that are worth racing under that policy, the most promising first.
+  virtual std::vector<jit::Recipe> Recipes(const Target& target, const Policy& policy) const = 0;
   // `ours` are those of the recipes that are wanted, on their way through the compiler. What is
   // `stored` need not be compiled again.
   virtual Candidates FindCandidates(const Policy& policy, const Binaries& ours,

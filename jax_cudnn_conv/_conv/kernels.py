@@ -1,5 +1,6 @@
-"""Asks the native module which passes our own kernels can run."""
+"""Asks the native module which engines can run a pass, and how fast they should be."""
 
+import dataclasses
 import functools
 from typing import NamedTuple
 
@@ -7,19 +8,19 @@ import numpy as np
 
 from .._runtime.custom_call import Attributes
 from .._runtime.library import native
+from .._runtime.target import Target
 from .problem import ROLES, Pass, Problem, Role, Shape
 
 _VERSION = 6  # ffi/conv/problem.h says what each added.
 _NO_EPILOGUE = {"bias": 0, "residual": 0, "activation": "none", "slope": 0.0}
 
 
-class Offer(NamedTuple):
-    """By one family. ffi/conv/family.h has the meanings."""
+class Kernel(NamedTuple):
+    """What one family says of a pass. ffi/conv/family.h has the meanings."""
 
+    family: str
+    microseconds: float
     least_workspace: int
-    leads: bool
-    products_per_microsecond: float
-    is_specific: bool  # Whether it is for one generation of GPU, so that cuDNN often runs instead.
 
 
 def outputs_first(problem: Problem, role: Role) -> Shape:
@@ -45,47 +46,46 @@ def describe(pass_: Pass, problem: Problem, dtype: np.dtype, result_dtype: np.dt
     }
 
 
+@dataclasses.dataclass(frozen=True)
+class Engines:
+    """Those that may race for a pass on the target. `engine` is a value of that option."""
+
+    target: Target
+    engine: str = "auto"
+
+    def estimate(self, attributes: Attributes) -> tuple[float, list[Kernel]]:
+        """cuDNN's microseconds, and our families that have a chance, the fastest first."""
+        # A cuDNN engine that is named must get the plan under which `explain` printed it.
+        engine = "auto" if "/eng" in self.engine else self.engine
+        try:
+            cudnn, kernels = native().estimate(attributes, self.target.capability, engine)
+        except ValueError:  # It is past the limits. If the plan comes to that, the call says so.
+            return 0.0, []
+        return cudnn, [Kernel(*kernel) for kernel in kernels]
+
+    def kernels(
+        self, pass_: Pass, problem: Problem, dtype: np.dtype, result_dtype: np.dtype | None = None
+    ) -> list[Kernel]:
+        return _estimate(
+            self, pass_, problem, dtype, dtype if result_dtype is None else result_dtype
+        )[1]
+
+    def cudnn_microseconds(self, pass_: Pass, problem: Problem, dtype: np.dtype) -> float:
+        return _estimate(self, pass_, problem, dtype, dtype)[0]
+
+
 @functools.lru_cache(4096)
-def _offers(pass_: Pass, problem: Problem, dtype: np.dtype, result_dtype: np.dtype) -> list[Offer]:
-    return offers_for(describe(pass_, problem, dtype, result_dtype))
-
-
-def offers_for(attributes: Attributes) -> list[Offer]:
-    try:
-        offers = native().kernel_offers(attributes)
-    except ValueError:  # It is past the limits. If the plan comes to that, the call says so.
-        return []
-    return [Offer(*offer) for offer in offers]
-
-
-def leading_offers(pass_: Pass, problem: Problem, dtype: np.dtype) -> list[Offer]:
-    """Of the families that are likely to beat cuDNN."""
-    return [offer for offer in _offers(pass_, problem, dtype, dtype) if offer.leads]
-
-
-def portable_offers(pass_: Pass, problem: Problem, dtype: np.dtype) -> list[Offer]:
-    """Of those, the ones that a program can count on, whichever GPU it runs on."""
-    return [offer for offer in leading_offers(pass_, problem, dtype) if not offer.is_specific]
-
-
-def least_workspace(pass_: Pass, problem: Problem, dtype: np.dtype) -> int | None:
-    """The bytes that the leading families need, or None if there are none."""
-    needs = [offer.least_workspace for offer in leading_offers(pass_, problem, dtype)]
-    return max(*needs, 1 << 10) if needs else None
+def _estimate(
+    engines: Engines, pass_: Pass, problem: Problem, dtype: np.dtype, result_dtype: np.dtype
+) -> tuple[float, list[Kernel]]:
+    return engines.estimate(describe(pass_, problem, dtype, result_dtype))
 
 
 @functools.lru_cache(4096)
 def specific_workspace(
-    problem: Problem, dtype: np.dtype, result_dtype: np.dtype, capability: int, multiprocessors: int
+    problem: Problem, dtype: np.dtype, result_dtype: np.dtype, target: Target
 ) -> int | None:
-    """The bytes that the weight-gradient kernels for that very GPU can use, if there are any."""
-    if not _offers(Pass.WGRAD, problem, dtype, result_dtype):
-        return None
+    """All that a weight gradient needs if only the kernels for that very GPU race. Any other GPU
+    can still run it in that."""
     attributes = describe(Pass.WGRAD, problem, dtype, result_dtype)
-    return native().specific_workspace(attributes, capability, multiprocessors)
-
-
-def keeps_sums_in_float32(problem: Problem, dtype: np.dtype) -> bool:
-    """Whether a family can give the weight gradient precisely, however long, and unrounded."""
-    wide = np.dtype(np.float32) if dtype.itemsize == 2 else dtype
-    return bool(_offers(Pass.WGRAD, problem, dtype, wide))
+    return native().specific_workspace(attributes, target.capability, target.multiprocessors)

@@ -18,7 +18,7 @@ from .._sharding import automatic, explicit
 from .._sharding.mode import Mode, mode_of_lowering
 from . import kernels
 from .attributes import TARGET, attributes
-from .call import Call
+from .call import Call, Term
 from .plan import NativePlan, Plan, make_plan
 from .shard import Run, ShardedCall
 
@@ -30,14 +30,15 @@ def _call_handler(
     more_results: Sequence[jax.ShapeDtypeStruct],
 ) -> list[jax.Array]:
     """From the inner pass's two operands to its result, and the others."""
-    problem, role = plan.rewrite.inner, plan.pass_.result
+    problem, pass_ = plan.rewrite.inner, plan.call.pass_
+    role = pass_.result
     stack = (plan.rewrite.stack,) if plan.rewrite.stack > 1 else ()
     # Plain transposes, which XLA can fuse with a cast of the kernel or cancel against others.
     transposed = None if plan.outputs_last else "w"
     operands = [
         jnp.moveaxis(array, -1, len(stack)) if name == transposed else array
         for name, array in zip(
-            plan.pass_.operands, (a.astype(plan.operand_dtype) for a in pair), strict=True
+            pass_.operands, (a.astype(plan.operand_dtype) for a in pair), strict=True
         )
     ]
     shape = kernels.outputs_first(problem, role) if role == transposed else problem.shape(role)
@@ -50,6 +51,11 @@ def _call_handler(
         plan.workspace.total,
     )
     return [jnp.moveaxis(result, len(stack), -1) if role == transposed else result, *others]
+
+
+def _as_handled(term: Term, array: jax.Array) -> jax.Array:
+    """The handler knows the bias of a single example as an ordinary one."""
+    return array[0] if term.by_example and len(array) == 1 else array
 
 
 def run_native(
@@ -66,11 +72,7 @@ def run_native(
     others: list[jax.Array] = []
 
     def run_inner(*pair: jax.Array) -> jax.Array:
-        inner = (
-            map(partial(rewrite.enter_term, pass_), call.terms, terms)
-            if plan.takes_epilogue
-            else ()
-        )
+        inner = map(_as_handled, call.terms, terms) if plan.takes_epilogue else ()
         result, *others[:] = _call_handler(plan, pair, [*inner, *more_operands], more_results)
         return result
 

@@ -1,7 +1,7 @@
 """Plans, by rule alone, how a call runs on CUDA. The lowering runs that; `explain` prints it."""
 
 import dataclasses
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,12 +9,13 @@ import numpy as np
 
 from .._runtime.custom_call import VECTOR_BYTES
 from .._runtime.options import Options
+from .._runtime.target import local_target
 from .._sharding.mode import Mode
-from . import kernels, rewrites, workspace
+from . import choice, cost, workspace
 from .call import Call
+from .kernels import Engines
 from .problem import ROLES, Axis, Pass, Problem
-from .prospects import why_no_gain
-from .rewrites import Rewrite
+from .rewrites import Parts, Rewrite, in_parts
 from .workspace import Workspace
 
 NATIVE_DTYPES = ("float16", "bfloat16", "float32", "float64")
@@ -39,6 +40,7 @@ class NativePlan:
 
     route: ClassVar[Literal["native"]] = "native"
     call: Call
+    engines: Engines
     cut: Cut  # What negative padding first takes off each end of x's spatial axes.
     rewrite: Rewrite
     rewrite_reason: str
@@ -49,10 +51,6 @@ class NativePlan:
     workspace: Workspace
     outputs_last: bool  # cuDNN's fast engines want w's output channels first, and our kernels last.
     reduction: tuple[tuple[str, Any], ...] = ()  # The attributes of a norm's sums, if it takes any.
-
-    @property
-    def pass_(self) -> Pass:
-        return self.rewrite.inner_pass(self.call.pass_)
 
     @property
     def takes_epilogue(self) -> bool:
@@ -80,117 +78,141 @@ def trim(problem: Problem) -> tuple[Problem, Cut]:
     return dataclasses.replace(problem, axes=axes), cut
 
 
-def _has_kernels(problem: Problem, options: Options) -> bool:
-    """Whether the options leave our own weight gradients the room to split their sums."""
-    limit = options.workspace_limit
-    return options.engine != "cudnn" and (limit is None or limit >= workspace.ample(problem))
+def _engines(call: Call, problem: Problem) -> Engines:
+    engine = call.options.engine
+    named_pass, slash, _ = engine.partition("/")
+    if slash and named_pass != str(call.pass_):  # A name binds only the pass that it starts with.
+        engine = "auto"
+    if engine == "auto" and choice.cudnn_mixes_members(call.pass_, problem, call.operand_dtype):
+        engine = "kernel"
+    return Engines(local_target(), engine)
 
 
-def _has_precise_kernel(problem: Problem, dtype: np.dtype, options: Options) -> bool:
-    return _has_kernels(problem, options) and kernels.keeps_sums_in_float32(problem, dtype)
+def _has_precise_kernel(
+    call: Call, engines: Engines, problem: Problem, dtype: np.dtype, result_dtype: np.dtype
+) -> bool:
+    """Whether a weight gradient of ours races, with the room to split its sums. Ours keep their
+    sums short and in float32, and only engines that do so too can beat them."""
+    limit = call.options.workspace_limit
+    has_room = limit is None or limit >= workspace.ample(problem)
+    return has_room and bool(engines.kernels(Pass.WGRAD, problem, dtype, result_dtype))
 
 
-def _may_widen(problem: Problem, options: Options) -> bool:
-    """Whether the options let ours give a float32 weight gradient. cuDNN's would round it."""
-    return _has_kernels(problem, options) and "wgrad/eng" not in options.engine
-
-
-def _rewrite(call: Call, problem: Problem, dtype: np.dtype) -> tuple[Rewrite, str]:
-    options = call.options
+def _rewrite(
+    call: Call, engines: Engines, problem: Problem, dtype: np.dtype, result_dtype: np.dtype
+) -> tuple[Rewrite, str]:
     rewrite, reason = Rewrite(problem), "the options forbid rewrites"
-    if options.rewrites and options.engine != "kernel":
-        may_widen = _may_widen(problem, options)
-        rewrite, reason = rewrites.choose_rewrite(call.pass_, problem, dtype, may_widen)
-    # Our own kernels keep their sums short, and only engines that do so can beat them.
-    if call.pass_ is not Pass.WGRAD or _has_precise_kernel(rewrite.inner, dtype, options):
+    if call.options.rewrites and call.options.engine != "kernel":
+        # An engine's name holds for the shape that `explain` printed it for.
+        usual = Engines(engines.target) if "/" in engines.engine else engines
+        rewrite, reason = choice.choose_rewrite(call.pass_, problem, dtype, usual)
+    if call.pass_ is not Pass.WGRAD:
         return rewrite, reason
-    parts = rewrites.in_parts(rewrite, dtype)
+    if _has_precise_kernel(call, engines, rewrite.inner, dtype, result_dtype):
+        return rewrite, reason
+    parts = in_parts(rewrite, dtype)
     return parts, reason if parts is rewrite else "so long a sum would lose precision in one piece"
 
 
-def _widening_obstacle(call: Call, rewrite: Rewrite) -> str:
+def _widening_obstacle(call: Call, engines: Engines, inner: Problem) -> str:
     """Why the handler cannot give float32 from the 16-bit operands as they are."""
-    inner, dtype, options = rewrite.inner, call.operand_dtype, call.options
+    dtype, limit = call.operand_dtype, call.options.workspace_limit
     if call.pass_ is Pass.WGRAD:
-        if _may_widen(inner, options) and kernels.keeps_sums_in_float32(inner, dtype):
+        is_ours = "/eng" not in engines.engine
+        if is_ours and _has_precise_kernel(call, engines, inner, dtype, _FLOAT32):
             return ""
         return "cuDNN has no fast weight gradient from 16 bits to 32"
-    size, _ = workspace.wanted(rewrite.inner_pass(call.pass_), inner, dtype, _FLOAT32)
-    if options.workspace_limit is not None and options.workspace_limit < size:
+    size, _ = workspace.wanted(call.pass_, inner, dtype, _FLOAT32, engines)
+    if limit is not None and limit < size:
         return "workspace_limit leaves no room for the engines that need float32 copies"
     return ""
 
 
-def _shape_and_dtypes(call: Call, problem: Problem) -> tuple[Rewrite, str, np.dtype, np.dtype, str]:
-    """They depend on each other: the rewrite and why, then the two dtypes and why."""
+class _Form(NamedTuple):
+    """These depend on each other."""
+
+    rewrite: Rewrite
+    rewrite_reason: str
+    operand_dtype: np.dtype
+    result_dtype: np.dtype
+    dtype_reason: str
+
+
+def _form(call: Call, engines: Engines, problem: Problem) -> _Form:
     dtype, why = call.operand_dtype, ""
     if dtype.itemsize == 2 and call.dtype == _FLOAT32:
-        rewrite, reason = _rewrite(call, problem, dtype)
-        if not (why := _widening_obstacle(call, rewrite)):
-            return rewrite, reason, dtype, _FLOAT32, ""
+        rewrite, reason = _rewrite(call, engines, problem, dtype, _FLOAT32)
+        if not (why := _widening_obstacle(call, engines, rewrite.inner)):
+            return _Form(rewrite, reason, dtype, _FLOAT32, "")
     if call.dtype != dtype:
         with jax.numpy_dtype_promotion("standard"):
             dtype = np.dtype(jnp.promote_types(dtype, call.dtype))
         why = why or f"no engine goes from {call.operand_dtype} to {call.dtype}"
-    rewrite, reason = _rewrite(call, problem, dtype)
-    operands, result = rewrite.dtypes(call.pass_, dtype)
-    return (
-        rewrite,
-        reason,
-        operands,
-        result,
-        why if result == dtype else "its sums are yet to be added up",
+    rewrite, reason = _rewrite(call, engines, problem, dtype, dtype)
+    inner = rewrite.dtype(dtype)
+    return _Form(
+        rewrite, reason, inner, inner, why if inner == dtype else "its sums are yet to be added up"
     )
 
 
-def _fusion_obstacle(
-    call: Call, cut: Cut, rewrite: Rewrite, operands: np.dtype, result: np.dtype
-) -> str:
+def _fusion_obstacle(call: Call, cut: Cut, form: _Form, has_kernels: bool) -> str:
     """The handler takes an epilogue only if it can hope to save a pass over the result. Otherwise
     XLA applies it, and can often join it to a neighbouring operation."""
     if call.epilogue is None:
         return ""
     if call.epilogue.dtype != call.dtype:
         return f"it is not cast back to {call.dtype}, and a {call.epilogue.dtype} result costs more"
-    if result != call.dtype:
+    if form.result_dtype != call.dtype:
         return f"it converts the result to {call.dtype} anyway"
     if call.pass_.result == "x" and any(map(any, cut)):
         return "it pads the result anyway"
-    if rewrite.stack > 1 or rewrite.copies(call.pass_.result):
-        return "it copies the result anyway, for the rewrite"
-    pass_, problem = rewrite.inner_pass(call.pass_), rewrite.inner
-    if kernels.leading_offers(pass_, problem, operands):
+    if not form.rewrite.keeps(call.pass_.result):
+        return "it rearranges the result anyway, for the rewrite"
+    if has_kernels:
         return ""
-    if pass_ is not Pass.FPROP:
+    if call.pass_ is not Pass.FPROP:
         return "cuDNN fuses nothing into an input gradient, which is how this layer runs"
-    if not problem.uses_tensor_cores(operands):
+    if not form.rewrite.inner.uses_tensor_cores(form.operand_dtype):
         return "cuDNN fuses only on tensor cores, which this dtype or precision rules out"
-    if problem.out_channels * operands.itemsize % VECTOR_BYTES:
+    if form.rewrite.inner.out_channels * form.operand_dtype.itemsize % VECTOR_BYTES:
         return f"cuDNN fuses only for output channels in multiples of {VECTOR_BYTES} bytes"
     return ""
 
 
 def _native_plan(call: Call, problem: Problem, cut: Cut) -> NativePlan:
-    rewrite, rewrite_reason, operands, result, dtype_reason = _shape_and_dtypes(call, problem)
-    pass_, options = rewrite.inner_pass(call.pass_), call.options
-    size, purpose = workspace.wanted(pass_, rewrite.inner, operands, result)
-    if pass_ is Pass.WGRAD and options.engine != "cudnn":
-        size = min(size, workspace.on_this_gpu(rewrite.inner, operands, result) or size)
-    scratch = workspace.fit(size, purpose, rewrite.stack, options.workspace_limit)
-    needed = kernels.least_workspace(pass_, rewrite.inner, operands)
-    ours_run = needed is not None and scratch.each >= needed and options.engine != "cudnn"
+    engines = _engines(call, problem)
+    form = _form(call, engines, problem)
+    inner = (call.pass_, form.rewrite.inner, form.operand_dtype, form.result_dtype)
+    size, purpose = workspace.wanted(*inner, engines)
+    scratch = workspace.fit(size, purpose, form.rewrite.stack, call.options.workspace_limit)
+    needs = [kernel.least_workspace for kernel in engines.kernels(*inner)]
+    ours_run = bool(needs) and scratch.each >= max(needs)
     return NativePlan(
         call=call,
+        engines=engines,
         cut=cut,
-        rewrite=rewrite,
-        rewrite_reason=rewrite_reason,
-        operand_dtype=operands,
-        result_dtype=result,
-        dtype_reason=dtype_reason,
-        fusion_obstacle=_fusion_obstacle(call, cut, rewrite, operands, result),
+        **form._asdict(),
+        fusion_obstacle=_fusion_obstacle(call, cut, form, ours_run),
         workspace=scratch,
-        outputs_last=ours_run or (pass_ is Pass.WGRAD and result != operands),
+        outputs_last=ours_run,
     )
+
+
+def _needs_the_handler(options: Options) -> bool:
+    """Whether an option asks for what XLA's convolution would not heed."""
+    is_limited = options.workspace_limit is not None or options.deterministic
+    return is_limited or options.engine != "auto" or options.fallback == "error"
+
+
+def _why_xla_is_faster(plan: NativePlan) -> str:
+    call, dtype = plan.call, plan.operand_dtype
+    if _needs_the_handler(call.options):
+        return ""
+    xla = cost.of_xla(call, plan.rewrite.outer, dtype, plan.engines)
+    ours = cost.of_handler(call.pass_, plan.rewrite, dtype, plan.engines)
+    # XLA does not keep a long sum precise.
+    is_for_precision = isinstance(plan.rewrite, Parts)
+    return xla.reason if xla.microseconds < 0.999 * ours and not is_for_precision else ""
 
 
 def _obstacle(call: Call) -> str:
@@ -208,7 +230,7 @@ def _obstacle(call: Call) -> str:
 def make_plan(call: Call, mode: Mode = Mode.WHOLE) -> Plan:
     if call.problem.is_empty:
         return OtherPlan(call, "zeros", "a tensor is empty")
-    if obstacle := _obstacle(call) or mode.obstacle:
+    if obstacle := _obstacle(call) or mode.obstacle or local_target().obstacle:
         return OtherPlan(call, "xla", obstacle)
     problem, cut = trim(call.problem)
     if problem.is_empty:
@@ -216,6 +238,6 @@ def make_plan(call: Call, mode: Mode = Mode.WHOLE) -> Plan:
     if mode is Mode.AUTOMATIC:
         return OtherPlan(call, "shards", "on shards whose shapes XLA will choose when it compiles")
     plan = _native_plan(call, problem, cut)
-    if reason := why_no_gain(call, plan.rewrite, plan.operand_dtype):
+    if reason := _why_xla_is_faster(plan):
         return OtherPlan(call, "xla", reason)
     return plan

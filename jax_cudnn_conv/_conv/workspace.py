@@ -2,15 +2,14 @@
 
 import dataclasses
 
-import jax
 import numpy as np
 
 from .._runtime.custom_call import VECTOR_BYTES
-from .._runtime.library import compute_capability
-from . import kernels
+from .kernels import Engines, specific_workspace
 from .problem import ROLES, Pass, Problem, round_up
 
 _KIB, _MIB = 1 << 10, 1 << 20
+_USUAL_TAPS = 512  # For more, cuDNN's tensor-core engines for float32 all need copies.
 _MAX_LANES, _ALIGNMENT = 4, 256  # The handler refuses others.
 _FEW_COPIED_BYTES, _MANY_COPIED_BYTES = 16 * _MIB, 256 * _MIB
 
@@ -32,42 +31,37 @@ def ample(problem: Problem) -> int:
 
 
 def wanted(
-    pass_: Pass, problem: Problem, dtype: np.dtype, result_dtype: np.dtype
+    pass_: Pass, problem: Problem, dtype: np.dtype, result_dtype: np.dtype, engines: Engines
 ) -> tuple[int, str]:
     """The bytes for one member, and what they are for."""
+    ours = engines.kernels(pass_, problem, dtype, result_dtype)
+    least = max((kernel.least_workspace for kernel in ours), default=0)
     if result_dtype != dtype and pass_ is not Pass.WGRAD:
         copies = sum(round_up(4 * problem.elements(role), _ALIGNMENT) for role in pass_.operands)
-        size = wanted(pass_, problem, result_dtype, result_dtype)[0] + copies
-        return size, "float32 copies of the operands, should no engine take them as they are"
+        size = wanted(pass_, problem, result_dtype, result_dtype, engines)[0] + copies
+        purpose = "float32 copies of the operands, should no engine take them as they are"
+        return max(size, least), purpose
     x, w, y = map(problem.elements, ROLES)
     # Engines that split their sums keep partial results, which weight gradients depend on most.
     # Those of a large result would not fit anyway, and it has enough tiles without splitting.
     partial_sums = 16 * _MIB if 4 * problem.elements(pass_.result) <= 16 * _MIB else 2 * _MIB
     ceiling = ample(problem) if pass_ is Pass.WGRAD else partial_sums + w * dtype.itemsize
-    ours = kernels.least_workspace(pass_, problem, dtype)
-    size = max(min(4 * (x + y) + 64 * w + 256 * _KIB, ceiling), ours or 0)
-    if any(offer.is_specific for offer in kernels.leading_offers(pass_, problem, dtype)):
-        size += round_up(w * dtype.itemsize, _ALIGNMENT)  # cuDNN then runs on a copy of the kernel.
-    if copies := _copies(pass_, problem, dtype):
+    size = max(min(4 * (x + y) + 64 * w + 256 * _KIB, ceiling), least)
+    if ours:  # They take the weights as they lie, so cuDNN then runs on a transposed copy.
+        size += round_up(w * dtype.itemsize, _ALIGNMENT)
+    if ours and pass_ is Pass.WGRAD and engines.engine == "auto" and not engines.target.is_portable:
+        size = min(size, specific_workspace(problem, dtype, result_dtype, engines.target) or size)
+    if copies := _copies(pass_, problem, dtype, engines):
         return size + copies, "partial sums, and cuDNN's copies of the activations"
     return size, "partial sums"
 
 
-def on_this_gpu(problem: Problem, dtype: np.dtype, result_dtype: np.dtype) -> int | None:
-    """All that a weight gradient needs if this machine's GPU has a kernel of its own for it. Any
-    other GPU can still run it in that."""
-    device = jax.local_devices()[0]  # The default one may differ between a lowering and `explain`.
-    if (capability := compute_capability(device)) is None:
-        return None
-    return kernels.specific_workspace(problem, dtype, result_dtype, capability, device.core_count)
-
-
-def _copies(pass_: Pass, problem: Problem, dtype: np.dtype) -> int:
+def _copies(pass_: Pass, problem: Problem, dtype: np.dtype, engines: Engines) -> int:
     """Many of cuDNN's engines copy the activations to pad their channels to whole vectors, to
     gather a group's channels, or to round or rearrange float32."""
-    ours = kernels.portable_offers(pass_, problem, dtype)
+    ours = engines.kernels(pass_, problem, dtype)
     is_channelwise = problem.is_depthwise and (problem.groups > 1 or problem.out_channels == 1)
-    if ours and (is_channelwise or problem.is_matrix_product):
+    if ours and (is_channelwise or problem.is_matrix_product or engines.engine == "kernel"):
         return 0
     channels = (problem.in_channels, problem.out_channels)
     vector = max(VECTOR_BYTES // dtype.itemsize, 4)
@@ -79,7 +73,7 @@ def _copies(pass_: Pass, problem: Problem, dtype: np.dtype) -> int:
         return 0
     is_strided = pass_ is Pass.DGRAD and max(problem.along("stride")) > 1
     has_odd_groups = problem.groups > 1 and (problem.rank == 3 or is_strided)
-    is_usual = pass_ is not Pass.WGRAD and not has_odd_groups
+    is_usual = pass_ is not Pass.WGRAD and not has_odd_groups and problem.taps <= _USUAL_TAPS
     if is_plain and is_usual and problem.uses_tensor_cores(dtype):
         return size if size <= _FEW_COPIED_BYTES else 0  # The best engines need none.
     if ours:

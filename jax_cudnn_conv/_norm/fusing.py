@@ -2,14 +2,11 @@
 
 import dataclasses
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from .._conv import kernels
 from .._conv.attributes import attributes
 from .._conv.call import Call
 from .._conv.lowering import run_native
@@ -17,10 +14,11 @@ from .._conv.plan import NativePlan, make_plan
 from .._conv.workspace import Workspace
 from .._sharding.mode import Mode
 from . import handler
-from .reduction import Reduction, merged_moments
+from .reduction import Reduction
 
 # Of a row. With fewer, tiles that keep to one row would be too small for the tensor cores.
 _LEAST_POSITIONS = 256
+_BYTES_PER_US = 3e6  # Of the kernel that would take the sums instead.
 
 
 def plan_fused_reduction(
@@ -38,7 +36,7 @@ def plan_fused_reduction(
         return plan.reason
     role, (rows, positions, _) = call.pass_.result, reduction.flat(x.shape)
     is_cropped = role == "x" and any(map(any, plan.cut))
-    if plan.rewrite.copies(role) or plan.rewrite.stack > 1 or is_cropped or plan.fusion_obstacle:
+    if not plan.rewrite.keeps(role) or is_cropped or plan.fusion_obstacle:
         return "XLA has yet to finish the convolution's result"
     if {plan.operand_dtype, plan.result_dtype} != {call.dtype}:
         return "the convolution changes the dtype"
@@ -48,9 +46,12 @@ def plan_fused_reduction(
         {"residual": 1, "residual_dtype": call.dtype.name} if adds else {}
     )
     plan = dataclasses.replace(plan, reduction=tuple(fused.items()))
-    needs = [offer.least_workspace for offer in kernels.offers_for(attributes(plan)) if offer.leads]
-    if not needs:
-        return "no kernel of ours runs the convolution"
+    _, kernels = plan.engines.estimate(attributes(plan))
+    best = plan.engines.kernels(call.pass_, plan.rewrite.inner, call.dtype)
+    apart = x.size * x.dtype.itemsize / _BYTES_PER_US + (best[0].microseconds if best else 0)
+    if not kernels or not plan.outputs_last or kernels[0].microseconds > 1.5 * apart:
+        return "no kernel of ours that can take them runs the convolution"
+    needs = [kernel.least_workspace for kernel in kernels]
     size, limit = max(plan.workspace.each, *needs), call.options.workspace_limit
     if limit is not None and limit < size:
         return "workspace_limit leaves no room for partial sums"
@@ -64,16 +65,10 @@ def run_fused_reduction(
     other: Sequence[jax.Array],
     known: Sequence[jax.Array],
 ) -> list[jax.Array]:
-    """The convolution's result and the sums. A fold makes several positions of the norm's one of
-    the call's, which then sums them apart."""
-    outer = plan.call.problem.shape(plan.call.pass_.result)
-    inner = plan.rewrite.inner.shape(plan.pass_.result)
-    rows, _, channels = reduction.flat(outer)
-    more = [*(array.reshape(inner) for array in other), *handler.known_operands(known, inner, rows)]
-    wanted = [jax.ShapeDtypeStruct((rows, inner[-1]), np.float32)] * reduction.results(plan.call)
+    """The convolution's result and the sums."""
+    shape = plan.call.problem.shape(plan.call.pass_.result)
+    rows, _, channels = reduction.flat(shape)
+    more = [*other, *handler.known_operands(known, shape, rows)]
+    wanted = [jax.ShapeDtypeStruct((rows, channels), np.float32)] * reduction.results(plan.call)
     result, *sums = run_native(plan, *operands, more_operands=more, more_results=wanted)
-    if inner[-1] > channels:
-        parts = [part.reshape(rows, -1, channels) for part in sums]
-        average = partial(jnp.mean, axis=1, keepdims=True)
-        sums = [part.sum(1) for part in parts] if known else merged_moments(parts, average)
-    return [result, reduction.stack(outer, *sums)]
+    return [result, reduction.stack(shape, *sums)]

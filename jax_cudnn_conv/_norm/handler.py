@@ -11,6 +11,7 @@ from .._conv.problem import Shape
 from .._runtime import custom_call
 from .._runtime.library import native
 from .._runtime.options import Options
+from .._runtime.target import local_target
 from .._sharding.mode import Mode
 from .reduction import Reduction
 
@@ -35,6 +36,8 @@ def obstacle(reduction: Reduction, values: Any, x: Any, options: Options, mode: 
         return "a size is symbolic or zero"
     if mode.obstacle or options.engine == "cudnn":
         return mode.obstacle or 'the option engine is "cudnn"'
+    if missing := local_target().obstacle:
+        return missing
     limit = options.workspace_limit
     if limit is not None and limit < native().norm_sums_workspace(
         _describe(reduction, values, x, False, False)
@@ -50,13 +53,12 @@ def obstacle(reduction: Reduction, values: Any, x: Any, options: Options, mode: 
 
 
 def known_operands(known: Sequence[jax.Array], shape: Shape, rows: int) -> list[jax.Array]:
-    """As a call takes them beside values of that shape, whose channels a fold may have repeated."""
+    """As a call takes them beside values of that shape."""
     if not known:
         return []
     x, coefficients, *y = known
     small = (part.reshape(rows, -1) for part in jnp.unstack(coefficients, axis=-2))
-    repeated = (jnp.tile(part, (1, shape[-1] // x.shape[-1])) for part in small)
-    return [x.reshape(shape), *repeated, *(array.reshape(shape) for array in y)]
+    return [x.reshape(shape), *small, *(array.reshape(shape) for array in y)]
 
 
 def call(

@@ -35,7 +35,7 @@ def random_case(rng, rank=None):
 
 
 def random_narrow_case(rng):
-    """Groups of 16 or 32 channels, without input dilation or negative padding."""
+    """Groups of 2 to 32 channels, without input dilation or negative padding."""
     rank = int(rng.integers(1, 3))
     longest, windows = {1: (700, (7, 11, 25)), 2: (40, (3, 3, 5))}[rank]
     pick = partial(_pick_per_axis, rng, rank)
@@ -43,6 +43,9 @@ def random_narrow_case(rng):
     while True:
         groups, batch = int(rng.choice([1, 2, 3, 4, 5, 12])), int(rng.choice([1, 2, 3, 40, 301]))
         inputs, outputs = (int(n) for n in rng.choice([16, 16, 32], 2))
+        if rng.random() < 0.4:  # The kernel merges these.
+            inputs = outputs = int(rng.choice([2, 4, 8]))
+            groups *= 16 // inputs
         sizes = tuple(int(n) for n in np.geomspace(1, longest)[rng.integers(50, size=rank)])
         window = pick(1, 2, 3, 4, *windows)
         case = Conv(
@@ -53,25 +56,43 @@ def random_narrow_case(rng):
             dilation=pick(1, 1, 1, 2, 3),
             groups=groups,
         )
-        fits = np.prod(window) * max(inputs, outputs) <= 400
+        fits = np.prod(window) * max(inputs, outputs, 16) <= 400
         if fits and all(case.y) and 2e4 < np.prod(case.y) * np.prod(window) < 1e6:
             return case
 
 
-def random_dense_case(rng):
-    """Channels in whole vectors, of no width that the narrow kernels take."""
+def random_thin_case(rng, most=3e6):
+    """Thin on either side or both, in narrow groups, with a long window, or with large weights and
+    few positions. It has up to `most` products, and no input dilation or negative padding."""
+    thin, narrow, wide = [1, 2, 3, 3, 4, 5, 6], [4, 6, 8, 12, 16], [16, 24, 35, 64, 96, 200, 520]
+    kind = rng.choice(["input", "input", "output", "output", "both", "groups", "long", "large"])
+    sides = {"input": (thin, wide), "output": (wide, thin), "both": (thin + narrow,) * 2}
+    sides |= {"groups": ([1, 3, *narrow],) * 2, "long": (thin + narrow,) * 2, "large": (wide, wide)}
+
     while True:
-        case = random_case(rng)
-        inputs, outputs = (int(n) for n in rng.choice([8, 24, 40, 64, 136], 2))
+        rank = 1 if kind == "long" else int(rng.choice([1, 2, 2, 3]))
+        longest, windows = {1: (3000, (7, 10, 16)), 2: (90, (3, 5, 7)), 3: (24, (3, 3))}[rank]
+        pick = partial(_pick_per_axis, rng, rank)
+        groups = int(rng.choice([2, 3, 4, 9, 32])) if kind == "groups" else 1
+        inputs, outputs = (int(rng.choice(side)) for side in sides[kind])
+        window = pick(64, 251, 600, 1024, 2100) if kind == "long" else pick(1, 2, 3, 3, 4, *windows)
+        dilation = pick(1, 1, 1, 1, 1, 2, 3, 12)
+        reaches = [(k - 1) * d for k, d in zip(window, dilation, strict=True)]
+        sizes = np.geomspace(1, 6 if kind == "large" else longest)[rng.integers(50, size=rank)]
         case = Conv(
-            x=(int(rng.choice([1, 3, 20])), *case.x[1:-1], case.groups * inputs),
-            w=(*case.w[:-2], inputs, case.groups * outputs),
-            strides=case.strides,
-            padding=tuple((abs(low), abs(high)) for low, high in case.padding),
-            dilation=case.dilation,
-            groups=case.groups,
+            x=(
+                int(rng.choice([1, 2, 3, 17])),
+                *(int(n + rng.integers(r + 1)) for n, r in zip(sizes, reaches, strict=True)),
+                groups * inputs,
+            ),
+            w=(*window, inputs, groups * outputs),
+            strides=pick(1, 1, 1, 1, 1, 2, 2, 3, 4, 5, 16),
+            padding=tuple(tuple(int(n) for n in rng.integers(0, r // 2 + 2, 2)) for r in reaches),
+            dilation=dilation,
+            groups=groups,
         )
-        if all(case.y) and 1e5 < np.prod(case.y) * np.prod(case.w[:-1]) < 2e7:
+        products = np.prod(case.y, dtype=float) * np.prod(case.w[:-1])
+        if all(case.y) and most / 300 < products < most and np.prod(case.x) < most / 15:
             return case
 
 

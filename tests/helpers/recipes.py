@@ -1,5 +1,7 @@
 """Asks for our kernels' recipes, and checks them without a GPU."""
 
+import numpy as np
+
 from jax_cudnn_conv._native import hooks
 
 from .emulator import emulate
@@ -20,7 +22,7 @@ SLOTS = ("x", "w", "y", "bias", "residual")
 def kernels(case, pass_, dtype, multiprocessors=132, family=None, **changes):
     """The attributes, and one family's recipes, or else those of the portable specialists."""
     attributes = attributes_of(case, pass_, dtype, **{"outputs_last": 1} | changes)
-    families = [family] if family else ["depthwise", "narrow", "dense"]
+    families = [family] if family else ["depthwise", "narrow"]
     recipes = hooks.kernel_recipes(attributes, multiprocessors)
     return attributes, [recipe for recipe in recipes if recipe["family"] in families]
 
@@ -50,13 +52,17 @@ def operands_and_result(rng, attributes):
     return operands, compute(attributes | {"result_dtype": "float64"}, *operands)
 
 
+def run_on_the_cpu(folder, attributes, recipe, operands):
+    role = RESULT[attributes["pass"]]
+    tensors = dict(zip(map(SLOTS.index, operand_roles(attributes)), operands, strict=True))
+    tensors[SLOTS.index(role)] = np.zeros(stored_shape(attributes, role), result_dtype(attributes))
+    folder = folder / recipe["name"].replace("/", "_")
+    return emulate(folder, recipe, tensors, SLOTS.index(role))[0]
+
+
 def check_on_the_cpu(tmp_path, rng, attributes, proposed):
     assert proposed
     operands, expected = operands_and_result(rng, attributes)
-    slot = SLOTS.index(RESULT[attributes["pass"]])
-    tensors = dict(zip(map(SLOTS.index, operand_roles(attributes)), operands, strict=True))
-    tensors[slot] = expected.astype(result_dtype(attributes))
     for kind in by_kind(proposed):
         recipe = kind[rng.integers(len(kind))]
-        folder = tmp_path / recipe["name"].replace("/", "_")
-        assert_close(emulate(folder, recipe, tensors, slot), [expected])
+        assert_close(run_on_the_cpu(tmp_path, attributes, recipe, operands), expected)

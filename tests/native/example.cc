@@ -21,7 +21,7 @@ class Example : public Operation {
             {kSums, "the sums", DType::kF32, {shape_[0]}, true}};
   }
 
-  std::vector<jit::Recipe> Recipes(int) const override {
+  std::vector<jit::Recipe> Recipes(const Target&, const Policy&) const override {
     // The box overhangs the row, which TMA fills with zeros.
     const cuda::TensorLayout rows{
         DType::kF32, {shape_[1], shape_[0]}, {4 * shape_[1]}, {kMaxColumns, 1}};

@@ -10,6 +10,8 @@
 #include "base/interruption.h"
 #include "conv/candidates.h"
 #include "conv/cudnn/bans.h"
+#include "conv/cudnn/engines.h"
+#include "conv/families.h"
 #include "conv/operation.h"
 #include "conv/reference.h"
 #include "norm/operation.h"
@@ -71,9 +73,9 @@ struct AsTuple {
     using namespace nb::literals;
     const cuda::TensorLayout& l = m.layout;
     return nb::make_tuple(
-        "map", Record("slot"_a = m.slot, "width"_a = ByteWidth(l.dtype), "sizes"_a = l.sizes,
-                      "strides"_a = l.byte_strides, "box"_a = l.box, "steps"_a = l.steps,
-                      "swizzle"_a = static_cast<int>(l.swizzle)));
+        "map", Record("slot"_a = m.slot, "offset"_a = m.offset, "width"_a = ByteWidth(l.dtype),
+                      "sizes"_a = l.sizes, "strides"_a = l.byte_strides, "box"_a = l.box,
+                      "steps"_a = l.steps, "swizzle"_a = static_cast<int>(l.swizzle)));
   }
   nb::tuple operator()(jit::Workspace) const { return nb::make_tuple("workspace", 0); }
   nb::tuple operator()(jit::Splits s) const { return nb::make_tuple("splits", s.times); }
@@ -121,10 +123,11 @@ void DefineTestHooks(nb::module_& m) {
   using namespace nb::literals;
   m.def("passes_reference_check", &PassesReferenceCheck, "attributes"_a, "compute"_a);
   m.def("kernel_recipes", [](const nb::dict& attributes, int multiprocessors) {
-    return AsDicts(Read(attributes).operation->Recipes(multiprocessors));
+    const Problem problem = ReadProblem(PythonAttributes(attributes));
+    return AsDicts(ProposeRecipes(problem, {90, multiprocessors, 227 << 10}, "any/kernel"));
   });
   m.def("wanted_recipes", [](const nb::dict& attributes, int capability, int shared_bytes) {
-    return AsDicts(WantedRecipes(Read(attributes), {"stand-in", capability, 80, shared_bytes}));
+    return AsDicts(WantedRecipes(Read(attributes), {{capability, 80, shared_bytes}, "stand-in"}));
   });
   m.def(
       "is_banned",
@@ -140,7 +143,7 @@ void DefineTestHooks(nb::module_& m) {
     return AsDict(NormSumsRecipe(PythonAttributes(attributes), multiprocessors));
   });
   m.def("example_recipes", [](const nb::dict& attributes) {
-    return AsDicts(ReadExample(PythonAttributes(attributes))->Recipes(1));
+    return AsDicts(ReadExample(PythonAttributes(attributes))->Recipes({}, {}));
   });
   m.def("example_handler", [] { return Stages(InstantiateFor<ReadExample>); });
   m.def("example_plan_report", [](int ordinal, const nb::dict& attributes) {
@@ -150,8 +153,11 @@ void DefineTestHooks(nb::module_& m) {
     const fusion::EpilogueSpec target = EpilogueSpecOf(ReadProblem(PythonAttributes(attributes)));
     return AsDict(fusion::SeparateSource(target));
   });
+  m.def("copy_kernels", [](const nb::dict& attributes) {
+    return AsDict(cudnn::CopyKernels(ReadProblem(PythonAttributes(attributes))));
+  });
   m.def("compile", &Compile, "main"_a, "files"_a, "target"_a);
-  const Gpu gpu{"stand-in", 90, 132, 227 << 10};
+  const Gpu gpu{{90, 132, 227 << 10}, "stand-in"};
   m.def("start_compiling",
         [gpu](const nb::dict& attributes) { StartKernelsEarly(Read(attributes), gpu); });
   m.def("await_kernels", [gpu](const nb::dict& attributes) {

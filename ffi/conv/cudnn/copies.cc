@@ -98,7 +98,6 @@ jit::Recipe CopyKernels(const Problem& p) {
   recipe.main_file = "conv/cudnn/kernels/copies.cu";
   recipe.specialisation =
       Concat("namespace jcc::cudnn {\nusing Element = ", jit::TypeName(p.dtype),
-             ";\nusing Transposed = ", jit::TypeName(p.dtype_of(kW)),
              ";\nusing Wide = ", jit::TypeName(ByteWidth(p.dtype) == 2 ? DType::kF32 : p.dtype),
              ";\nconstexpr int kThreads = ", kThreads, ", kSide = ", kSide, ", kRounds = ", kRounds,
              ";\n}\n");
@@ -108,7 +107,6 @@ jit::Recipe CopyKernels(const Problem& p) {
 Candidates FindEnginesForOutputsLast(const Query& query) {
   const Problem& p = query.problem;
   Query inner = query;
-  if (p.pass == Pass::kWgrad) inner.problem.result_dtype = p.dtype;
   inner.problem.outputs_last = false;
   inner.policy.workspace_bytes -= TransposedBytes(p);
   if (inner.policy.workspace_bytes < 0 || p.bytes(kW) > UINT32_MAX) {

@@ -11,6 +11,9 @@ namespace jcc::cudnn {
 // heuristics.
 Candidates FindEngines(const Query& query);
 
+// An estimate for the best of them, to set against `Support::microseconds`.
+double Microseconds(const Problem& problem);
+
 // For weights with their outputs last, which cuDNN's fast engines want first. Throws Failure.
 Candidates FindEnginesForOutputsLast(const Query& query);
 

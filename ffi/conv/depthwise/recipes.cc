@@ -6,7 +6,7 @@
 namespace jcc::depthwise {
 namespace {
 
-std::optional<Offer> MakeOffer(const Problem& p) {
+std::optional<Support> SupportFor(const Problem& p) {
   if (!p.is_depthwise() || !p.outputs_last || p.dtype == DType::kF64 ||
       p.epilogue.reduction.rows > 1)
     return std::nullopt;
@@ -16,15 +16,16 @@ std::optional<Offer> MakeOffer(const Problem& p) {
   // There cuDNN has one good engine, which takes half a second to compile.
   const bool suits_cudnn = p.rank() == 2 && std::max(p.w[1], p.w[2]) <= 7;
   // Summing over a group's channels takes uncoalesced loads.
-  return Offer{.least_workspace = std::max(PartialSumBytes(p, kMaxParts), ReductionBytes(p, 16)),
-               .leads = true,
-               .products_per_microsecond = 2.5e7 / std::min<int64_t>(p.summed_channels(), 16),
-               .is_favourite = p.inputs() * p.outputs() <= 2 && !suits_cudnn};
+  const double fmas =
+      1.0 * p.positions() * Elements(p.w) * std::min<int64_t>(p.summed_channels(), 16);
+  return Support{.least_workspace = std::max(PartialSumBytes(p, kMaxParts), ReductionBytes(p, 16)),
+                 .microseconds = WithMemoryAndLaunches(p, fmas / 2e7),
+                 .is_favourite = p.inputs() * p.outputs() <= 2 && !suits_cudnn};
 }
 
-std::vector<jit::Recipe> Propose(const Problem& p, int multiprocessors) {
+std::vector<jit::Recipe> Propose(const Problem& p, const Target& target) {
   std::vector<jit::Recipe> recipes;
-  for (const Schedule& schedule : ProposeSchedules(p, multiprocessors)) {
+  for (const Schedule& schedule : ProposeSchedules(p, target.multiprocessors)) {
     recipes.push_back(MakeRecipe(p, KernelOf(p, schedule)));
   }
   return recipes;
@@ -32,6 +33,6 @@ std::vector<jit::Recipe> Propose(const Problem& p, int multiprocessors) {
 
 }  // namespace
 
-const Family kFamily = {"depthwise layers in 16 and 32 bits", MakeOffer, Propose};
+const Family kFamily = {"depthwise", "depthwise layers in 16 and 32 bits", SupportFor, Propose};
 
 }  // namespace jcc::depthwise

@@ -8,8 +8,7 @@
 namespace jcc::direct {
 namespace {
 
-// On an H100. Tiles that can be neither wide nor deep reach only the first.
-constexpr double kUsualRate = 5e6, kBestRate = 1e7;
+constexpr double kFmasPerMicrosecond = 8e6;
 // These keep every position and weight, and their sums and small multiples, within an int.
 constexpr int64_t kMaxCount = 1 << 29, kMaxStep = 1 << 12;
 
@@ -32,30 +31,13 @@ bool CanRun(const Problem& p) {
          std::max({Elements(p.x) / p.x.back(), p.positions(), Elements(p.w)}) <= kMaxCount;
 }
 
-// Where the tensor cores would be mostly empty, or cuDNN's launches cost more than the arithmetic.
-bool IsPromising(const Problem& p) {
-  const int64_t inputs = p.inputs(), outputs = p.outputs();
-  const int64_t fewer = std::min(inputs, outputs);
-  const double microseconds = 1.0 * p.positions() * Elements(p.w) / kBestRate;
-  // The depthwise kernels are only slow at summing over many channels.
-  if (p.is_depthwise()) return p.summed_channels() > 4;
-  if (p.exact) {
-    const bool is_strided = p.pass == Pass::kDgrad && std::ranges::max(p.strides) > 1;
-    return fewer <= (p.groups() > 1 ? 32 : 16) || is_strided || microseconds <= 40;
-  }
-  const int64_t vector = kTensorAlignment / ByteWidth(p.dtype);
-  if (p.groups() == 1 && fewer >= 16 && inputs % vector == 0 && outputs % vector == 0) {
-    return p.pass == Pass::kWgrad && p.dtype == DType::kF32 && microseconds <= 15;
-  }
-  // cuDNN reads such groups where they lie, in one launch.
-  if (inputs == outputs && inputs >= 32 && 128 % inputs == 0) return microseconds <= 5;
-  const double copying = (p.bytes(kX) + p.bytes(kY)) / 3e6;
-  return fewer <= 8 || microseconds <= std::max(30.0, 2 * copying);
-}
-
-std::optional<Offer> MakeOffer(const Problem& p) {
-  if (!CanRun(p) || !IsPromising(p)) return std::nullopt;
-  return Offer{p.pass == Pass::kWgrad ? PartialSumBytes(p, 1) : 0, true, kUsualRate};
+std::optional<Support> SupportFor(const Problem& p) {
+  if (!CanRun(p)) return std::nullopt;
+  // With few channels on a side, index arithmetic and loads outweigh the FMAs.
+  const double fmas = 1.0 * p.positions() * Elements(p.w);
+  const double overhead = 1 + 1.0 / p.inputs() + 1.0 / p.outputs();
+  return Support{p.pass == Pass::kWgrad ? PartialSumBytes(p, 1) : 0,
+                 WithMemoryAndLaunches(p, fmas * overhead / kFmasPerMicrosecond)};
 }
 
 jit::Recipe RecipeOf(const Problem& p, const Schedule& s) {
@@ -81,15 +63,16 @@ jit::Recipe RecipeOf(const Problem& p, const Schedule& s) {
   return recipe;
 }
 
-std::vector<jit::Recipe> Propose(const Problem& p, int multiprocessors) {
+std::vector<jit::Recipe> Propose(const Problem& p, const Target& target) {
   std::vector<jit::Recipe> recipes;
-  for (const Schedule& s : ProposeSchedules(p, multiprocessors)) recipes.push_back(RecipeOf(p, s));
+  for (const Schedule& s : ProposeSchedules(p, target.multiprocessors))
+    recipes.push_back(RecipeOf(p, s));
   return recipes;
 }
 
 }  // namespace
 
-const Family kFamily = {"small and thin layers in 16 and 32 bits", MakeOffer, Propose};
+const Family kFamily = {"direct", "any layer in 16 or 32 bits, slowly", SupportFor, Propose};
 
 // The name lacks "kernel", so that the engine is looked for among cuDNN's.
 std::string FallbackName(const Problem& problem) { return Concat(Name(problem.pass), "/fallback"); }
@@ -99,7 +82,7 @@ Candidates FallbackEngine(const Query& query) {
   if (has_rivals) return {};
   if (!CanRun(problem))
     throw Failure("our fallback kernel takes neither float64 nor so large a layer");
-  jit::Recipe recipe = Propose(problem, device.multiprocessors).front();
+  jit::Recipe recipe = Propose(problem, device).front();
   recipe.name = FallbackName(problem);
   if (!policy.Admits("cudnn", recipe.name)) return {};
   auto image = std::async(std::launch::deferred, [&] {

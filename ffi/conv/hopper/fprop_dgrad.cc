@@ -94,7 +94,7 @@ std::vector<Candidate> Tiled(const Problem& p, const Window& window) {
   // Only dilation moves a patch far enough out for skipping to pay.
   const bool may_skip = std::ranges::max(p.dilation) > 1 && g.taps <= 64;
   Shortlist<Candidate> list;
-  EachTiling(size, g.result_step, window, kMaxPositions, [&](const Tiling& tiling) {
+  EachTiling(size, g.result_step, window, kMaxPositions, false, [&](const Tiling& tiling) {
     if (g.reduction_rows > 1 && g.result_size.at[0] / g.reduction_rows % tiling.tile.at[0]) return;
     if (g.reduction_rows && 1ll * tiling.counts.volume() * g.phases > most_parts) return;
     g.tiling = tiling;

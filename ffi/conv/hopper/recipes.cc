@@ -11,7 +11,7 @@ namespace jcc::hopper {
 namespace {
 
 constexpr int64_t kLeastChannels = 16;
-constexpr int64_t kMaxTaps = 512;  // Their tables lie in constant memory.
+constexpr int64_t kMaxTaps = 1536, kMaxWgradTaps = 512;  // Their tables lie in constant memory.
 // These keep every coordinate, job and weight within an int, and every stride within a tensor map.
 constexpr int64_t kMaxReach = 1 << 20, kMaxPixels = 1 << 29, kMaxWeights = 1 << 28;
 constexpr int64_t kMaxElements = int64_t{1} << 34;
@@ -43,7 +43,8 @@ bool TakesShapes(const Problem& p) {
     const int64_t reach = std::max({p.pad_low[i], p.pad_high[i], p.w[i + 1] * p.dilation[i]});
     if (reach > kMaxReach || p.strides[i] > kMaxStep) return false;
   }
-  return p.groups() == 1 && Elements(p.w) <= kMaxWeights && WindowOf(p).volume() <= kMaxTaps;
+  return p.groups() == 1 && Elements(p.w) <= kMaxWeights &&
+         p.taps() <= (p.pass == Pass::kWgrad ? kMaxWgradTaps : kMaxTaps);
 }
 
 // A layer of one tap that reads each pixel once is a plain GEMM, whose tiles may cross rows.
@@ -62,10 +63,17 @@ Problem Flattened(Problem p) {
   return p;
 }
 
-std::optional<Offer> MakeOffer(const Problem& p) {
+// Narrow MMAs are bound by shared memory, and TMA is slow to move short pixels.
+double Microseconds(const Problem& p) {
+  const int width = ByteWidth(p.dtype);
+  const double inputs = RoundUp(p.inputs(), 16), outputs = RoundUp(p.outputs(), 16);
+  const double step = std::max(inputs * outputs / 4e8, (inputs + outputs) / 5.5e6) * width / 2;
+  const bool has_short_pixels = std::min(p.inputs(), p.outputs()) * width < 64;
+  return WithMemoryAndLaunches(p, step * p.positions() * p.taps()) * (has_short_pixels ? 1.5 : 1);
+}
+
+std::optional<Support> SupportFor(const Problem& p) {
   if (!TakesTypes(p) || !TakesShapes(p)) return std::nullopt;
-  // On other GPUs cuDNN runs, on a copy of the kernel.
-  const int64_t copy = RoundUp(Elements(p.w) * ByteWidth(p.dtype), kWorkspaceAlignment);
   // Where a pass does little but write, cuDNN's best engine can be a tenth faster.
   const bool mostly_writes = WindowOf(p).volume() == 1 && p.pass != Pass::kWgrad &&
                              !p.epilogue.reduction &&
@@ -74,23 +82,21 @@ std::optional<Offer> MakeOffer(const Problem& p) {
   const Sizes& result = p.shape(p.result());
   const bool would_split = p.pass != Pass::kWgrad && Elements(result) < kSmallResult &&
                            Elements(p.w) / result.back() >= kLongSum;
-  return Offer{.least_workspace = p.pass == Pass::kWgrad
-                                      ? MostSplitBytes(p)
-                                      : std::max(copy, ReductionBytes(p, kReductionPixels)),
-               .leads = true,
-               .products_per_microsecond = 0,
-               .architecture = kArchitecture,
-               .is_favourite = !mostly_writes && !would_split};
+  return Support{.least_workspace = p.pass == Pass::kWgrad ? MostSplitBytes(p)
+                                                           : ReductionBytes(p, kReductionPixels),
+                 .microseconds = Microseconds(p),
+                 .architecture = kArchitecture,
+                 .is_favourite = !mostly_writes && !would_split};
 }
 
-std::vector<jit::Recipe> Propose(const Problem& p, int multiprocessors) {
+std::vector<jit::Recipe> Propose(const Problem& p, const Target& target) {
   return (p.pass == Pass::kWgrad ? ProposeWgrads : ProposeFpropDgrad)(Flattened(p),
-                                                                      multiprocessors);
+                                                                      target.multiprocessors);
 }
 
 }  // namespace
 
-const Family kFamily = {"on an H100 or H200, most dense layers with 16 or more channels", MakeOffer,
-                        Propose};
+const Family kFamily = {"hopper", "on an H100 or H200, most dense layers with 16 or more channels",
+                        SupportFor, Propose};
 
 }  // namespace jcc::hopper

@@ -35,14 +35,15 @@ jit::TensorMap Map(const Problem& p, Tensor tensor, cuda::TensorLayout layout) {
 
 }  // namespace
 
-void EachTiling(Point size, Point tile_step, const Window& window, int most_pixels,
+void EachTiling(Point size, Point tile_step, const Window& window, int most_pixels, bool pads_batch,
                 const std::function<void(const Tiling&)>& visit) {
   std::vector<int> lengths[kAxes];
   for (int i = 0; i < kAxes; ++i) {
     const int most =
         std::min(kMaxBox / window.step.at[i] - window.halo.at[i], kMaxBox / tile_step.at[i]);
-    // Only the width is ever padded where there is nothing to cut, so that some tiling always fits.
-    lengths[i] = TileLengths(size.at[i], size.at[i] == 1 && i != 1 ? std::min(most, 1) : most);
+    // Padding an axis that has nothing to cut only wastes work, but some tiling must always fit.
+    const bool is_fixed = size.at[i] == 1 && (i > 1 || (i == 0 && !pads_batch));
+    lengths[i] = TileLengths(size.at[i], is_fixed ? std::min(most, 1) : most);
   }
   Tiling tiling;
   auto fill = [&](auto& self, int axis, int pixels) {

@@ -11,8 +11,9 @@ namespace jcc::hopper {
 constexpr int kMaxStep = 8;  // Between the pixels of a tile.
 
 // Visits the ways to cut `size` into tiles of up to `most_pixels`. A tile's pixels lie `tile_step`
-// apart in their tensor.
-void EachTiling(Point size, Point tile_step, const Window& window, int most_pixels,
+// apart in their tensor. With `pads_batch`, a tile may have several images even if the batch has
+// one.
+void EachTiling(Point size, Point tile_step, const Window& window, int most_pixels, bool pads_batch,
                 const std::function<void(const Tiling&)>& visit);
 
 // For x, y or the residual. A tile has `channels` channels of `count` pixels, which lie `step`

@@ -17,7 +17,7 @@ constexpr int kMaxPixels = 256, kMaxN = 256, kMaxStages = 8;
 constexpr int kMaxSetTaps = 64;  // More would not fit the registers.
 constexpr int kMaxMmas = 1024;   // In constant memory, for all sets.
 constexpr int kMaxOwnMmas = 8;   // Each takes a register of the warp's, and much code.
-constexpr int kSumThreads = 256, kInFlight = 6;
+constexpr int kSumBlock = 256, kInFlight = 6;
 
 struct Candidate {
   Wgrad g;
@@ -38,11 +38,22 @@ std::vector<Point> SetShapes(const Problem& p) {
   return shapes;
 }
 
+// How far the last tile would overhang y, along the axes where x goes on beyond y's end.
+Point Overlap(const Problem& p, const Tiling& tiling) {
+  Point overlap{};
+  for (int i = 1; i < kAxes; ++i) {
+    const Axis a = p.axis(3 - i);
+    if (int64_t{a.out} * a.stride - a.low < a.size)
+      overlap.at[i] = tiling.counts.at[i] * tiling.tile.at[i] - a.out;
+  }
+  return overlap;
+}
+
 // For each size of tile, the one that leaves least to multiply and to load.
 std::vector<Tiling> Tilings(const Problem& p, const Window& window) {
   const Window::Part& set = window.parts.front();
   Shortlist<Tiling> list;
-  EachTiling(SizeOf(p.y), {1, 1, 1, 1}, window, kMaxPixels, [&](const Tiling& tiling) {
+  EachTiling(SizeOf(p.y), {1, 1, 1, 1}, window, kMaxPixels, true, [&](const Tiling& tiling) {
     const int pixels = tiling.tile.volume();
     int unbroken = 1;  // No halo may fall within a group.
     for (int i = 0; i < kAxes; ++i) {
@@ -50,6 +61,10 @@ std::vector<Tiling> Tilings(const Problem& p, const Window& window) {
       if (window.halo.at[i]) break;
     }
     if (pixels % kK || unbroken % kGroup) return;
+    const Point overlap = Overlap(p, tiling);
+    for (int i = 1; i < kAxes; ++i) {
+      if (overlap.at[i] && tiling.counts.at[i] == 1) return;  // It has no neighbour to overlap.
+    }
     const double work = set.taps * pixels + set.patches.size() * Loading(tiling.patch);
     list.Add({Pieces(pixels, 32)}, work * tiling.counts.volume(), tiling);
   });
@@ -158,6 +173,18 @@ std::string Constants(const Wgrad& g, const Window& window) {
                 DefineTable("Point", "kOffsets", offsets), DefineTable("Mma", "kMmas", mmas));
 }
 
+// For the tiles that overlap their neighbours along those axes, which have a bit each.
+jit::TensorMap YMap(const Problem& p, const Wgrad& g, unsigned axes) {
+  jit::TensorMap map = PixelMap(p, kY, g.y_block, g.tiling.tile, {1, 1, 1, 1});
+  for (int i = 1; i < kAxes; ++i) {
+    if (!(axes >> (i - 1) & 1)) continue;
+    const int start = (g.tiling.counts.at[i] - 1) * g.tiling.tile.at[i];
+    map.offset += start * map.layout.byte_strides[i];
+    map.layout.sizes[i + 1] -= start;
+  }
+  return map;
+}
+
 jit::Recipe RecipeOf(const Problem& p, const Wgrad& g, const Window& window, int multiprocessors) {
   const int sharers =
       std::min<int>(std::bit_ceil<unsigned>(Pieces(Splits(g, multiprocessors), kInFlight)), 8);
@@ -168,17 +195,16 @@ jit::Recipe RecipeOf(const Problem& p, const Wgrad& g, const Window& window, int
              "_s", g.stages, g.is_direct ? "_direct" : "");
   jit::Recipe recipe =
       StartRecipe(p, "wgrad", settings, g.n(),
-                  Concat(Constants(g, window), "constexpr unsigned kSumThreads = ", kSumThreads,
+                  Concat(Constants(g, window), "constexpr unsigned kSumBlock = ", kSumBlock,
                          ", kSharers = ", sharers, ", kInFlight = ", kInFlight, ";\n"));
-  recipe.launches = {{"hopper_wgrad",
-                      {g.columns(), g.team().threads(), g.shared_bytes()},
-                      true,
-                      {PixelMap(p, kX, g.x_block, g.tiling.patch, g.stride),
-                       PixelMap(p, kY, g.y_block, g.tiling.tile, {1, 1, 1, 1}), jit::Address{kW},
-                       jit::Workspace{}, jit::Splits{}}}};
+  std::vector<jit::Argument> arguments = {PixelMap(p, kX, g.x_block, g.tiling.patch, g.stride)};
+  for (unsigned axes = 0; axes < kYMaps; ++axes) arguments.push_back(YMap(p, g, axes));
+  arguments.insert(arguments.end(), {jit::Address{kW}, jit::Workspace{}, jit::Splits{}});
+  recipe.launches = {
+      {"hopper_wgrad", {g.columns(), g.team().threads(), g.shared_bytes()}, true, arguments}};
   if (g.is_direct) return recipe;
   recipe.launches.push_back({"hopper_sum",
-                             {CeilDiv(SplitBytes(g) / 16, kSumThreads / sharers), kSumThreads},
+                             {CeilDiv(SplitBytes(g) / 16, kSumBlock / sharers), kSumBlock},
                              false,
                              {jit::Workspace{}, jit::Address{kW}, jit::Splits{}}});
   recipe.steps = g.tiling.counts.volume();
@@ -207,6 +233,7 @@ std::vector<jit::Recipe> ProposeWgrads(const Problem& p, int multiprocessors) {
       g.patches = window.parts.front().patches.size();
       for (const Tiling& tiling : Tilings(p, window)) {
         g.tiling = tiling;
+        g.overlap = Overlap(p, tiling);
         g.run = kRunPositions / tiling.tile.volume();
         EachSchedule(g, window, [&](Wgrad full) {
           if (SplitBytes(full) > most_bytes) return;

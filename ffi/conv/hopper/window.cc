@@ -14,6 +14,11 @@ std::vector<Window::Part> PartsAlong(const Problem& p, int axis, bool shares, in
   int index_step = 1;
   for (int inner = 1; inner < axis; ++inner) index_step *= WindowOf(p).at[inner];
 
+  // A patch spans at most 256 pixels, so a long window is read in pieces, with a patch for each.
+  constexpr int kLongReach = 224, kPieceReach = 128;
+  const bool is_long =
+      p.pass != Pass::kWgrad && (window - 1) * dilation / (backward ? stride : 1) > kLongReach;
+
   std::vector<Window::Part> parts(backward ? stride : Pieces(window, piece));
   for (int number = 0; Window::Part& part : parts) {
     part.origin.at[axis] = backward * number;
@@ -25,7 +30,8 @@ std::vector<Window::Part> PartsAlong(const Problem& p, int axis, bool shares, in
       if (backward && reach % stride) continue;
       const int offset = backward ? reach / stride : reach;
       auto patch = std::ranges::find_if(part.patches, [&](const Window::Patch& other) {
-        return shares && (offset - other.offset.at[axis]) % step == 0;
+        const int distance = offset - other.offset.at[axis];
+        return shares && distance % step == 0 && (!is_long || distance < kPieceReach);
       });
       if (patch == part.patches.end()) {
         patch = part.patches.emplace(patch);

@@ -26,24 +26,29 @@ constexpr Style kStyles[] = {{1, 48, 4}, {2, 48, 8}, {1, 24, 4},  {2, 24, 4},
                              {3, 16, 4}, {1, 96, 8}, {2, 48, 16}, {1, 72, 12}};
 
 Axis MakeAxis(const Problem& p, int i) {
-  if (i < 0) return {1, 1, 1, 1, 1, 0, 1};
-  const int x = p.x[i + 1], y = p.y[i + 1], window = p.w[i + 1];
-  const int stride = p.strides[i], dilation = p.dilation[i], low = p.pad_low[i];
+  const auto [x, y, window, stride, dilation, low] = p.axis(i);
   if (p.pass != Pass::kDgrad) return {x, y, window, stride, dilation, low, 1};
   return {y, x, window, 1, dilation, (window - 1) * dilation - low, 1};
 }
 
+bool Merges(const Problem& p) {
+  const int64_t width = p.inputs();
+  return width == p.outputs() && (width == 2 || width == 4 || width == 8) &&
+         p.x.back() % kSlab == 0;
+}
+
 Schedule Untiled(const Problem& p) {
-  const int inputs = p.w.back(), outputs = p.y.back() / p.groups();
+  const int inputs = Merges(p) ? kSlab : p.inputs(), outputs = Merges(p) ? kSlab : p.outputs();
   Schedule s{};
   s.transposed = p.pass == Pass::kDgrad;
   s.wgrad = p.pass == Pass::kWgrad;
   s.batch = p.x.front();
-  s.groups = p.groups();
+  s.groups = p.x.back() / inputs;
+  s.merged_width = Merges(p) ? p.inputs() : 0;
   s.source_width = s.transposed ? outputs : inputs;
   s.tiled_width = s.transposed ? inputs : outputs;
-  s.height = MakeAxis(p, p.rank() - 2);
-  s.width = MakeAxis(p, p.rank() - 1);
+  s.height = MakeAxis(p, 1);
+  s.width = MakeAxis(p, 2);
   return s;
 }
 
@@ -121,20 +126,19 @@ UsualKernel KernelOf(Pass pass, const Schedule& s) {
 }
 
 bool Covers(const Problem& p) {
-  const int64_t inputs = p.w.back(), outputs = p.y.back() / p.groups();
+  const int64_t inputs = Merges(p) ? kSlab : p.inputs(), outputs = Merges(p) ? kSlab : p.outputs();
   auto is_narrow = [](int64_t width) { return width == kSlab || width == 2 * kSlab; };
   auto largest = [](const auto&... sizes) { return std::max({std::ranges::max(sizes)...}); };
-  const int64_t taps = Elements(p.w) / (p.w.front() * inputs);
   return p.outputs_last && ByteWidth(p.dtype) == kElementBytes && p.rank() <= 2 &&
          is_narrow(inputs) && is_narrow(outputs) &&
-         taps * std::max(inputs, outputs) <= kMaxSlabTaps * kSlab &&
+         p.taps() * std::max(inputs, outputs) <= kMaxSlabTaps * kSlab &&
          (p.pass != Pass::kDgrad || largest(p.strides) == 1) &&
          std::max({Elements(p.x) / p.x.back(), p.positions(), largest(p.x, p.y, p.pad_low)}) <=
              kMaxSize &&
          largest(p.strides, p.dilation) <= kMaxStep;
 }
 
-std::optional<Offer> MakeOffer(const Problem& p) {
+std::optional<Support> SupportFor(const Problem& p) {
   // The backward sums read x, which its pipeline does not bring in.
   if (!Covers(p) || p.epilogue.reduction.rows > 1 || p.epilogue.reduction.is_gradient())
     return std::nullopt;
@@ -142,18 +146,19 @@ std::optional<Offer> MakeOffer(const Problem& p) {
   Schedule smallest = Untiled(p);
   smallest.images = smallest.block_groups = 1;
   if (!Fits(smallest, std::ranges::max(kStyles, {}, &Style::stage_kib))) return std::nullopt;
-  return Offer{std::max(PartialSumBytes(p, 1), ReductionBytes(p, 1024)),
-               true,
-               p.pass == Pass::kWgrad ? 1.1e8 : 1.6e8,
-               {kCapability}};
+  const double products = 1.0 * p.positions() * p.taps() * smallest.groups * smallest.source_width *
+                          smallest.tiled_width;
+  return Support{std::max(PartialSumBytes(p, 1), ReductionBytes(p, 1024)),
+                 WithMemoryAndLaunches(p, products / (p.pass == Pass::kWgrad ? 1.1e8 : 1.6e8)),
+                 {kCapability}};
 }
 
-std::vector<jit::Recipe> Propose(const Problem& p, int multiprocessors) {
+std::vector<jit::Recipe> Propose(const Problem& p, const Target& target) {
   std::vector<jit::Recipe> recipes;
   for (const Style& style : kStyles) {
     if (p.epilogue.reduction && style.stages * style.stage_kib > 72)
       continue;  // It needs up to 18 KiB.
-    if (const auto schedule = BestInStyle(Untiled(p), style, multiprocessors)) {
+    if (const auto schedule = BestInStyle(Untiled(p), style, target.multiprocessors)) {
       jit::Recipe recipe = MakeRecipe(p, KernelOf(p.pass, *schedule));
       if (!std::ranges::count(recipes, recipe.name, &jit::Recipe::name)) {
         recipes.push_back(std::move(recipe));
@@ -165,7 +170,8 @@ std::vector<jit::Recipe> Propose(const Problem& p, int multiprocessors) {
 
 }  // namespace
 
-const Family kFamily = {"most layers with groups of 16 or 32 channels in 16 bits", MakeOffer,
-                        Propose};
+const Family kFamily = {"narrow",
+                        "most layers with groups of 2, 4, 8, 16 or 32 channels in 16 bits",
+                        SupportFor, Propose};
 
 }  // namespace jcc::narrow

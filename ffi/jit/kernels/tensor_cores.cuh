@@ -11,18 +11,24 @@ INLINE inline unsigned SharedMemory() {
   return __cvta_generic_to_shared(memory);
 }
 
-// Starts to copy 16 bytes, which are zeros unless `valid`. In that case alone `from` is read. They
-// pass through the L1 cache if they are `kReadAgain`.
-template <bool kReadAgain = false>
+// The object at an address in shared memory.
+template <typename T>
+INLINE inline T& Shared(unsigned address) {
+  return *static_cast<T*>(__cvta_shared_to_generic(address));
+}
+
+// Starts to copy 4, 8 or 16 bytes, which are zeros unless `valid`. In that case alone `from` is
+// read.
+template <int kBytes = 16>
 INLINE inline void CpAsync(unsigned to, const void* from, bool valid) {
-#define JCC_CP_ASYNC(cache)                                                      \
-  asm volatile("cp.async." cache ".shared.global [%0], [%1], 16, %2;" ::"r"(to), \
-               "l"(__cvta_generic_to_global(from)), "r"(valid ? 16 : 0)          \
+#define JCC_CP_ASYNC(cache)                                                              \
+  asm volatile("cp.async." cache ".shared.global [%0], [%1], %2, %3;" ::"r"(to),         \
+               "l"(__cvta_generic_to_global(from)), "n"(kBytes), "r"(valid ? kBytes : 0) \
                : "memory")
-  if constexpr (kReadAgain) {
-    JCC_CP_ASYNC("ca");
-  } else {
+  if constexpr (kBytes == 16) {  // Only these can bypass the L1 cache.
     JCC_CP_ASYNC("cg");
+  } else {
+    JCC_CP_ASYNC("ca");
   }
 }
 
@@ -62,5 +68,32 @@ INLINE inline void Ldmatrix(unsigned (&m)[4], unsigned row) {
   }
 JCC_MMA_SYNC(float16, "f16")
 JCC_MMA_SYNC(bfloat16, "bf16")
+
+// In TF32, K is 8, and (g, t) has k = t and t + 4 in place of the pairs.
+INLINE inline void MmaSync(float, float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+  asm volatile(
+      "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
+      "{%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// A word as MmaSync takes it. The tensor cores would truncate a float32, so it is rounded to TF32.
+template <typename T>
+INLINE inline unsigned AsOperand(T, unsigned word) {
+  if constexpr (sizeof(T) == 4) {
+#if __CUDA_ARCH__ >= 900
+    asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(word) : "f"(__uint_as_float(word)));
+#else
+    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(__uint_as_float(word)));
+#endif
+  }
+  return word;
+}
+
+// The low halves of two words as one, or their `high` halves.
+INLINE inline unsigned Interleave(unsigned first, unsigned second, bool high) {
+  return __byte_perm(first, second, high ? 0x7632 : 0x5410);
+}
 
 }  // namespace jcc

@@ -5,6 +5,8 @@
 
 namespace jcc {
 
+INLINE inline bool IsFinite(float value) { return fabsf(value) <= 0x1.fffffep127f; }
+
 template <int N>
 struct Vector {
   float at[N];

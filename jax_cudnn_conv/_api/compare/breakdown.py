@@ -12,7 +12,7 @@ import jax
 _CALLS = 3
 # The first that matches a kernel's name. XLA names a fusion after its emitter and its operations.
 _KINDS = {
-    "our convolutions": r"^(hopper|depthwise|narrow|dense|direct|epilogue)_|^sum_(partials|rows)",
+    "our convolutions": r"^(hopper|depthwise|narrow|thin|direct|epilogue)_|^sum_partials",
     "our sums for norms": r"^reduction_",
     "matrix products": r"^(gemm_|triton_|nvjet_)|cublas|cutlass::|xmma_gemm|gemv",
     "XLA's reductions": r"^(input|loop|wrapped)_.*(reduce|scatter)",

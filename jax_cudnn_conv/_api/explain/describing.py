@@ -9,14 +9,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ..._conv import kernels
-from ..._conv.attributes import TARGET, attributes, rename
+from ..._conv import cost
+from ..._conv.attributes import TARGET, attributes
 from ..._conv.call import Call
 from ..._conv.lowering import run_plan
 from ..._conv.plan import NativePlan, Plan, make_plan
 from ..._conv.problem import Axis, count_links
-from ..._conv.rewrites import cost
-from ..._conv.rewrites.outline import outline_of
 from ..._conv.shard import local_call
 from ..._conv.split import explicit_split
 from ..._fusion.primitive import is_convolution, pass_of
@@ -86,14 +84,11 @@ def _tuned(plan: NativePlan, device: Any, run_once: Callable[[Call], None]) -> d
     if (report := look_up()) is None:
         run_once(plan.call)
         report = look_up()
-    named = partial(rename, old=plan.pass_, new=plan.call.pass_)
-    left_out = tuple(
-        Refusal(named(name), named(kind), why) for name, kind, why in report["refusals"]
-    )
+    left_out = tuple(Refusal(*refusal) for refusal in report["refusals"])
     return {
-        "engine": named(report["engine"]),
+        "engine": report["engine"],
         "workspace_bytes": plan.workspace.total,
-        "candidates": tuple(Candidate(named(name), *rest) for name, *rest in report["trials"]),
+        "candidates": tuple(Candidate(*trial) for trial in report["trials"]),
         "left_out": left_out,
         "refusals": tuple(": ".join(filter(None, (r.engine, r.reason))) for r in left_out),
         "launches": report["launches"],
@@ -103,18 +98,13 @@ def _tuned(plan: NativePlan, device: Any, run_once: Callable[[Call], None]) -> d
     }
 
 
-def _time(plan: NativePlan, candidates: tuple[Candidate, ...]) -> tuple[float | None, bool]:
+def _time(plan: NativePlan, candidates: tuple[Candidate, ...]) -> tuple[float, bool]:
     """The microseconds, and whether any are estimated. The tuner does not time XLA's copies."""
     rewrite, dtype = plan.rewrite, plan.operand_dtype
-    if candidates:
-        copies = rewrite.copies("x") or rewrite.copies("y")
-        around = float(cost.copies(rewrite.outer, outline_of(rewrite), dtype))
-        return candidates[0].microseconds + copies * around, copies
-    if rewrite.inner.uses_tensor_cores(dtype) or kernels.leading_offers(
-        plan.pass_, rewrite.inner, dtype
-    ):
-        return cost.time(plan.call.pass_, rewrite, dtype), True
-    return None, False
+    if not candidates:
+        return cost.of_handler(plan.call.pass_, rewrite, dtype, plan.engines), True
+    copies = cost.copies(rewrite, dtype)
+    return candidates[0].microseconds + copies, copies > 0
 
 
 def describe(site: Site, device: Any) -> Convolution:

@@ -1,7 +1,12 @@
-"""Rewrites: the same arithmetic in a shape that fills the tensor cores, chosen by rule."""
+"""Rewrites: the same products in another shape. None of them multiplies data by a zero."""
 
-from .choice import choose_rewrite
-from .parts import in_parts
+from .padding import PaddedChannels
+from .parts import Parts, in_parts
+from .patches import Patches, has_patches
 from .rewrite import Rewrite
+from .stack import Stack, can_stack, one_member
 
-__all__ = ["Rewrite", "choose_rewrite", "in_parts"]
+__all__ = [
+    "PaddedChannels", "Parts", "Patches", "Rewrite", "Stack", "can_stack", "has_patches",
+    "in_parts", "one_member",
+]  # fmt: skip

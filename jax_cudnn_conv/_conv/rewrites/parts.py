@@ -14,8 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..._runtime.custom_call import VECTOR_BYTES
-from ..problem import Pass, Problem, Role, round_up
-from .rewrite import Rewrite, resize
+from ..problem import Problem, Role, round_up
+from .rewrite import Rewrite, resize, with_channels
 from .stack import can_stack
 
 MAX_TERMS, TENSOR_CORE_TERMS = 1 << 24, 1 << 19
@@ -28,7 +28,7 @@ class Parts(Rewrite):
     channels are padded with zeros to a multiple of `vector`."""
 
     def __init__(self, whole: Rewrite, axis: int, count: int, length: int, vector: int) -> None:
-        self.outer, self.swaps, self.stack = whole.outer, whole.swaps, whole.stack * count
+        self.outer, self.stack = whole.outer, whole.stack * count
         self._whole, self._axis, self._count, self._length = whole, axis, count, length
         if axis == 0:
             self.inner = dataclasses.replace(whole.inner, batch=length)
@@ -46,28 +46,25 @@ class Parts(Rewrite):
     def __str__(self) -> str:
         return ", ".join(filter(None, (str(self._whole), f"sum of {self._count} parts")))
 
-    def dtypes(self, pass_: Pass, dtype: np.dtype) -> tuple[np.dtype, np.dtype]:
+    def dtype(self, dtype: np.dtype) -> np.dtype:
         """cuDNN has no fast engine from 16 bits to 32, but TF32 holds either kind exactly."""
-        wide = np.dtype(np.float32) if dtype.itemsize == 2 else dtype
-        return wide, wide
+        return np.dtype(np.float32) if dtype.itemsize == 2 else dtype
 
     def _with_channels(self, array: jax.Array, problem: Problem, role: Role) -> jax.Array:
-        """Pads or crops each group of the last axis to what the problem's tensor has."""
-        channels, groups = problem.shape(role)[-1], problem.groups
-        if array.shape[-1] == channels:
-            return array
-        grouped = array.reshape(*array.shape[:-1], groups, -1)
-        return resize(grouped, -1, 0, channels // groups).reshape(*array.shape[:-1], channels)
+        return with_channels(array, -1, problem.groups, problem.shape(role)[-1] // problem.groups)
 
-    def copies(self, role: Role) -> bool:
-        whole, inner = self._whole.inner, self.inner_role(role)
+    def copied(self, role: Role) -> int:
+        whole = self._whole.inner
         is_even = self._axis == 0 and self._count * self._length == whole.batch
-        is_padded = self.inner.shape(inner)[-1] != whole.shape(inner)[-1]
-        return role == "w" or not is_even or is_padded or self._whole.copies(role)
+        is_padded = self.inner.shape(role)[-1] != whole.shape(role)[-1]
+        is_moved = role == "w" or not is_even or is_padded
+        return max(
+            self._whole.copied(role), self.stack * self.inner.elements(role) if is_moved else 0
+        )
 
     def enter(self, role: Role, array: jax.Array) -> jax.Array:
         """For x and y."""
-        array, role = self._whole.enter(role, array), self.inner_role(role)
+        array = self._whole.enter(role, array)
         array = array.reshape(self._whole.stack, *self._whole.inner.shape(role))
         array = self._with_channels(array, self.inner, role)
         axis, shape = self._axis + 1, self.inner.shape(role)
@@ -113,4 +110,4 @@ def in_parts(whole: Rewrite, dtype: np.dtype) -> Rewrite:
         for axis, n in cuts
         if n < sizes[axis]
     )
-    return next(p for p in every if can_stack(p.inner, p.dtypes(Pass.WGRAD, dtype)[0]))
+    return next(p for p in every if can_stack(p.inner, p.dtype(dtype)))

@@ -9,18 +9,10 @@ from collections.abc import Callable
 from functools import partial
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ..call import Term
 from ..problem import Pass, Problem, Role
-
-_SWAPPED: dict[Role, Role] = {"x": "y", "w": "w", "y": "x"}
-
-
-def swapped(role: Role, swaps: bool) -> Role:
-    return _SWAPPED[role] if swaps else role
 
 
 def resize(array: jax.Array, axis: int, start: int, length: int) -> jax.Array:
@@ -30,12 +22,19 @@ def resize(array: jax.Array, axis: int, start: int, length: int) -> jax.Array:
     return lax.pad(array, np.zeros((), array.dtype), edges) if any(edges[axis]) else array
 
 
+def with_channels(array: jax.Array, axis: int, groups: int, channels: int) -> jax.Array:
+    """Pads or crops each group along that axis to so many channels."""
+    before, after = array.shape[: axis % array.ndim], array.shape[axis % array.ndim + 1 :]
+    if array.shape[axis] == groups * channels:
+        return array
+    grouped = resize(array.reshape(*before, groups, -1, *after), len(before) + 1, 0, channels)
+    return grouped.reshape(*before, groups * channels, *after)
+
+
 class Rewrite:
     """This base class leaves the problem as it is."""
 
-    swaps = False  # Whether x becomes the inner problem's y, and y its x.
     stack = 1  # If more, there are so many inner problems, along a new first axis of each tensor.
-    adds_up = False  # Whether a weight's gradient is the sum of several of the inner problem's.
 
     def __init__(self, outer: Problem) -> None:
         self.outer = self.inner = outer
@@ -53,39 +52,27 @@ class Rewrite:
         primal = jax.typeof(array).update(shape=self.outer.shape(role), sharding=_unsplit(array))
         return jax.linear_transpose(partial(self.enter, role), primal)(array)[0]
 
-    def enter_term(self, pass_: Pass, term: Term, array: jax.Array) -> jax.Array:
-        """For a result that is only reshaped, so an inner position holds whole outer ones."""
-        if term.is_whole:
-            return self.enter(pass_.result, array)
-        channels = self.inner.shape(self.inner_role(pass_.result))[-1]
-        tiled = jnp.tile(array, channels // array.shape[-1])
-        # The handler knows the bias of a single example as an ordinary one.
-        return tiled[0] if term.by_example and len(tiled) == 1 else tiled
+    def keeps(self, role: Role) -> bool:
+        """Whether that tensor enters as it is."""
+        return (
+            self.stack == 1
+            and self.inner.shape(role) == self.outer.shape(role)
+            and not self.copied(role)
+        )
 
-    def copies(self, role: Role) -> bool:
-        """Whether `enter` moves data, rather than only reshaping it."""
-        return False
+    def copied(self, role: Role) -> int:
+        """About how many elements `enter` moves. A mere reshape moves none."""
+        return 0
 
-    def dtypes(self, pass_: Pass, dtype: np.dtype) -> tuple[np.dtype, np.dtype]:
-        """Of the inner operands and result. Terms that may yet cancel must not be rounded."""
-        widens = pass_ is Pass.WGRAD and self.adds_up and dtype.itemsize == 2
-        return dtype, np.dtype(np.float32) if widens else dtype
-
-    def inner_role(self, role: Role) -> Role:
-        return swapped(role, self.swaps)
-
-    def inner_pass(self, pass_: Pass) -> Pass:
-        return Pass(self.inner_role(pass_.result))
+    def dtype(self, dtype: np.dtype) -> np.dtype:
+        """Of the inner operands and result."""
+        return dtype
 
     def run(
         self, pass_: Pass, a: jax.Array, b: jax.Array, run_inner: Callable[..., jax.Array]
     ) -> jax.Array:
         """`run_inner` takes the inner pass's two operands."""
-        tensors = {
-            self.inner_role(role): self.enter(role, array)
-            for role, array in zip(pass_.operands, (a, b), strict=True)
-        }
-        result = run_inner(*(tensors[role] for role in self.inner_pass(pass_).operands))
+        result = run_inner(*map(self.enter, pass_.operands, (a, b)))
         return self.leave(pass_.result, result)
 
 

@@ -30,13 +30,13 @@ class Stack(Rewrite):
 
     def __init__(self, outer: Problem, each: Rewrite) -> None:
         self.outer, self.inner, self._each = outer, each.inner, each
-        self.stack, self.swaps, self.adds_up = outer.members, each.swaps, each.adds_up
+        self.stack = outer.members
 
     def __str__(self) -> str:
         return ", ".join(filter(None, (f"stack of {self.stack}", str(self._each))))
 
-    def copies(self, role: Role) -> bool:
-        return self._each.copies(role)
+    def copied(self, role: Role) -> int:
+        return self.stack * self._each.copied(role)
 
     def enter(self, role: Role, array: jax.Array) -> jax.Array:
         members = jnp.moveaxis(array.reshape(*array.shape[:-1], self.stack, -1), -2, 0)

@@ -41,7 +41,8 @@ def _among_nans(array):
 def _tensor_map(layout):
     lists = (layout["sizes"], [layout["width"], *layout["strides"]], layout["box"], layout["steps"])
     fields = ", ".join("{" + ", ".join(map(str, values or [1] * 5)) + "}" for values in lists)
-    return f"TensorMap{{tensors[{layout['slot']}], {fields}, {16 << layout['swizzle']}}}"
+    start = f"static_cast<char*>(tensors[{layout['slot']}].address) + {layout['offset']}"
+    return f"TensorMap{{{start}, {fields}, {16 << layout['swizzle']}}}"
 
 
 def _source_of(launch, splits):

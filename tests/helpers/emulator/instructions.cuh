@@ -16,6 +16,7 @@ inline struct {
 
 void Yield();  // To the block's other threads.
 void __syncthreads();
+bool __syncthreads_or(bool condition);
 void SyncWarp();
 void SyncWarpgroup();
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }

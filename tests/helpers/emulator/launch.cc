@@ -67,6 +67,16 @@ void Yield() {
   if (!_setjmp(paused[threadIdx.x])) _longjmp(scheduler, 1);
 }
 void __syncthreads() { block_barrier.Wait(block_threads); }
+bool __syncthreads_or(bool condition) {
+  static bool any;
+  any |= condition;
+  __syncthreads();
+  const bool result = any;
+  __syncthreads();
+  any = false;
+  __syncthreads();
+  return result;
+}
 void SyncWarp() { warp_barriers[threadIdx.x / 32].Wait(32); }
 void SyncWarpgroup() { warpgroup_barriers[threadIdx.x / 128].Wait(128); }
 

@@ -16,7 +16,7 @@ INLINE inline To Convert(From value) {
 // A block takes a square of the matrix through shared memory, so that both its reads and its writes
 // coalesce. The square's rows are one element longer, to lie in different banks.
 extern "C" __global__ void __launch_bounds__(kThreads)
-    cudnn_transpose(const Element* __restrict__ from, Transposed* __restrict__ to, unsigned rows,
+    cudnn_transpose(const Element* __restrict__ from, Element* __restrict__ to, unsigned rows,
                     unsigned columns) {
   __shared__ Element square[kSide][kSide + 1];
   const unsigned across = (columns + kSide - 1) / kSide;
@@ -32,7 +32,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   for (unsigned i = 0; i < kSide; i += kThreads / kSide) {
     const unsigned y = i + threadIdx.x / kSide;
     if (left + y < columns && top + x < rows) {
-      to[(left + y) * rows + top + x] = Convert<Transposed>(square[x][y]);
+      to[(left + y) * rows + top + x] = square[x][y];
     }
   }
 }

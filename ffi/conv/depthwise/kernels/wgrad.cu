@@ -37,12 +37,42 @@ INLINE inline void AddTile(const Element* x, const Element* y, const Tile& chunk
   }
 }
 
-// Adds up `sums` over the slots of the block, into kParts rows of `partials`.
+// A tile's products include positions that y does not have, with a cotangent of zero. That makes a
+// NaN of a non-finite x which the tap does not reach. So a thread's sum that is not finite is taken
+// again here, one product at a time. It ends at the first NaN.
+INLINE inline float ExactSum(const Element* x, const Element* y, UnsignedIndex first_tile,
+                             UnsignedIndex tile_step, Index chunk_number, int j) {
+  constexpr UnsignedIndex kTiles = kSchedule.tiles();
+  const int jd = j / (kH.chunk * kW.chunk), jh = j / kW.chunk % kH.chunk, jw = j % kW.chunk;
+  float sum = 0;
+#pragma unroll 1
+  for (UnsignedIndex number = first_tile; number < kTiles && sum == sum; number += tile_step) {
+    const Tile tile = Tile::Numbered(number).Chunk(chunk_number);
+#pragma unroll 1
+    for (int t = 0; t < kD.tile * kH.tile * kW.tile; ++t) {
+      const int td = t / (kH.tile * kW.tile), th = t / kW.tile % kH.tile, tw = t % kW.tile;
+      const int id = td * kD.slide + jd, ih = th * kH.slide + jh, iw = tw * kW.slide + jw;
+      if (!tile.HasTiled(td, th, tw) || !tile.d.HasSource(id) || !tile.h.HasSource(ih) ||
+          !tile.w.HasSource(iw))
+        continue;
+      sum = fmaf(Load<1>(x + tile.SourceOffset(id, ih, iw), true).at[0],
+                 Load<1>(y + tile.TiledOffset(td, th, tw), true).at[0], sum);
+    }
+  }
+  return sum;
+}
+
+// Adds up `sums` over the slots of the block, into kParts rows of `partials`. `exact(tap, channel)`
+// replaces those that are not finite.
+template <typename Exact>
 INLINE inline void WritePartials(const Vector<kVector> (&sums)[kTaps], unsigned lane_block,
-                                 Index chunk_number, float* partials) {
+                                 Index chunk_number, float* partials, Exact exact) {
   constexpr int kStagedTaps = kStagedSums / kVector;
   __shared__ float staged[kStagedSums][kThreads + 1];  // The extra column spreads rows over banks.
   const Tile chunk = Tile::Numbered(0).Chunk(chunk_number);
+  float total = 0;
+#pragma unroll
+  for (int i = 0; i < kTaps * kVector; ++i) total += sums[i / kVector].at[i % kVector];
 #pragma unroll 1
   for (int first = 0; first < kTaps; first += kStagedTaps) {
     __syncthreads();
@@ -51,6 +81,13 @@ INLINE inline void WritePartials(const Vector<kVector> (&sums)[kTaps], unsigned 
     for (int i = 0; i < kTaps * kVector; ++i) {
       if (i / kStagedSums * kStagedTaps == first)
         staged[i % kStagedSums][threadIdx.x] = sums[i / kVector].at[i % kVector];
+    }
+    if (!IsFinite(total)) {
+#pragma unroll 1
+      for (int i = 0; i < kStagedSums && first + i / kVector < kTaps; ++i) {
+        float& sum = staged[i][threadIdx.x];
+        if (!IsFinite(sum)) sum = exact(first + i / kVector, i % kVector);
+      }
     }
     __syncthreads();
 #pragma unroll 1
@@ -95,7 +132,12 @@ extern "C" __global__ void __launch_bounds__(kThreads, kSchedule.min_blocks)
     const Tile chunk = Tile::Numbered(number).Chunk(chunk_number);
     if (chunk.HasWork()) AddTile(x, y, chunk, sums);
   }
-  WritePartials(sums, lane_block, chunk_number, partials + split * kParts * kWeights);
+  WritePartials(sums, lane_block, chunk_number, partials + split * kParts * kWeights,
+                [&](int tap, int v) INLINE {
+                  return ExactSum(x + v % kSourceVector, y + v,
+                                  split * kSlots + threadIdx.x / kLanes, splits * kSlots,
+                                  chunk_number, tap);
+                });
 }
 
 }  // namespace jcc::depthwise

@@ -11,6 +11,11 @@ namespace jcc::hopper {
 constexpr FpropDgrad g = kSchedule;
 constexpr int kRowBytes = g.row_bytes();
 
+static_assert(kRowBytes == 32 || kRowBytes == 64 || kRowBytes == 128, "TMA has no other swizzles");
+static_assert(g.n() % 8 == 0 && g.n() <= 256, "wgmma has no other N");
+static_assert(g.positions >= g.tiling.tile.volume() && g.channels % g.slice() == 0);
+static_assert(g.shared_bytes() <= kSharedBytes);
+
 using Patches = Pipeline<g.patch_stages, Aligned(g.patch_bytes())>;
 using Weights = Pipeline<g.weight_stages, Aligned(g.weight_bytes())>;
 

@@ -11,19 +11,38 @@ constexpr unsigned kColumns = g.columns(), kTiles = g.tiling.counts.volume();
 constexpr int kXRowBytes = g.x_block * kElementBytes, kYRowBytes = g.y_block * kElementBytes;
 constexpr unsigned kFours = g.n() / 8;  // Of one thread and one MMA.
 
+static_assert(g.tiling.tile.volume() % kK == 0, "a tile is whole steps along K");
+static_assert(g.input_tile % g.x_block == 0 && g.output_tile % g.y_block == 0);
+static_assert(g.n() % 8 == 0 && g.n() <= 256, "wgmma has no other N");
+static_assert(g.shared_bytes() <= kSharedBytes);
+
 using Stages = Pipeline<g.stages, g.stage_bytes()>;
 
 INLINE inline const Mma& MmaOf(int set, int warpgroup, int r) {
   return kMmas[(set * g.consumers + warpgroup) * g.mmas + r];
 }
 
-INLINE inline void LoadTiles(Stages pipeline, const TensorMap& x, const TensorMap& y,
-                             unsigned splits) {
+INLINE inline void LoadTiles(Stages pipeline, const TensorMap& x,
+                             const TensorMap* const (&ys)[kYMaps], unsigned splits) {
   const Column column = g.ColumnOf(blockIdx.x % kColumns);
   const TapSet set = kSets[column.set];
 #pragma unroll 1
   for (unsigned tile = blockIdx.x / kColumns; tile < kTiles; tile += splits, pipeline.Next()) {
-    const Point corner = g.tiling.Corner(tile);
+    Point corner = g.tiling.Corner(tile), in_y = corner;
+    unsigned axes = 0;
+#pragma unroll
+    for (int i = 1; i < kAxes; ++i) {
+      constexpr Wgrad own = g;
+      if (!own.overlap.at[i] ||
+          corner.at[i] < (own.tiling.counts.at[i] - 1) * own.tiling.tile.at[i])
+        continue;
+      corner.at[i] -= own.overlap.at[i];
+      in_y.at[i] = -own.overlap.at[i];
+      axes |= 1 << (i - 1);
+    }
+    const TensorMap* y = ys[0];
+#pragma unroll
+    for (unsigned i = 1; i < kYMaps; ++i) y = axes == i ? ys[i] : y;
     pipeline.Acquire(set.patches * g.x_boxes() * g.x_box_bytes() + g.y_boxes() * g.y_box_bytes());
 #pragma unroll 1
     for (int patch = 0; patch < set.patches; ++patch) {
@@ -36,8 +55,8 @@ INLINE inline void LoadTiles(Stages pipeline, const TensorMap& x, const TensorMa
     }
 #pragma unroll
     for (int i = 0; i < g.y_boxes(); ++i) {
-      TmaLoad(pipeline.data() + g.YOffset(i), y, pipeline.full_barrier(),
-              column.output + i * g.y_block, corner.at);
+      TmaLoad(pipeline.data() + g.YOffset(i), *y, pipeline.full_barrier(),
+              column.output + i * g.y_block, in_y.at);
     }
   }
 }
@@ -138,8 +157,12 @@ INLINE inline void Compute(int warpgroup, Stages pipeline, Result* weights, floa
 }
 
 extern "C" __global__ void __launch_bounds__(g.team().threads(), 1)
-    hopper_wgrad(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap y,
-                 Result* weights, float* partials, unsigned splits) {
+    hopper_wgrad(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap y0,
+                 const __grid_constant__ TensorMap y1, const __grid_constant__ TensorMap y2,
+                 const __grid_constant__ TensorMap y3, const __grid_constant__ TensorMap y4,
+                 const __grid_constant__ TensorMap y5, const __grid_constant__ TensorMap y6,
+                 const __grid_constant__ TensorMap y7, Result* weights, float* partials,
+                 unsigned splits) {
   const Stages pipeline{SharedMemory(), SharedMemory() + g.stages * g.stage_bytes()};
   pipeline.Init(g.consumers * kWarps);
   FenceProxyAsync();
@@ -152,14 +175,15 @@ extern "C" __global__ void __launch_bounds__(g.team().threads(), 1)
     Compute(warpgroup, pipeline, weights, partials, splits);
   } else {
     if constexpr (kTeam.trades()) KeepRegisters<kTeam.producer_registers()>();
-    if (threadIdx.x % kWarpgroup == 0) LoadTiles(pipeline, x, y, splits);
+    if (threadIdx.x % kWarpgroup == 0)
+      LoadTiles(pipeline, x, {&y0, &y1, &y2, &y3, &y4, &y5, &y6, &y7}, splits);
   }
 }
 
 // The second kernel of split-K. kSharers threads add up the splits of each four accumulators.
-extern "C" __global__ void __launch_bounds__(kSumThreads)
+extern "C" __global__ void __launch_bounds__(kSumBlock)
     hopper_sum(const float* __restrict__ partials, Result* __restrict__ weights, unsigned splits) {
-  constexpr unsigned kAcross = kSumThreads / kSharers, kAllFours = kColumns * g.fours();
+  constexpr unsigned kAcross = kSumBlock / kSharers, kAllFours = kColumns * g.fours();
   const unsigned number = blockIdx.x * kAcross + threadIdx.x % kAcross;
   Vector<4> sum{};
 #pragma unroll 1
@@ -175,7 +199,7 @@ extern "C" __global__ void __launch_bounds__(kSumThreads)
     for (unsigned i = 0; i < 4 * kInFlight; ++i) sum.at[i % 4] += loaded[i / 4].at[i % 4];
   }
   if constexpr (kSharers > 1) {
-    __shared__ Vector<4> shares[kSumThreads];
+    __shared__ Vector<4> shares[kSumBlock];
     shares[threadIdx.x] = sum;
     __syncthreads();
     if (threadIdx.x >= kAcross) return;

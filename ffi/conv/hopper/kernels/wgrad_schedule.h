@@ -13,6 +13,7 @@ namespace jcc::hopper {
 constexpr int kElementBytes = 2;
 constexpr int kK = kKBytes / kElementBytes;
 constexpr int kMaxSpan = 8;
+constexpr int kYMaps = 8;  // One for each set of the spatial axes along which a tile overlaps.
 
 struct TapSet {
   int first_patch, patches;
@@ -33,6 +34,11 @@ struct Column {
 struct Wgrad {
   Tiling tiling;
   Point stride;
+  // If a last tile overhung y, the zeros there would meet elements of x that their taps do not
+  // reach, and make NaNs of non-finite ones. So along each axis it moves back by this many pixels,
+  // and reads y through a tensor map that starts with its own pixels and so has zeros for its
+  // neighbour's.
+  Point overlap;
   int inputs, outputs;
   int sets, patches;  // The latter is the most in any set.
 

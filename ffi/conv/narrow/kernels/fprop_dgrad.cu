@@ -14,12 +14,13 @@ using Weights = unsigned[2][2];
 
 // Links the slab of a group that starts at its channel `from`, with the result's from `to` on.
 INLINE inline void LoadWeights(Weights& b, const Element* weights, unsigned tap, int from, int to) {
-  constexpr long long kInputs = kTransposed ? kTiledWidth : kSourceWidth;
+  constexpr long long kInputs = StoredInputs(kTransposed ? kTiledWidth : kSourceWidth);
   constexpr long long kOutputs = kTransposed ? kSourceChannels : kTiledChannels;
   const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
   weights += (kTransposed ? kTaps - 1 - tap : tap) * kInputs * kOutputs;
-  auto pair = [&](int input, int output)
-                  INLINE { return Fetch<2>(weights + input * kOutputs + output, true).at[0]; };
+  auto pair = [&](int input, int output) INLINE {
+    return Fetch<2>(weights + input % kInputs * kOutputs + output, AreLinked(input, output)).at[0];
+  };
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     const int k = from + 8 * i + 2 * t;
@@ -35,16 +36,40 @@ INLINE inline void LoadWeights(Weights& b, const Element* weights, unsigned tap,
   }
 }
 
+// The zeros between merged groups turn a non-finite value into a NaN in every channel of its slab.
+// So a position that has one is computed again, from the patch and with its own group's weights
+// alone. `pixel` is the address of the slab at the position's first tap.
+INLINE inline Vector<4> ExactSums(unsigned pixel, const Element* weights, int first_channel) {
+  constexpr int kWidth = StoredInputs(1);
+  Vector<4> sums{};
+#pragma unroll 1
+  for (unsigned i = 0; i < kTaps * kWidth; ++i) {
+    const unsigned tap = i / kWidth, k = i % kWidth;
+    const Element* own = weights + (kTransposed ? kTaps - 1 - tap : tap) * kWidth * kTiledChannels;
+#pragma unroll
+    for (int e = 0; e < 4; ++e) {
+      const int channel = first_channel + e, source = channel / kWidth * kWidth + k;
+      const unsigned bits =
+          Shared<unsigned short>(pixel + TapBytes(tap) + source % kSlab * kElementBytes);
+      const Element* weight = kTransposed ? own + channel % kWidth * kTiledChannels + source
+                                          : own + k * kTiledChannels + channel;
+      sums.at[e] = fmaf(Widen(Element{}, bits, false), Load<1>(weight, true).at[0], sums.at[e]);
+    }
+  }
+  return sums;
+}
+
+template <typename Exact>
 INLINE inline void Finish(ReducingOutput<4>& output, Position corner, unsigned fragment,
-                          const float (&sums)[2][4]) {
+                          const float (&sums)[2][4], Exact exact) {
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     const unsigned n = fragment * kFragment + 8 * i + threadIdx.x % 32 / 4;
     const Position at = corner + Position::InTile(n);
     if (n >= kPositions || !at.IsInside(kH.tiled_size, kW.tiled_size)) continue;
-    output.Finish(
-        output.result + at.Offset(kH.tiled_size, kW.tiled_size, kTiledChannels),
-        Vector<4>{sums[0][2 * i], sums[1][2 * i], sums[0][2 * i + 1], sums[1][2 * i + 1]});
+    Vector<4> own{sums[0][2 * i], sums[1][2 * i], sums[0][2 * i + 1], sums[1][2 * i + 1]};
+    if (kMergedWidth && !IsFinite(own.at[0])) own = exact(n);
+    output.Finish(output.result + at.Offset(kH.tiled_size, kW.tiled_size, kTiledChannels), own);
   }
 }
 
@@ -79,7 +104,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, kSchedule.min_blocks())
         MmaSync(Element{}, sums[0], a, b[i][0][0], b[i][0][1]);
         MmaSync(Element{}, sums[1], a, b[i][1][0], b[i][1][1]);
       }
-      Finish(output, corner, fragment, sums);
+      Finish(output, corner, fragment, sums, [&](unsigned n) INLINE {
+        return ExactSums(patch + group_bytes + Position::InTile(n).Strided().BytesInto(kSource),
+                         weights, channel + threadIdx.x % 4 * 4);
+      });
     }
   });
   if constexpr (kReduces) {

@@ -7,6 +7,8 @@
 // time.
 #pragma once
 
+#include "conv/tiling/kernels/axis.h"
+
 namespace jcc::narrow {
 
 constexpr int kSlab = 16, kFragment = 16;
@@ -19,11 +21,11 @@ struct Axis {
   int window, stride, dilation, low;
   int tile;
 
-  constexpr int tiles() const { return (tiled_size + tile - 1) / tile; }
+  constexpr int tiles() const { return Pieces(tiled_size, tile); }
   constexpr int span() const { return (tile - 1) * stride + (window - 1) * dilation + 1; }
 };
 
-// A box of a tensor as it lies in shared memory.
+// A block of a tensor as it lies in shared memory.
 struct Patch {
   int images, rows, columns, channels;
   int used_columns;  // How many of a row a fragment takes before it goes on in the next.
@@ -40,6 +42,9 @@ struct Schedule {
   int transposed, wgrad;  // Whether this is the input gradient, or the weight gradient.
   int batch, groups;
   int source_width, tiled_width;  // The channels that one group has.
+  // Layers with 2, 4 or 8 channels to a group run as groups of one slab, with block-diagonal
+  // weights. This is then their own width, and otherwise 0.
+  int merged_width;
   Axis height, width;
   int images;  // In a tile.
   int block_groups;
@@ -49,9 +54,14 @@ struct Schedule {
 
   constexpr int taps() const { return height.window * width.window; }
   constexpr int positions() const { return images * height.tile * width.tile; }
-  constexpr int fragments() const { return (positions() + kFragment - 1) / kFragment; }
+  constexpr int fragments() const { return Pieces(positions(), kFragment); }
   constexpr long long tiles() const {
-    return 1LL * ((batch + images - 1) / images) * height.tiles() * width.tiles();
+    return 1LL * Pieces(batch, images) * height.tiles() * width.tiles();
+  }
+  // Whether a fragment can have positions that the tensor lacks.
+  constexpr bool is_ragged() const {
+    return positions() % kFragment || batch % images || height.tiled_size % height.tile ||
+           width.tiled_size % width.tile;
   }
   constexpr int columns() const { return groups / block_groups; }
   // The weight gradient has a warp for each pair of an input and an output slab.
@@ -72,12 +82,11 @@ struct Schedule {
 
   // How many blocks a multiprocessor should have registers for, and can have shared memory for.
   constexpr int min_blocks() const {
-    const int held =
-        wgrad ? 8 * ((taps() + sharers - 1) / sharers) : 4 * taps() * source_width / kSlab;
-    const int by_registers = 65536 / (threads() * (held + 44 + 12 * wgrad));
+    const int held = wgrad ? 8 * Pieces(taps(), sharers) : 4 * taps() * source_width / kSlab;
+    const int by_registers =
+        65536 / (threads() * (held + 44 + 12 * wgrad + 4 * (merged_width > 0)));
     const int by_memory = (227 << 10) / (shared_bytes() + 1024);
-    const int least = by_registers < by_memory ? by_registers : by_memory;
-    return least > 1 ? least : 1;
+    return Max(Min(by_registers, by_memory), 1);
   }
 };
 

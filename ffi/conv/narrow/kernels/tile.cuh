@@ -15,9 +15,23 @@ constexpr unsigned kTaps = kSchedule.taps();
 constexpr unsigned kPositions = kSchedule.positions(), kFragments = kSchedule.fragments();
 constexpr int kBatch = kSchedule.batch, kImages = kSchedule.images;
 constexpr int kSourceWidth = kSchedule.source_width, kTiledWidth = kSchedule.tiled_width;
+constexpr int kMergedWidth = kSchedule.merged_width;
 constexpr int kSourceChannels = kSchedule.groups * kSourceWidth;
 constexpr int kTiledChannels = kSchedule.groups * kTiledWidth;
 constexpr int kSlabBytes = kSlab * kElementBytes, kChunkElements = kChunkBytes / kElementBytes;
+
+static_assert(kSourceWidth % kSlab == 0 && kTiledWidth % kSlab == 0);
+static_assert(!kMergedWidth ||
+                  (kSourceWidth == kSlab && kTiledWidth == kSlab && kMergedWidth % 2 == 0),
+              "a pair of weights lies within one of the merged groups");
+
+// The inputs of a group as the weights have them, if a kernel's group has `width`.
+constexpr int StoredInputs(int width) { return kMergedWidth ? kMergedWidth : width; }
+
+// Whether a slab's input and an output belong to the same of the layer's groups.
+constexpr bool AreLinked(int input, int output) {
+  return !kMergedWidth || input / StoredInputs(1) == output % kSlab / StoredInputs(1);
+}
 
 struct Position {
   int image, row, column;

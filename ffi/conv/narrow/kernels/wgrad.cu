@@ -8,6 +8,7 @@ namespace jcc::narrow {
 constexpr unsigned kOwnTaps = (kTaps + kSharers - 1) / kSharers;
 constexpr unsigned kOutputSlabs = kTiled.channels / kSlab;
 constexpr unsigned kSourceBytes = kSource.bytes();
+constexpr bool kIsRagged = kSchedule.is_ragged();
 constexpr unsigned kZeros = kSchedule.shared_bytes() - kChunkBytes;
 
 extern "C" __global__ void __launch_bounds__(kThreads, kSchedule.min_blocks())
@@ -27,19 +28,24 @@ extern "C" __global__ void __launch_bounds__(kThreads, kSchedule.min_blocks())
   if (threadIdx.x == 0) CpAsync(SharedMemory() + kZeros, x, false);
   ForEachTile(
       splits, start, []() INLINE {},
-      [&](unsigned patch, Position) INLINE {
+      [&](unsigned patch, Position corner) INLINE {
 #pragma unroll 2
         for (unsigned fragment = 0; fragment < kFragments; ++fragment) {
           const unsigned n = LanePosition(fragment), row = patch + input_bytes + SourceBytes(n);
           const unsigned cotangents = patch + kSourceBytes + Position::InTile(n).BytesInto(kTiled) +
                                       output * kElementBytes + LaneBytes();
+          // Where y has no such position, x must be zero too, or its NaNs would reach further taps.
+          const bool exists =
+              !kIsRagged || (n < kPositions &&
+                             (corner + Position::InTile(n)).IsInside(kH.tiled_size, kW.tiled_size));
+          const unsigned zeros = SharedMemory() + kZeros;
           unsigned b[4];
-          Ldmatrix<true>(b, n < kPositions ? cotangents : SharedMemory() + kZeros);
+          Ldmatrix<true>(b, exists ? cotangents : zeros);
 #pragma unroll
           for (unsigned i = 0; i < kOwnTaps; ++i) {
             if (!has_tap(i)) continue;
             unsigned m[4];
-            Ldmatrix<true>(m, row + TapBytes(first_tap + i));
+            Ldmatrix<true>(m, exists ? row + TapBytes(first_tap + i) : zeros);
             const unsigned a[4] = {m[0], m[2], m[1], m[3]};
             MmaSync(Element{}, sums[i][0], a, b[0], b[1]);
             MmaSync(Element{}, sums[i][1], a, b[2], b[3]);
@@ -53,8 +59,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, kSchedule.min_blocks())
   for (unsigned i = 0; i < kOwnTaps; ++i) {
 #pragma unroll
     for (unsigned j = 0; j < 4; ++j) {
-      if (!has_tap(i)) continue;
-      const long long row = (first_tap + i) * kSourceWidth + input + j / 2 * 8 + g;
+      constexpr int kInputs = StoredInputs(kSourceWidth);
+      const unsigned own = input + j / 2 * 8 + g;
+      if (!has_tap(i) || !AreLinked(own, j % 2 * 8 + 2 * t)) continue;
+      const long long row = (first_tap + i) * kInputs + own % kInputs;
       const float* pair = &sums[i][j % 2][j / 2 * 2];
       Store(partials + row * kTiledChannels + j % 2 * 8 + 2 * t, Vector<2>{pair[0], pair[1]});
     }

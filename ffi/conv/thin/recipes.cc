@@ -1,0 +1,150 @@
+#include <algorithm>
+#include <cmath>
+
+#include "base/arithmetic.h"
+#include "conv/families.h"
+#include "conv/thin/schedules.h"
+
+namespace jcc::thin {
+namespace {
+
+constexpr int kCapability = 80;
+// These keep every pixel, weight and element of a row, and their small multiples, within an int.
+constexpr int64_t kMaxCount = 1 << 29, kMaxReach = 1 << 20, kMaxStride = 64, kMaxPhases = 1024;
+
+// One patch serves all phases of an input gradient, whose taps a large dilation puts far apart.
+bool HasRoomForPhases(const Problem& p) {
+  if (p.pass != Pass::kDgrad || Elements(p.strides) == 1) return true;
+  const int width = ByteWidth(p.dtype),
+            chunk = std::min<int64_t>(p.outputs(), 2 * kVectorBytes / width);
+  const auto smallest = BestTile(p, {true, 1, {1, 1, 1}, 1, chunk, false}, kM);
+  return smallest && smallest->patch.elements() * width <= kMaxPatchBytes / 4;
+}
+
+bool Covers(const Problem& p) {
+  if (!p.outputs_last || p.dtype == DType::kF64 || p.exact || p.epilogue.reduction) return false;
+  for (int i = 0; i < 3; ++i) {
+    const Axis a = p.axis(i);
+    if (a.stride > kMaxStride ||
+        std::max<int64_t>(a.low, int64_t{a.window} * a.dilation) > kMaxReach) {
+      return false;
+    }
+  }
+  const Axis last = p.axis(2);
+  const double row =
+      1.0 * (std::max(last.size, last.out) + last.low) * std::max(p.x.back(), p.y.back());
+  return Elements(p.strides) <= kMaxPhases && row <= 2 * kMaxCount && HasRoomForPhases(p) &&
+         std::max({Elements(p.x) / p.x.back(), p.positions(), Elements(p.w)}) <= kMaxCount;
+}
+
+// For the arithmetic alone, of a GEMM whose A is read through the window at that many positions.
+double GemmMicroseconds(const Problem& p, double positions, double k, double n, int channels) {
+  const int width = ByteWidth(p.dtype);
+  const double steps = positions / kM * p.groups() * std::ceil(k * width / kKBytes);
+  const double tiles = std::ceil(n / kN), loads = channels * width % 4 ? 10 : 6;
+  // Weights that do not fit shared memory are gathered again for each tile.
+  const bool streams = p.pass != Pass::kWgrad && k * std::min(tiles, 4.0) * kN * width > 64 << 10;
+  const double per_tile = streams ? 3.5 : p.pass == Pass::kWgrad ? 2.4 : 1.9;
+  return steps * (loads + per_tile * tiles) / kCyclesPerMicrosecond;
+}
+
+double Microseconds(const Problem& p) {
+  const double taps = p.taps(), positions = p.positions();
+  const int source = p.pass == Pass::kDgrad ? p.outputs() : p.inputs();
+  const int result = p.pass == Pass::kDgrad ? p.inputs() : p.outputs();
+  double arithmetic = GemmMicroseconds(p, positions, taps * source, result, source);
+  if (p.pass == Pass::kWgrad && HasAdjoint(p)) {
+    arithmetic =
+        std::min(arithmetic, GemmMicroseconds(p, positions, taps * result, source, result));
+  }
+  if (p.pass != Pass::kWgrad) {
+    const int n_taps = NTapChoices(p).back(),
+              stride = p.pass == Pass::kFprop ? p.axis(2).stride : 1;
+    const double col2im =
+        positions * stride * p.groups() * n_taps * result / 10 / kCyclesPerMicrosecond;
+    arithmetic = std::min(arithmetic,
+                          col2im + GemmMicroseconds(p, positions * stride, taps / n_taps * source,
+                                                    n_taps * result, source));
+  }
+  return WithMemoryAndLaunches(p, arithmetic) + 1;
+}
+
+std::optional<Support> SupportFor(const Problem& p) {
+  if (!Covers(p)) return std::nullopt;
+  return Support{p.pass == Pass::kWgrad ? PartialSumBytes(p, 1) : SplitKBytes(p),
+                 Microseconds(p),
+                 {kCapability}};
+}
+
+UsualKernel KernelOf(const Problem& p, const Gemm& g, const std::string& settings) {
+  const Im2col& a = g.a;
+  std::string tile = Concat(a.images), piece;
+  for (int i = 3 - p.rank(); i < 3; ++i) {
+    tile += Concat("x", a.axes[i].tile);
+    piece += Concat(a.axes[i].piece, "x");
+  }
+  const Warps& w = g.warps;
+  UsualKernel kernel{};
+  kernel.name = Concat(Name(p.pass), "/kernel_thin_t", tile, "_k", piece, a.chunk, "_u", a.unit,
+                       "_g", a.block_groups, "_w", w.m, "x", w.n, "x", w.k, "_m", w.m_tiles, "x",
+                       w.n_tiles, "_s", g.stages, settings);
+  kernel.family = "thin";
+  kernel.capability = kCapability;
+  kernel.threads = g.threads();
+  kernel.steps = a.tiles();
+  kernel.loops = true;
+  return kernel;
+}
+
+jit::Recipe RecipeOf(const Problem& p, const FpropDgrad& s) {
+  using jit::Address;
+  const int n_taps = s.gemm.a.axes[2].n_taps;
+  UsualKernel kernel = KernelOf(
+      p, s.gemm,
+      Concat(n_taps > 1    ? Concat("_col2im", n_taps)
+             : s.is_staged ? "_staged"
+                           : "",
+             s.is_resident ? "" : "_streamed", s.k_splits > 1 ? Concat("_split", s.k_splits) : ""));
+  kernel.constants = DefineSchedule("FpropDgrad", s);
+  kernel.shared_bytes = s.shared_bytes();
+  kernel.columns = s.columns();
+  jit::Recipe recipe = MakeRecipe(p, kernel);
+  const Address source{p.pass == Pass::kFprop ? kX : kY}, result{p.result()};
+  recipe.launches.front().arguments = {source,         Address{kW},        result,
+                                       Address{kBias}, Address{kResidual}, jit::Workspace{},
+                                       jit::Splits{}};
+  if (s.k_splits == 1) return recipe;
+  const int64_t elements = Elements(p.shape(p.result()));
+  recipe.fixed_bytes = 4 * elements * s.k_splits;
+  recipe.launches.push_back({"thin_sum",
+                             {CeilDiv(elements, kSumThreads), kSumThreads},
+                             false,
+                             {jit::Workspace{}, result, Address{kBias}, Address{kResidual}}});
+  return recipe;
+}
+
+jit::Recipe RecipeOf(const Problem& p, const Wgrad& s) {
+  UsualKernel kernel = KernelOf(p, s.gemm, s.is_adjoint() ? "_adjoint" : "");
+  kernel.constants = DefineSchedule("Wgrad", s);
+  kernel.shared_bytes = s.shared_bytes();
+  kernel.columns = s.columns();
+  kernel.parts = 1;
+  return MakeRecipe(p, kernel);
+}
+
+std::vector<jit::Recipe> Propose(const Problem& p, const Target& target) {
+  std::vector<jit::Recipe> recipes;
+  if (p.pass == Pass::kWgrad) {
+    for (const Wgrad& s : ProposeWgrad(p, target)) recipes.push_back(RecipeOf(p, s));
+  } else {
+    for (const FpropDgrad& s : ProposeFpropDgrad(p, target)) recipes.push_back(RecipeOf(p, s));
+  }
+  return recipes;
+}
+
+}  // namespace
+
+const Family kFamily = {"thin", "from Ampere on, most layers in 16 bits and TF32", SupportFor,
+                        Propose};
+
+}  // namespace jcc::thin
