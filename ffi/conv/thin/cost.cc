@@ -12,7 +12,7 @@ void Work::AddCopy(const Patch& patch, int element_bytes, double times) {
   const int stretch = patch.channels * element_bytes;
   const bool is_contiguous = patch.channels == patch.pixel && patch.grain[2] == 1;
   l2_bytes += is_contiguous ? bytes : bytes * (Padded(stretch, 32) + 16) / stretch;
-  instructions += 26 * copies / kWarp;
+  instructions += (patch.lines() > patch.extent[1] || patch.lines() == 1 ? 16 : 8) * copies / kWarp;
   wavefronts += 2 * std::max(bytes / kBankBytes, copies / kWarp);
 }
 

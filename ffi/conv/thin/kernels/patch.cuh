@@ -36,60 +36,54 @@ struct Lane {
 template <Patch kPatch>
 INLINE inline void CopyPatch(unsigned to, const Element* tensor, Point origin, int channel,
                              int end) {
-  constexpr Patch patch = kPatch;
-  constexpr unsigned kAcross = patch.row_vectors(), kCount = patch.lines() * kAcross;
-  constexpr unsigned kBytes = patch.vector * kElementBytes;
-  static_assert(patch.row_pitch % patch.vector == 0);
-  static_assert(patch.is_dense || patch.position_pitch % patch.vector == 0);
-  struct Copy {
-    unsigned to;
-    const Element* from;
-    bool is_inside;
-  };
-  auto locate = [&](unsigned item) INLINE -> Copy {
-    constexpr Patch p = kPatch;
-    Point within = Numbered(item, p.extent[0], p.extent[1], kAcross);
-    const unsigned image = origin.image + within.image;
-    const unsigned depth = origin.at[0] + within.at[0] * p.grain[0];
-    const unsigned row = origin.at[1] + within.at[1] * p.grain[1];
-    const unsigned line = (image * p.size[0] + depth) * p.size[1] + row;
-    const bool has_line = image < kA.batch && depth < p.size[0] && row < p.size[1];
-    unsigned element = within.at[2] * p.vector;
-    if constexpr (p.is_dense) {
-      constexpr unsigned kRow = p.size[2] * p.pixel;
-      const unsigned from = origin.at[2] * p.pixel - p.lead + element;
-      within.at[2] = 0;
-      return {to + (p.Offset(within) + element) * kElementBytes,
-              tensor + (1ull * line * kRow + from), has_line && from < kRow};
-    } else {
-      within.at[2] = element / p.channels;
+  constexpr Patch p = kPatch;
+  constexpr unsigned kBytes = p.vector * kElementBytes;
+  constexpr long long kRow = 1LL * p.size[2] * p.pixel;
+  static_assert(p.row_pitch % p.vector == 0 && (p.is_dense || p.position_pitch % p.vector == 0));
+  // A thread goes down a column of vectors, which takes little index arithmetic. If a row has fewer
+  // than the block has threads, teams of them share the lines.
+  constexpr int kAcross = p.row_vectors(), kLines = p.lines();
+  constexpr int kTeams = Min(Max(kThreads / kAcross, 1), kLines), kItems = kTeams * kAcross;
+  constexpr int kRounds = Pieces(kItems, kThreads), kSteps = Pieces(kLines, kTeams);
+  constexpr int kUnrolledSteps = kSteps <= 20 ? kSteps : 8;
+  constexpr int kUnrolledRounds = Max(Min(8 / kSteps, kRounds), 1);
+  tensor += ((1LL * origin.image * p.size[0] + origin.at[0]) * p.size[1] + origin.at[1]) * kRow;
+#pragma unroll kUnrolledRounds
+  for (int round = 0; round < kRounds; ++round) {
+    const unsigned item = round * kThreads + threadIdx.x;
+    const bool has_item = round < kItems / kThreads || item < kItems;
+    if (kBytes >= 4 && !has_item) break;
+    const unsigned team = kTeams > 1 ? item / kAcross : 0;
+    unsigned element = (item - team * kAcross) * p.vector, offset = element;
+    int from = origin.at[2] * p.pixel - p.lead + element;
+    bool has_column = static_cast<unsigned>(from) < kRow;
+    if constexpr (!p.is_dense) {
+      const int pixel = element / p.channels, column = origin.at[2] + pixel * p.grain[2];
       element %= p.channels;
-      const unsigned column = origin.at[2] + within.at[2] * p.grain[2];
-      return {to + (p.Offset(within) + element) * kElementBytes,
-              tensor + (1ull * (line * p.size[2] + column) * p.pixel + (channel + element)),
-              has_line && column < p.size[2] && channel + element < static_cast<unsigned>(end)};
+      offset = p.Offset({0, {0, 0, pixel}}) + element;
+      from = column * (0u + p.pixel) + channel + element;
+      has_column = static_cast<unsigned>(column) < p.size[2] && channel + element < end + 0u;
     }
-  };
-  if constexpr (kBytes >= 4) {
-#pragma unroll 2
-    for (unsigned item = threadIdx.x; item < kCount; item += kThreads) {
-      const Copy copy = locate(item);
-      CpAsync<kBytes>(copy.to, copy.from, copy.is_inside);
-    }
-  } else {  // cp.async cannot move a lone 16-bit element, so several loads are kept in flight.
-    constexpr int kBatch = Min(Pieces(kCount, kThreads), 8);
-#pragma unroll 1
-    for (unsigned first = threadIdx.x; first < kCount; first += kBatch * kThreads) {
-      unsigned places[kBatch], values[kBatch];
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const Copy copy = locate(first + i * kThreads);
-        places[i] = copy.to;
-        values[i] = Fetch<1>(copy.from, copy.is_inside && first + i * kThreads < kCount).at[0];
-      }
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        if (first + i * kThreads < kCount) Shared<unsigned short>(places[i]) = values[i];
+#pragma unroll kUnrolledSteps
+    for (int step = 0; step < kSteps; ++step) {
+      const int line = step * kTeams + team;
+      const bool has_line = has_item && (step < kLines / kTeams || line < kLines);
+      Point within{0, {0, line, 0}};
+      if constexpr (kLines > p.extent[1]) within = Numbered(line, p.extent[0], p.extent[1], 1);
+      const int depth = within.at[0] * p.grain[0], row = within.at[1] * p.grain[1];
+      const bool is_inside = has_column && has_line &&
+                             (kA.batch % p.images == 0 || origin.image + within.image < kA.batch) &&
+                             static_cast<unsigned>(origin.at[0] + depth) < p.size[0] &&
+                             static_cast<unsigned>(origin.at[1] + row) < p.size[1];
+      const Element* source = tensor + from +
+                              (within.image * (p.size[0] * (p.size[1] * kRow)) +
+                               depth * (p.size[1] * kRow) + row * kRow);
+      const unsigned address = to + (line * p.row_pitch + offset) * kElementBytes;
+      if constexpr (kBytes >= 4) {
+        if (has_line) CpAsync<kBytes>(address, source, is_inside);
+      } else {  // cp.async cannot move a lone 16-bit element.
+        const unsigned short bits = Fetch<1>(source, is_inside).at[0];
+        if (has_line) Shared<unsigned short>(address) = bits;
       }
     }
   }
