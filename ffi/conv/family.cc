@@ -27,6 +27,8 @@ std::vector<jit::Launch> Launches(const Problem& p, const UsualKernel& k,
     arguments.push_back(Splits{});
     return {{function, grid, true, arguments}};
   }
+  if (k.parts == 0)
+    return {{function, grid, true, {Address{kX}, Address{kY}, Address{kW}, Splits{}}}};
   return {{function, grid, true, {Address{kX}, Address{kY}, Workspace{}, Splits{}}},
           {"sum_partials",
            {CeilDiv(Elements(p.w), SumColumns(p)), kSumThreads},

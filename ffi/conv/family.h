@@ -52,7 +52,7 @@ struct UsualKernel {
   int64_t columns;  // Blocks for each split.
   int64_t steps;
   bool loops;
-  int parts;  // Rows of partial sums for each split.
+  int parts;  // Rows of partial sums for each split. With none, a wgrad writes w itself.
   bool starts_at_any_pixel = false;
 };
 jit::Recipe MakeRecipe(const Problem& problem, const UsualKernel& kernel);

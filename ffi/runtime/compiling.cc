@@ -67,7 +67,8 @@ std::vector<jit::Recipe> WantedRecipes(const Request& request, const Gpu& gpu) {
   if (!policy.AdmitsSource("kernel")) return wanted;
   for (jit::Recipe& recipe : request.operation->Recipes(gpu, policy)) {
     const bool runs = recipe.architecture.Suits(gpu.compute_capability) &&
-                      recipe.launches.front().grid.shared_bytes <= gpu.shared_bytes;
+                      recipe.launches.front().grid.shared_bytes <= gpu.shared_bytes &&
+                      recipe.fixed_bytes <= policy.workspace_bytes;
     if (!runs || !policy.Admits("kernel", recipe.name)) continue;
     wanted.push_back(std::move(recipe));
     if (!policy.autotune) break;

@@ -47,8 +47,8 @@ def copies(rewrite: Rewrite, dtype: np.dtype) -> float:
 
 def of_handler(pass_: Pass, rewrite: Rewrite, dtype: np.dtype, engines: Engines) -> float:
     outer, inner = rewrite.outer, rewrite.inner
-    ours = [kernel.microseconds for kernel in engines.kernels(pass_, inner, dtype)]
-    cudnn = engines.cudnn_microseconds(pass_, inner, dtype)
+    cudnn, kernels, _ = engines.field(pass_, inner, dtype)
+    ours = [kernel.microseconds for kernel in kernels]
     time = min([*ours, math.inf if engines.engine == "kernel" and ours else cudnn])
     if ours and cudnn and engines.engine != "kernel":
         # Both estimates are uncertain, so the tuner's choice should beat either.
@@ -110,7 +110,7 @@ def of_xla(call: Call, problem: Problem, dtype: np.dtype, engines: Engines) -> E
     if engines.target.capability < _AMPERE and not problem.is_depthwise:
         return Estimate(0, "before compute capability 8.0, only depthwise layers gain")
     factor, reason = _against_cudnn(call.pass_, problem, dtype)
-    time = engines.cudnn_microseconds(call.pass_, problem, dtype)
+    time = engines.field(call.pass_, problem, dtype).cudnn_microseconds
     time += (factor - 1) * max(time - _CUDNN_START, 0)
     if problem.members > 1:
         time += _copy(problem.elements("x"), dtype) + _copy(problem.elements("y"), dtype)

@@ -63,22 +63,31 @@ class Engines:
             return 0.0, []
         return cudnn, [Kernel(*kernel) for kernel in kernels]
 
-    def kernels(
+    def field(
         self, pass_: Pass, problem: Problem, dtype: np.dtype, result_dtype: np.dtype | None = None
-    ) -> list[Kernel]:
-        return _estimate(
-            self, pass_, problem, dtype, dtype if result_dtype is None else result_dtype
-        )[1]
+    ) -> "Field":
+        return _field(self, pass_, problem, dtype, dtype if result_dtype is None else result_dtype)
 
-    def cudnn_microseconds(self, pass_: Pass, problem: Problem, dtype: np.dtype) -> float:
-        return _estimate(self, pass_, problem, dtype, dtype)[0]
+
+class Field(NamedTuple):
+    """The engines that race for one pass."""
+
+    cudnn_microseconds: float
+    kernels: list[Kernel]
+    outputs_last: bool  # How those kernels want w. cuDNN's fast engines want its outputs first.
 
 
 @functools.lru_cache(4096)
-def _estimate(
+def _field(
     engines: Engines, pass_: Pass, problem: Problem, dtype: np.dtype, result_dtype: np.dtype
-) -> tuple[float, list[Kernel]]:
-    return engines.estimate(describe(pass_, problem, dtype, result_dtype))
+) -> Field:
+    attributes = describe(pass_, problem, dtype, result_dtype)
+    if pass_ is Pass.FPROP and dtype == np.float32:  # wgmma takes 32-bit operands only K-major.
+        cudnn, kernels = engines.estimate({**attributes, "outputs_last": 0})
+        if any(kernel.family == "hopper" for kernel in kernels):
+            return Field(cudnn, kernels, False)
+    cudnn, kernels = engines.estimate(attributes)
+    return Field(cudnn, kernels, bool(kernels))
 
 
 @functools.lru_cache(4096)

@@ -95,7 +95,7 @@ def _has_precise_kernel(
     sums short and in float32, and only engines that do so too can beat them."""
     limit = call.options.workspace_limit
     has_room = limit is None or limit >= workspace.ample(problem)
-    return has_room and bool(engines.kernels(Pass.WGRAD, problem, dtype, result_dtype))
+    return has_room and bool(engines.field(Pass.WGRAD, problem, dtype, result_dtype).kernels)
 
 
 def _rewrite(
@@ -185,7 +185,8 @@ def _native_plan(call: Call, problem: Problem, cut: Cut) -> NativePlan:
     inner = (call.pass_, form.rewrite.inner, form.operand_dtype, form.result_dtype)
     size, purpose = workspace.wanted(*inner, engines)
     scratch = workspace.fit(size, purpose, form.rewrite.stack, call.options.workspace_limit)
-    needs = [kernel.least_workspace for kernel in engines.kernels(*inner)]
+    field = engines.field(*inner)
+    needs = [kernel.least_workspace for kernel in field.kernels]
     ours_run = bool(needs) and scratch.each >= max(needs)
     return NativePlan(
         call=call,
@@ -194,7 +195,7 @@ def _native_plan(call: Call, problem: Problem, cut: Cut) -> NativePlan:
         **form._asdict(),
         fusion_obstacle=_fusion_obstacle(call, cut, form, ours_run),
         workspace=scratch,
-        outputs_last=ours_run,
+        outputs_last=ours_run and field.outputs_last,
     )
 
 

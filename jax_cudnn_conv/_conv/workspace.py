@@ -34,7 +34,7 @@ def wanted(
     pass_: Pass, problem: Problem, dtype: np.dtype, result_dtype: np.dtype, engines: Engines
 ) -> tuple[int, str]:
     """The bytes for one member, and what they are for."""
-    ours = engines.kernels(pass_, problem, dtype, result_dtype)
+    _, ours, outputs_last = engines.field(pass_, problem, dtype, result_dtype)
     least = max((kernel.least_workspace for kernel in ours), default=0)
     if result_dtype != dtype and pass_ is not Pass.WGRAD:
         copies = sum(round_up(4 * problem.elements(role), _ALIGNMENT) for role in pass_.operands)
@@ -47,7 +47,7 @@ def wanted(
     partial_sums = 16 * _MIB if 4 * problem.elements(pass_.result) <= 16 * _MIB else 2 * _MIB
     ceiling = ample(problem) if pass_ is Pass.WGRAD else partial_sums + w * dtype.itemsize
     size = max(min(4 * (x + y) + 64 * w + 256 * _KIB, ceiling), least)
-    if ours:  # They take the weights as they lie, so cuDNN then runs on a transposed copy.
+    if outputs_last:  # cuDNN then runs on a transposed copy of the weights.
         size += round_up(w * dtype.itemsize, _ALIGNMENT)
     if ours and pass_ is Pass.WGRAD and engines.engine == "auto" and not engines.target.is_portable:
         size = min(size, specific_workspace(problem, dtype, result_dtype, engines.target) or size)
@@ -59,7 +59,7 @@ def wanted(
 def _copies(pass_: Pass, problem: Problem, dtype: np.dtype, engines: Engines) -> int:
     """Many of cuDNN's engines copy the activations to pad their channels to whole vectors, to
     gather a group's channels, or to round or rearrange float32."""
-    ours = engines.kernels(pass_, problem, dtype)
+    ours = engines.field(pass_, problem, dtype).kernels
     is_channelwise = problem.is_depthwise and (problem.groups > 1 or problem.out_channels == 1)
     if ours and (is_channelwise or problem.is_matrix_product or engines.engine == "kernel"):
         return 0

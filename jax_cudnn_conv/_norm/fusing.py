@@ -47,9 +47,9 @@ def plan_fused_reduction(
     )
     plan = dataclasses.replace(plan, reduction=tuple(fused.items()))
     _, kernels = plan.engines.estimate(attributes(plan))
-    best = plan.engines.kernels(call.pass_, plan.rewrite.inner, call.dtype)
+    best = plan.engines.field(call.pass_, plan.rewrite.inner, call.dtype).kernels
     apart = x.size * x.dtype.itemsize / _BYTES_PER_US + (best[0].microseconds if best else 0)
-    if not kernels or not plan.outputs_last or kernels[0].microseconds > 1.5 * apart:
+    if not kernels or kernels[0].microseconds > 1.5 * apart:
         return "no kernel of ours that can take them runs the convolution"
     needs = [kernel.least_workspace for kernel in kernels]
     size, limit = max(plan.workspace.each, *needs), call.options.workspace_limit

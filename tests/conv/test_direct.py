@@ -57,7 +57,6 @@ def test_random_layers_on_every_schedule(seed):
 
 
 @pytest.mark.usefixtures("forced")
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_a_thin_layer_runs_on_them_from_the_api(rng, dtype):
+def test_a_thin_layer_without_tf32_runs_on_them_from_the_api(rng):
     case = Conv((5, 19, 23, 3), (5, 3, 3, 20), (2, 1), ((2, 1), (1, 1)))
-    check_passes(rng, case, dtype, engines="kernel_direct")
+    check_passes(rng, case, "float32", engines="kernel_direct")

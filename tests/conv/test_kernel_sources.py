@@ -1,7 +1,5 @@
 """Our own kernels without a GPU: compiled by NVRTC, and run on the CPU."""
 
-import re
-
 import jax
 import numpy as np
 import pytest
@@ -13,9 +11,10 @@ from jax_cudnn_conv._native import hooks
 from ..helpers.handler_model import (
     RESULT,
     WIDENED,
+    attributes_of,
     epilogue_of,
 )
-from ..helpers.random_cases import random_dense_case, random_depthwise_case, random_narrow_case
+from ..helpers.random_cases import random_depthwise_case, random_narrow_case
 from ..helpers.recipes import by_kind, check_compiles, check_on_the_cpu, kernels
 from ..helpers.reference import Conv
 from ..helpers.support import drop_in, lower_for_cuda
@@ -48,18 +47,12 @@ def test_nvrtc_compiles_each_kind(index, pass_):
 
 
 @pytest.mark.usefixtures("nvrtc")
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
-@pytest.mark.parametrize(
-    ("case", "dtype", "changes"),
-    [
-        (Conv((8, 90, 50, 72), (4, 3, 72, 128), (2, 1), ((2, 1), (0, 0))), "bfloat16", WIDENED),
-        (Conv((4, 80, 80, 80, 384), (3, 3, 3, 192, 384), groups=2), "float16", {"outputs_last": 0}),
-    ],
-)
-def test_nvrtc_compiles_the_dense_kernel(case, dtype, changes, architecture):
-    kernel, *_ = kernels(case, "wgrad", dtype, **changes)[1]
-    assert kernel["family"] == "dense"
-    check_compiles(kernel, architecture)
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
+def test_nvrtc_compiles_the_copies_for_cudnn(dtype):
+    recipe = hooks.copy_kernels(attributes_of(Conv((1, 4, 2), (1, 2, 2)), "fprop", dtype))
+    image = hooks.compile(recipe["main"], recipe["files"], "75")
+    assert b"cudnn_transpose" in image
+    assert b"cudnn_widen" in image
 
 
 @pytest.mark.usefixtures("nvrtc")
@@ -111,19 +104,6 @@ def test_the_narrow_source_is_right_on_the_cpu(tmp_path, seed):
             check_on_the_cpu(tmp_path, rng, attributes, proposed)
 
 
-@pytest.mark.parametrize("seed", seeds(4, 60, "DENSE_CASES"))
-def test_the_dense_source_is_right_on_the_cpu(tmp_path, seed):
-    rng = np.random.default_rng(seed)
-    attributes, proposed = kernels(random_dense_case(rng), "wgrad", "bfloat16", **WIDENED)
-    # What only a very long sum gets: several runs, and a kernel with its outputs first.
-    attributes["outputs_last"] = seed % 2
-    for recipe in proposed:
-        assert "kernel_dense" in recipe["name"]
-        text = re.sub(r"run_steps = \d+", "run_steps = 2", recipe["files"]["specialisation.h"])
-        recipe["files"]["specialisation.h"] = text.replace("last = 1", f"last = {seed % 2}")
-    check_on_the_cpu(tmp_path, rng, attributes, proposed)
-
-
 @pytest.mark.parametrize("seed", seeds(len(NAMES), 4 * len(NAMES)))
 def test_the_epilogue_is_right_on_the_cpu(tmp_path, seed):
     rng, index = np.random.default_rng([seed, 5]), seed % len(NAMES)
@@ -162,7 +142,7 @@ def test_results_and_terms_in_float32(tmp_path, rng, width, index):
 def test_families_that_cover_one_layer_all_propose():
     attributes, _ = kernels(Conv((8, 30, 30, 32), (3, 3, 32, 32)), "wgrad", "bfloat16", **WIDENED)
     proposed = hooks.kernel_recipes(attributes, 132)
-    assert {recipe["family"] for recipe in proposed} == {"narrow", "hopper", "dense"}
+    assert {recipe["family"] for recipe in proposed} == {"narrow", "hopper", "thin", "direct"}
 
 
 @pytest.mark.parametrize("dilation", [1, 100, 200, 256, 512])
@@ -173,5 +153,6 @@ def test_the_lowering_goes_by_what_the_kernels_cover(window, dilation):
     shapes = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in (case.x, case.w))
     with jcc.options(rewrites=False, fallback="error"):
         is_ours = "outputs_last = 1" in lower_for_cuda(drop_in(case), *shapes)
-    assert is_ours == bool(kernels(case, "fprop", "bfloat16")[1])
-    assert is_ours == (dilation <= {(2,): 256, (12,): 100, (3, 3): 1}[window])
+    attributes, narrow = kernels(case, "fprop", "bfloat16")
+    assert is_ours == bool(hooks.wanted_recipes(attributes, 90, 227 << 10))
+    assert bool(narrow) == (dilation <= {(2,): 256, (12,): 100, (3, 3): 1}[window])

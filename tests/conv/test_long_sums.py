@@ -50,20 +50,16 @@ THIN = {
 }
 
 
-@grid(
-    setting=[({}, True), ({"engine": "cudnn"}, False), ({"workspace_limit": 8 << 20}, False)],
-    dtype=THIN,
-)
-def test_terms_that_cancel_across_a_fold_are_rounded_once(rng, dtype, setting):
+@grid(options=[{}, {"engine": "cudnn"}, {"workspace_limit": 8 << 20}], dtype=THIN)
+def test_terms_that_cancel_between_columns_are_rounded_once(rng, dtype, options):
     """The cotangent alternates in sign, so the sum over every other column is huge."""
-    options, folds = setting
     case, mean = THIN[dtype]
     x = (1 + normal(rng, case.x) / 2).astype(jnp.dtype(dtype))
     signs = np.resize([1, -1], case.y[2])[:, None]
     dy = ((mean + normal(rng, case.y)) * signs).astype(x.dtype)
     with jcc.options(**options):
-        assert call_of(case, dtype) == (dtype, "float32" if folds else dtype, 1)
-        dw = np.float64(run(weight_gradient(case), x, dy, engines="/kernel" * folds))
+        assert call_of(case, dtype) == (dtype, dtype, 1)
+        dw = np.float64(run(weight_gradient(case), x, dy))
     expected = case.passes(x, np.zeros(case.w), dy)[2]
     assert np.linalg.norm(dw - expected) < 4e-3 * np.linalg.norm(expected)
 
@@ -78,7 +74,7 @@ def test_parts_add_up_to_the_whole(force, monkeypatch, seed):
         can_stack = members == 1 or case.w[-2] % 4 == 0 == case.w[-1] // case.groups % 4
         if can_stack and not problem.is_empty and math.prod(problem.shape("y")[:-1]) > 40:
             break
-    force(lambda rewrite: seed % 4 > 1 and "fold" in str(rewrite), seed, stack=True)
+    force(lambda rewrite: seed % 4 > 1, seed, stack=True)
     monkeypatch.setattr(parts, "longest_sum", lambda p, _: -(-math.prod(p.shape("y")[:-1]) // 5))
     each = [tensors(rng, case) for _ in range(members)]
     x, _, dy = map(np.stack, zip(*each, strict=True))
@@ -121,7 +117,7 @@ def test_parts_that_overflow_16_bits_and_then_cancel(monkeypatch):
         (4096, 1280, 1024, "float32", {}, ("float32", 16)),
         (4099, 1024, 1024, "float32", {}, ("float32", 10)),  # A prime, so the parts are copies.
         (1, 1 << 21, 1024, "float32", {}, ("float32", 4)),
-        (4096, 1024, 1024, "bfloat16", {}, ("bfloat16", 1)),  # Our own kernel stands by.
+        (4096, 1024, 1024, "bfloat16", {}, ("bfloat16", 1)),  # Our own kernel keeps its sums short.
         (4096, 1024, 1024, "bfloat16", {"engine": "cudnn"}, ("float32", 8)),
         (4096, 1024, 1024, "float16", {"workspace_limit": 0}, ("float32", 8)),
         (4096, 1024, 1020, "bfloat16", {"rewrites": False}, ("float32", 8)),

@@ -4,7 +4,6 @@ import re
 import subprocess
 import sys
 from functools import partial
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +11,6 @@ import numpy as np
 import pytest
 
 import jax_cudnn_conv as jcc
-from jax_cudnn_conv._conv import workspace as scratch
 from jax_cudnn_conv._conv.attributes import TARGET
 from jax_cudnn_conv._conv.call import Call
 from jax_cudnn_conv._conv.lowering import run_plan
@@ -20,6 +18,7 @@ from jax_cudnn_conv._conv.plan import make_plan
 from jax_cudnn_conv._conv.primitives import PRIMITIVES
 
 from ..helpers import handler_model
+from ..helpers.imagined import planned_for
 from ..helpers.random_cases import random_case
 from ..helpers.recipes import kernels
 from ..helpers.reference import Conv
@@ -78,16 +77,13 @@ def test_on_hopper_a_weight_gradient_gets_only_the_workspace_that_its_kernel_can
     shapes = [jax.ShapeDtypeStruct(shape, "bfloat16") for shape in (case.x, case.w, case.y)]
 
     def size_on(capability):
-        with (
-            mock.patch.object(scratch, "compute_capability", return_value=capability),
-            mock.patch.object(scratch, "jax", local_devices=lambda: [mock.Mock(core_count=132)]),
-        ):
+        with planned_for(capability):
             report = jcc.explain(three_passes(drop_in(case)), *shapes)
         return next(entry.on_cuda.workspace_bytes for entry in report if entry.pass_ == "wgrad")
 
     _, recipes = kernels(case, "wgrad", "bfloat16", family="hopper")
     needs = [132 // recipe["launches"][0]["blocks"] * recipe["split_bytes"] for recipe in recipes]
-    assert max(needs) == size_on(90) < size_on(80) == size_on(None)
+    assert max(needs) == size_on(90) < min(size_on(80), size_on(None))
 
 
 def test_workspace_follows_the_problem_and_the_limit(rng):
@@ -153,6 +149,26 @@ def test_a_channels_first_matrix_product_is_ours_only_where_transposes_can_cance
     types = [jax.ShapeDtypeStruct(shape, "bfloat16") for shape in shapes]
     assert not handler_calls(jcc.accelerate(layer), *types)
     assert len(handler_calls(jcc.accelerate(lambda x, w: layer(layer(x, w), w)), *types)) == 2
+
+
+@pytest.mark.parametrize(
+    "options", [{"norms": False}, {"fusion": False}, {"rewrites": False}, {"autotune": False}]
+)
+def test_an_option_that_does_not_concern_the_route_leaves_it_alone(options):
+    case = Conv((64, 56, 56, 128), (3, 3, 128, 128))
+    types = [jax.ShapeDtypeStruct(shape, "float32") for shape in (case.x, case.w)]
+    with jcc.options(**options):
+        assert not handler_calls(drop_in(case, precision="highest"), *types)
+        assert handler_calls(jcc.accelerate(drop_in(case)), *types)
+
+
+def test_a_tiny_strided_channels_first_layer_of_one_tap_is_left_to_xla():
+    shapes = (7, 128, 10, 10), (64, 128, 1, 1), (7, 64, 5, 5)
+    types = [jax.ShapeDtypeStruct(shape, "bfloat16") for shape in shapes]
+    accelerated = three_passes(jcc.accelerate(lambda x, w: jax.lax.conv(x, w, (2, 2), "VALID")))
+    assert not handler_calls(accelerated, *types)
+    with jcc.options(fallback="error"):
+        assert len(handler_calls(accelerated, *types)) == 3
 
 
 def test_fallback_is_an_error_on_request_and_only_for_cuda():

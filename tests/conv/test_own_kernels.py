@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +11,9 @@ import pytest
 
 import jax_cudnn_conv as jcc
 
-from ..fusion.test_fusion import expected, operands, ours
 from ..helpers.processes import in_a_new_process
 from ..helpers.reference import Conv
 from ..helpers.support import (
-    ACTIVATIONS,
     assert_close,
     check_passes,
     drop_in,
@@ -81,32 +80,21 @@ def test_nan_reaches_exactly_the_outputs_that_read_it(rng, case, dtype, in_x, in
         np.testing.assert_array_equal(np.isnan(result), np.isnan(reference))
 
 
-def check_that_cudnn_runs():
-    for dtype in ("float16", "float32"):
-        check_passes(np.random.default_rng(0), DEPTHWISE, dtype, engines="/eng")
-    for i, activation in enumerate(ACTIVATIONS.values()):
-        dtype = ("bfloat16", "float32", "float16")[i % 3]
-        data = operands(np.random.default_rng(i), DEPTHWISE, dtype)[
-            : 4 if dtype == "float32" else 3
-        ]
-        with jax.default_matmul_precision("highest"):
-            y = run(ours(DEPTHWISE, activation), *data, engines="/eng")
-        assert_close(y, expected(DEPTHWISE, activation, *data))
+def check_that_xla_runs():
+    data = tensors(np.random.default_rng(0), DEPTHWISE, "float16")
+    passes = three_passes(drop_in(DEPTHWISE))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert_close(jax.jit(passes)(*data), DEPTHWISE.passes(*data))
+        routes = [entry.route for entry in jcc.explain(passes, *data)]
+    return routes, [str(w.message) for w in caught if "NVRTC" in str(w.message)]
 
 
-def check_that_cudnn_runs_a_fold():
-    case = Conv((8, 224, 224, 3), (3, 3, 3, 16), None, ((1, 1), (1, 1)))
-    for dtype in ("float16", "bfloat16"):
-        check_passes(np.random.default_rng(0), case, dtype, engines="/eng")
-
-
-def test_when_nvrtc_fails_cudnn_runs_after_a_warning(tmp_path):
+def test_when_nvrtc_is_broken_xla_runs_after_a_warning(tmp_path):
     """An empty library of that name, loaded first, stands in for an NVRTC that is broken."""
     broken = tmp_path / "libnvrtc.so.13"
     flags = ["-shared", "-Wl,-soname,libnvrtc.so.13", "-xc++", os.devnull]
     subprocess.check_call([os.environ.get("CXX", "c++"), *flags, "-o", broken])
-    (warning,) = in_a_new_process(check_that_cudnn_runs, LD_PRELOAD=broken).warnings
-    assert "cannot build our" in warning
+    routes, (warning,) = in_a_new_process(check_that_xla_runs, LD_PRELOAD=broken).result
+    assert routes == ["xla"] * 3
     assert "has no nvrtcCompileProgram" in warning
-    _, warning = in_a_new_process(check_that_cudnn_runs_a_fold, LD_PRELOAD=broken).warnings
-    assert "rounds its float32 sums to 16 bits" in warning

@@ -1,8 +1,6 @@
 """Every rewrite against the reference. On a GPU the handler runs the inner problem. Elsewhere lax
 does, through the same lowering rule."""
 
-import dataclasses
-import math
 import re
 from pathlib import Path
 
@@ -15,12 +13,10 @@ from jax.sharding import PartitionSpec as P
 
 import jax_cudnn_conv as jcc
 from jax_cudnn_conv import _native
-from jax_cudnn_conv._conv import rewrites
-from jax_cudnn_conv._conv.problem import Pass
-from jax_cudnn_conv._conv.rewrites.choice import Search
-from jax_cudnn_conv._conv.rewrites.outline import outline_of
+from jax_cudnn_conv._conv.choice import candidates
 
-from ..helpers.drawn_rewrites import candidates, problem_of
+from ..helpers.drawn_rewrites import problem_of
+from ..helpers.non_finite import check_non_finite, references, spoil
 from ..helpers.random_cases import random_case
 from ..helpers.reference import Conv
 from ..helpers.support import (
@@ -38,11 +34,9 @@ DTYPES = ["float32", "bfloat16", "float16"]
 SEEDS = seeds(3, 40, "REWRITE_CASES")
 KERNEL_SHAPE = r"\bw = dense<\[([\d, ]+)\]>"
 KINDS = {
-    "fold": lambda r: str(r).startswith("fold") and "unfold" not in str(r) and not r.swaps,
-    "fold the adjoint": lambda r: r.swaps and "unfold" not in str(r),
-    "unfold": lambda r: "unfold" in str(r),
-    "matrix product": lambda r: "matrix product" in str(r) and "unfold" not in str(r),
-    "merge": lambda r: "merge" in str(r),
+    "patches": lambda r: "patches" in str(r),
+    "subsample": lambda r: "subsample" in str(r),
+    "pad": lambda r: str(r) == "pad channels",
 }
 
 
@@ -50,12 +44,9 @@ def case_for(kind, rng):
     """A random layer for which the forward pass has a rewrite of that kind."""
     dtype = np.dtype("float32")
     while True:
-        case = random_case(rng)
+        case = random_case(rng, int(rng.integers(1, 3)) if kind == "subsample" else None)
         problem = problem_of(case, dtype)
-        if not problem.is_empty and any(
-            KINDS[kind](r) and r.inner.elements("w") < 1e5
-            for r in candidates(Pass.FPROP, problem, dtype)
-        ):
+        if not problem.is_empty and any(map(KINDS[kind], candidates(problem, dtype))):
             return case
 
 
@@ -67,13 +58,26 @@ def test_random_rewrites(force, kind, seed):
     assert any(chosen)
 
 
-@grid(seed=SEEDS, spread=[1, 2])
-def test_an_epilogue_follows_a_result_that_is_only_reshaped(force, rng, spread, seed):
-    case = Conv((2, 5, 32, 3), (3, 4, 3, 8), None, ((1, 1), (1, 1 + spread)), None, (1, spread))
-    result = "y" if spread == 1 else "x"
-    chosen = force(
-        lambda r: "fold" in str(r) and not r.copies(result) and r.inner_role(result) == "y", seed
-    )
+@grid(seed=SEEDS, kind=KINDS)
+def test_no_rewrite_spreads_a_nan(force, kind, seed):
+    rng = np.random.default_rng([seed, len(kind), 1])
+    while (
+        max((case := case_for(kind, rng)).spread) > 1 or np.min(case.padding) < 0 or case.groups > 1
+    ):
+        pass
+    chosen = force(KINDS[kind], seed)
+    x, w, dy = tensors(rng, case, "float16")
+    data = spoil(rng, x), w, spoil(rng, dy)
+    results = run(three_passes(drop_in(case)), *data)
+    for result, reference in zip(results, references(case, *data), strict=True):
+        check_non_finite(np.asarray(result), *reference)
+    assert all(chosen)
+
+
+@pytest.mark.parametrize(("outputs", "is_fused"), [(8, True), (5, False)])
+def test_an_epilogue_stays_in_the_call_unless_the_result_is_cropped(force, rng, outputs, is_fused):
+    case = Conv((2, 6, 32, 3), (3, 4, 3, outputs), (3, 4))
+    chosen = force(lambda r: "patches, pad" in str(r) and r.inner.out_channels == 8)
     x, w, residual = tensors(rng, case, "float16")
     bias = residual[0, 0, 0]
 
@@ -83,15 +87,16 @@ def test_an_epilogue_follows_a_result_that_is_only_reshaped(force, rng, spread, 
 
     assert_close(run(layer, x, w, residual), np.maximum(case.forward(x, w) + bias + residual, 0))
     assert chosen
-    assert all("fold" in name for name in chosen)
-    assert 'activation = "relu"' in lower_for_cuda(layer, x, w, residual)
+    assert all(chosen)
+    with jcc.options(fallback="error"):
+        assert ('activation = "relu"' in lower_for_cuda(layer, x, w, residual)) == is_fused
 
 
 @grid(whole_mesh=[True, False], kind=[*KINDS, "stack"])
 def test_under_shard_map_the_weight_gradient_is_summed_once(force, calls, rng, kind, whole_mesh):
-    window = (2, 3) if kind == "matrix product" else (3, 5)
+    window = {"patches": (2, 3), "subsample": (1, 1)}.get(kind, (3, 5))
     case = Conv((8, 8, 18, 8), (*window, 4, 8), (2, 3), ((0, 0), (3, 0)), groups=2)
-    chosen = force(KINDS.get(kind, KINDS["fold"]), stack=True)
+    chosen = force(KINDS.get(kind, KINDS["pad"]), stack=True)
     passes, data = three_passes(drop_in(case)), tensors(rng, case)
     expected = case.passes(*data)
     if kind == "stack":
@@ -130,8 +135,8 @@ def reference_for_each(case, data):
     [
         (None, Conv((3, 9, 12, 64), (3, 3, 64, 40), (2, 1), ((0, 1), (1, 1)))),
         (None, Conv((3, 9, 12, 8), (3, 3, 1, 8), None, ((1, 1), (1, 1)), groups=8)),
-        ("unfold", Conv((2, 11, 14, 3), (3, 4, 3, 8), (2, 2), ((1, 1), (1, 1)))),
-        ("merge", Conv((2, 30, 16), (3, 4, 16), groups=4)),
+        ("patches", Conv((2, 12, 14, 4), (2, 3, 4, 8), (2, 3), ((0, 0), (1, 0)))),
+        ("pad", Conv((2, 30, 12), (3, 3, 20), groups=4)),
     ],
 )
 def test_stacks(force, rng, members, kind, case):
@@ -184,16 +189,10 @@ def test_the_native_module_cannot_launch_a_graph():
     assert (b"cuLaunchKernel" in code, b"cuGraphLaunch" in code) == (True, False)
 
 
-@grid(mapped=["x w y", "x y", "w y"], kind=["fold", "fold the adjoint", "unfold", "merge"])
-def test_a_nan_stays_in_its_member(force, rng, kind, mapped):
-    groups = 4 if kind == "merge" else 2
-    case = Conv(
-        (2, 6, 16, 4 * groups), (3, 3, 4, 4 * groups), None, ((1, 1), (1, 1)), groups=groups
-    )
-    chosen = force(KINDS[kind], seed=1)
+@grid(mapped=["x w y", "x y", "w y"], width=[2, 4, 6])
+def test_a_nan_stays_in_its_member(rng, width, mapped):
+    case = Conv((2, 6, 16, 2 * width), (3, 3, width, 2 * width), None, ((1, 1), (1, 1)), groups=2)
     check_that_a_nan_stays_in_its_member(rng, case, mapped)
-    assert len(chosen) >= 3
-    assert all(chosen)
 
 
 @pytest.mark.gpu
@@ -243,11 +242,8 @@ def is_rewritten(case, **options):
 
 SAME = ((1, 1), (1, 1))
 PAYING = {
-    "stem": Conv((8, 150, 190, 3), (5, 5, 3, 48), (2, 2), ((2, 2), (2, 2))),
-    "patches": Conv((8, 154, 196, 3), (14, 14, 3, 384), (14, 14)),
-    "head": Conv((4, 160, 200, 64), (3, 3, 64, 2), None, SAME),
-    "audio": Conv((6, 60001, 1), (80, 1, 128), (8,)),
-    "groups": Conv((16, 40, 48, 128), (3, 3, 4, 128), None, SAME, groups=32),
+    "patches": Conv((32, 224, 224, 3), (14, 14, 3, 1024), (14, 14)),
+    "ragged": Conv((16, 40, 48, 250), (3, 3, 250, 250), None, SAME),
 }
 
 
@@ -266,72 +262,24 @@ def test_the_rule_rewrites_what_pays_unless_told_not_to(name):
         Conv((8, 500, 700, 1), (5, 5, 1, 1)),
         Conv((2, 8, 9, 3), (3, 3, 3, 8)),
         Conv((4, 5000, 64), (601, 64, 64)),
+        Conv((8, 150, 190, 3), (5, 5, 3, 48), (2, 2), ((2, 2), (2, 2))),
+        Conv((16, 40, 48, 128), (3, 3, 4, 128), None, SAME, groups=32),
     ],
 )
-def test_the_rule_leaves_wide_depthwise_tiny_and_very_long_layers_alone(case):
+def test_the_rule_leaves_alone_what_our_kernels_take_as_it_is(case):
     assert not any(is_rewritten(case))
-
-
-def test_a_grouped_window_too_long_to_fold_runs_as_its_adjoint():
-    case = Conv((8, 400, 960), (151, 48, 960), None, ((75, 75),), groups=20)
-    assert sorted(re.findall(r'pass = "(\w+)"', program(case))) == ["dgrad", "dgrad", "wgrad"]
-
-
-@pytest.mark.parametrize(
-    ("pass_", "case", "dtype"),
-    [
-        (Pass.FPROP, Conv((6, 10, 12, 1024), (5, 5, 64, 2048), groups=16), "bfloat16"),
-        (Pass.FPROP, Conv((150, 4, 6, 1024), (3, 3, 32, 2048), None, SAME, groups=32), "float32"),
-        (Pass.FPROP, Conv((12, 2000, 512), (4, 32, 1024), groups=16), "float16"),
-        (Pass.FPROP, Conv((4, 16, 16, 20, 1024), (1, 1, 1, 64, 2048), groups=16), "bfloat16"),
-        (Pass.DGRAD, Conv((70, 17, 17, 17, 16), (5, 5, 5, 8, 32), (2, 2, 2), groups=2), "bfloat16"),
-    ],
-)
-def test_no_fold_leaves_cudnn_a_strided_input_gradient_with_groups(pass_, case, dtype):
-    """It would launch a kernel for each group, and in 3-D one without tensor cores."""
-    dtype = jnp.dtype(dtype)
-    rewrite, _ = rewrites.choose_rewrite(pass_, problem_of(case, dtype), dtype, True)
-    is_strided = max(rewrite.inner.along("stride")) > 1
-    assert not (rewrite.inner_pass(pass_) is Pass.DGRAD and is_strided and rewrite.inner.groups > 1)
-
-
-@pytest.mark.parametrize("pass_", Pass)
-@pytest.mark.parametrize("name", PAYING)
-def test_the_shortlist_holds_a_rewrite_as_good_as_any(name, pass_):
-    dtype = np.dtype(jnp.bfloat16)
-    search = Search(pass_, problem := problem_of(PAYING[name], dtype), dtype, True)
-    least = min(map(search.score, candidates(pass_, problem, dtype)))
-    assert search.best(math.inf)[1] == pytest.approx(least, rel=0.05)
-
-
-@pytest.mark.parametrize("seed", seeds(6, 100, "REWRITE_CASES"))
-def test_a_survey_outlines_the_rewrites_that_it_builds(seed):
-    rng, dtype = np.random.default_rng(seed), np.dtype("float32")
-    search = Search(Pass.WGRAD, problem_of(case_for("fold", rng), dtype), dtype, True)
-    for survey in search.surveys():
-        grid = dataclasses.asdict(survey.outline())
-        for index in rng.integers(math.prod(survey.shape), size=20):
-            figures = jax.tree.map(
-                lambda a, s=survey, i=index: np.broadcast_to(a, s.shape).flat[i], grid
-            )
-            assert figures == dataclasses.asdict(outline_of(survey[index]))
-
-
-def test_no_fold_leaves_a_few_positions_with_very_long_sums():
-    case = Conv((30, 6, 8, 8, 640), (3, 3, 3, 640, 3), None, ((1, 1),) * 3)
-    dtype = np.dtype("float32")
-    rewrite, _ = rewrites.choose_rewrite(Pass.FPROP, problem_of(case, dtype), dtype, True)
-    assert rewrite.inner.taps * rewrite.inner.in_channels <= 27 * 640
 
 
 @pytest.mark.parametrize("batch", [1, 300])
 @pytest.mark.parametrize("channels", [3, 4, 8])
-def test_the_rule_never_leaves_cudnn_members_narrow_enough_to_merge(batch, channels):
+@pytest.mark.parametrize("engine", ["auto", "cudnn"])
+def test_the_rule_never_leaves_cudnn_members_narrow_enough_to_merge(batch, channels, engine):
     case = Conv((batch, 33, 47, channels), (3, 3, channels, channels))
     shapes = (jax.ShapeDtypeStruct((6, *shape), "float16") for shape in (case.x, case.w))
-    text = lower_for_cuda(jax.vmap(drop_in(case)), *shapes)
+    with jcc.options(engine=engine):
+        text = lower_for_cuda(jax.vmap(drop_in(case)), *shapes)
     outputs, *_, inputs = map(int, re.search(KERNEL_SHAPE, text)[1].split(","))
-    assert "members = 6 " in text or max(inputs, outputs // 6) >= 16
+    assert 'engine = "kernel"' in text or "members = 6 " in text or max(inputs, outputs // 6) >= 16
 
 
 @pytest.mark.parametrize(
@@ -384,14 +332,3 @@ def test_the_rules_own_choices_are_right_and_explained(rng, name):
     for entry in report:
         assert f"rewrite: {entry.rewrite}" in str(entry)
         assert entry.engine.startswith(entry.pass_)
-
-
-@pytest.mark.gpu
-def test_an_engine_can_be_named_although_the_rewrite_runs_another_pass(force, rng):
-    force(KINDS["fold the adjoint"])
-    case = Conv((2, 9, 16, 8), (3, 3, 8, 8))
-    x, w, _ = tensors(rng, case, "float16")
-    name = jcc.explain(drop_in(case), x, w)[0].candidates[-1].engine
-    assert name.startswith("fprop/")
-    with jcc.options(engine=name):
-        assert_close(run(drop_in(case), x, w, engines=name), case.forward(x, w))

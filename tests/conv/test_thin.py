@@ -24,6 +24,8 @@ FEATURES = {
     "_u2_": ("fprop", STEM),
     "_col2im7": ("dgrad", STEM),
     "_col2im3": ("fprop", HEAD),
+    "_rows": ("fprop", Conv((1, 32, 32, 16), (5, 5, 16, 8), None, ((2, 2), (2, 2)))),
+    "_unsplit": ("wgrad", Conv((1, 4, 4, 72), (3, 3, 72, 40))),
     "_adjoint": ("wgrad", HEAD),
     "_split": ("fprop", Conv((1, 4, 4, 520), (3, 3, 520, 40))),
     "_streamed": ("fprop", Conv((2, 2300, 16), (2100, 16, 8))),
@@ -40,6 +42,8 @@ def draw(seed, pass_, dtypes, most, multiprocessors):
         changes |= epilogue_of(
             rng.choice(NAMES).item(), rng.integers(2), rng.choice([1, case.x[0]]).item()
         )
+    if pass_ != "wgrad":
+        changes |= {"outputs_last": int(rng.random() < 0.8)}
     count = multiprocessors or int(
         rng.choice([1, 4, 132])
     )  # With few, small layers get large tiles.

@@ -1,9 +1,14 @@
 """GPUs that need not be there, for JAX's CUDA plugin to compile for."""
 
+import contextlib
 import importlib.util
+from unittest import mock
 
 import pytest
 from jax.experimental import topologies
+
+from jax_cudnn_conv._conv import plan
+from jax_cudnn_conv._runtime import target
 
 # By compute capability: multiprocessors, threads for each, and KiB of shared memory for a block.
 GPUS = {
@@ -18,6 +23,17 @@ GPUS = {
 needs_the_plugin = pytest.mark.skipif(
     not importlib.util.find_spec("jax_plugins"), reason="needs JAX's CUDA plugin"
 )
+
+
+@contextlib.contextmanager
+def planned_for(capability):
+    """Lowers convolutions as on a machine with that GPU, or with none."""
+    gpu = target.Target(capability, GPUS[capability][0]) if capability else target.PORTABLE
+    with (
+        mock.patch.object(plan, "local_target", return_value=gpu),
+        mock.patch.object(target, "_why_no_compiler", return_value=""),
+    ):
+        yield
 
 
 def imagined_gpu(capability):

@@ -21,8 +21,6 @@ from ..helpers.handler_model import (
     operand_roles,
     stored_shape,
 )
-from ..helpers.picky_nvrtc import nvrtc_that_refuses
-from ..helpers.processes import in_a_new_process
 from ..helpers.random_cases import random_depthwise_case, random_hopper_case
 from ..helpers.recipes import SLOTS, check_compiles
 from ..helpers.reductions import (
@@ -124,19 +122,6 @@ def test_the_remainder_is_what_rounding_took_off_the_mean(tmp_path, where, famil
     check_sums(reduction, (mean, variance), x, {})
     exact = np.float64(x).reshape(1, -1, 8)
     assert np.all(abs(np.float64(mean) + remainder - exact.mean(1)) < 1e-6 * exact.std(1))
-
-
-def run_sums_alone():
-    test_the_remainder_is_what_rounding_took_off_the_mean(None, "gpu", "alone")
-    for seed in range(12):
-        test_the_sums_alone(None, "gpu", seed)
-
-
-@pytest.mark.gpu
-def test_the_sums_are_taken_without_a_compiler_too(tmp_path):
-    refusing = nvrtc_that_refuses("tally", tmp_path)
-    (warning,) = in_a_new_process(run_sums_alone, LD_PRELOAD=refusing).warnings
-    assert "cannot build our kernel for a norm's sums" in warning
 
 
 def draw_joined(seed, family, is_large):

@@ -15,10 +15,10 @@ import pytest
 
 import jax_cudnn_conv as jcc
 from jax_cudnn_conv import _native
-from jax_cudnn_conv._conv import prospects
 from jax_cudnn_conv._native import hooks
 
 from ..helpers.handler_model import WIDENED, attributes_of, epilogue_of
+from ..helpers.imagined import planned_for
 from ..helpers.processes import in_a_new_process
 from ..helpers.reference import Conv
 from ..helpers.support import (
@@ -187,7 +187,7 @@ def test_if_that_gpu_fails_another_takes_its_place():
 @pytest.mark.parametrize(("case", "calls"), [(DENSE, 0), (NARROW, 0), (DEPTHWISE, 3)])
 def test_before_ampere_all_but_depthwise_layers_are_left_to_xla(case, calls):
     types = [jax.ShapeDtypeStruct(shape, "bfloat16") for shape in (case.x, case.w, case.y)]
-    with mock.patch.object(prospects, "compute_capability", return_value=75):
+    with planned_for(75):
         assert len(handler_calls(three_passes(drop_in(case)), *types)) == calls
         with jcc.options(fallback="error"):
             assert len(handler_calls(three_passes(drop_in(case)), *types)) == 3
@@ -212,7 +212,7 @@ def run_bfloat16_as_a_t4(cache):
     """Returns whether the layer's plans came from the cache."""
     rng = np.random.default_rng(0)
     jcc.set_options(cache_dir=cache)
-    check_passes(rng, DENSE, "bfloat16", engines="stand_in")
+    check_passes(rng, DENSE, "bfloat16", engines="fallback")
     check_passes(rng, DEPTHWISE, "bfloat16", engines="kernel")
     shapes = ((4, 16, 16, 64), (3, 3, 64, 64), (64,))
     x, w, b = (normal(rng, shape, "bfloat16") for shape in shapes)
@@ -226,7 +226,7 @@ def run_bfloat16_as_a_t4(cache):
         y = jcc.cudnn_conv2d(x, w).astype(jnp.float32)
         return jcc.cudnn_conv2d(x, w, b, activation="relu"), normalised(y).astype(x.dtype)
 
-    assert_close(run(block, x, w, b, engines="stand_in"), (np.maximum(y + b, 0), normalised(y)))
+    assert_close(run(block, x, w, b, engines="fallback"), (np.maximum(y + b, 0), normalised(y)))
     with jcc.options(fallback="error"):
         report = jcc.explain(block, x, w, b)
     assert "a norm's sums" in report[0].taken_in

@@ -42,25 +42,19 @@ std::optional<Support> SupportFor(const Problem& p) {
 
 jit::Recipe RecipeOf(const Problem& p, const Schedule& s) {
   const bool is_huge = std::max(PaddedElements(p, p.x), PaddedElements(p, p.y)) > INT32_MAX;
-  jit::Recipe recipe =
-      MakeRecipe(p, {.name = Concat(Name(p.pass), "/kernel_direct_t", s.rows, "x", s.columns, "x",
-                                    s.depth, "_l", s.channel_lanes, "x", s.column_lanes, "x",
-                                    s.row_lanes, "x", s.k_lanes, "_s", s.splits),
-                     .family = "direct",
-                     .constants = Concat("using Index = ", is_huge ? "long long" : "int", ";\n",
-                                         DefineSchedule("Schedule", s)),
-                     .capability = 50,
-                     .threads = s.threads(),
-                     .shared_bytes = 0,
-                     .columns = s.blocks(),
-                     .steps = s.splits,
-                     .loops = s.splits > 1,
-                     .parts = s.splits > 1});
-  if (s.wgrad && s.splits == 1) {
-    recipe.launches.pop_back();
-    recipe.launches.front().arguments[2] = jit::Address{kW};
-  }
-  return recipe;
+  return MakeRecipe(p, {.name = Concat(Name(p.pass), "/kernel_direct_t", s.rows, "x", s.columns,
+                                       "x", s.depth, "_l", s.channel_lanes, "x", s.column_lanes,
+                                       "x", s.row_lanes, "x", s.k_lanes, "_s", s.splits),
+                        .family = "direct",
+                        .constants = Concat("using Index = ", is_huge ? "long long" : "int", ";\n",
+                                            DefineSchedule("Schedule", s)),
+                        .capability = 50,
+                        .threads = s.threads(),
+                        .shared_bytes = 0,
+                        .columns = s.blocks(),
+                        .steps = s.splits,
+                        .loops = s.splits > 1,
+                        .parts = s.splits > 1});
 }
 
 std::vector<jit::Recipe> Propose(const Problem& p, const Target& target) {

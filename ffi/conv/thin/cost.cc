@@ -12,6 +12,7 @@ void Work::AddCopy(const Patch& patch, int element_bytes, double times) {
   const int stretch = patch.channels * element_bytes;
   const bool is_contiguous = patch.channels == patch.pixel && patch.grain[2] == 1;
   l2_bytes += is_contiguous ? bytes : bytes * (Padded(stretch, 32) + 16) / stretch;
+  if (!is_contiguous && stretch < kBankBytes) memory_factor = stretch < 64 ? 1.5 : 1.25;
   instructions += (patch.lines() > patch.extent[1] || patch.lines() == 1 ? 16 : 8) * copies / kWarp;
   wavefronts += 2 * std::max(bytes / kBankBytes, copies / kWarp);
 }
@@ -38,7 +39,8 @@ double Cycles(const Problem& p, const Gemm& gemm, const Work& work, double jobs,
   const double waiting = work.waits * kLatency;
   const double alone = gemm.stages == 1 ? computing + waiting + work.l2_bytes / kL2BytesPerCycle
                                         : std::max(computing, waiting / (gemm.stages - 1));
-  const double memory = (p.bytes(kX) + p.bytes(kY)) / kMemoryBytesPerCycle / target.multiprocessors;
+  const double memory = work.memory_factor * (p.bytes(kX) + p.bytes(kY)) / kMemoryBytesPerCycle /
+                        target.multiprocessors;
   return setup + kLatency + soft_maximum(rounds * busy, std::ceil(rounds / blocks) * alone, memory);
 }
 

@@ -14,7 +14,7 @@ constexpr int kMaxDenseBytes = 160, kMaxChunkBytes = 512;
 int Channels(const Problem& p, bool backward) { return backward ? p.outputs() : p.inputs(); }
 
 Walk MakeWalk(const Problem& p, int i, bool backward, int n_taps, int piece) {
-  Walk w{p.axis(i), backward, i == 2 ? n_taps : 1, 1, piece, 0, 0};
+  Walk w{p.axis(i), backward, i == 2 ? n_taps : 1, 1, piece, 0, 0, 1};
   if (w.axis.window == 1) w.axis.dilation = 1;
   int first = INT32_MAX, last = INT32_MIN;
   for (int phase = 0; phase < w.phases(); ++phase) {
@@ -96,14 +96,6 @@ bool SetPatch(Im2col& a, bool is_dense, int element_bytes, bool is_wgrad) {
   return patch.elements() * element_bytes <= kMaxPatchBytes;
 }
 
-// The longest tile along an axis that has at most that many rows, or 0.
-int LongestTile(Walk w, int rows) {
-  w.tile = 1;
-  const int least = w.rows();
-  w.tile = 2;
-  return rows < least ? 0 : std::min(1 + (rows - least) / (w.rows() - least), w.positions());
-}
-
 int Even(int length, int limit) { return CeilDiv(length, CeilDiv(length, limit)); }
 
 }  // namespace
@@ -142,7 +134,7 @@ void EachReading(const Problem& p, bool backward, int n_taps,
   }
 }
 
-std::optional<Im2col> BestTile(const Problem& p, const Reading& reading, int rows) {
+std::optional<Im2col> BestTile(const Problem& p, const Reading& reading, int rows, int row_tiles) {
   Im2col a{};
   for (int i = 0; i < 3; ++i) {
     a.axes[i] = MakeWalk(p, i, reading.backward, reading.n_taps, reading.piece[i]);
@@ -151,6 +143,8 @@ std::optional<Im2col> BestTile(const Problem& p, const Reading& reading, int row
   a.groups = p.groups(), a.block_groups = reading.block_groups;
   a.channels = Channels(p, reading.backward), a.chunk = reading.chunk;
   auto& [d, h, w] = a.axes;
+  a.k_multiple = row_tiles > 1 ? kKBytes / ByteWidth(p.dtype) : 1;
+  w.row_multiple = row_tiles > 1 ? kM : 1;
   const int element_bytes = ByteWidth(p.dtype),
             chunk_bytes = a.block_groups * a.chunk * element_bytes;
   std::optional<Im2col> best;
@@ -158,24 +152,25 @@ std::optional<Im2col> BestTile(const Problem& p, const Reading& reading, int row
   auto consider = [&](int width, int depth) {
     w.tile = width, d.tile = Even(d.positions(), depth);
     const int room = rows / w.rows() / d.tile;
-    if (room == 0) return;
-    h.tile = Even(h.positions(), room);
+    if (room < row_tiles) return;
+    h.tile = row_tiles * Even(Pieces(h.positions(), row_tiles), room / row_tiles);
     a.images = Even(a.batch, room / h.tile);
     if (!SetPatch(a, reading.is_dense, element_bytes, p.pass == Pass::kWgrad)) return;
     // In copies, as a row of MMAs costs about as much as those for its own pixel.
     const double multiplying = rows * (1 + std::min(a.axes[2].piece * chunk_bytes / 16.0, 8.0));
-    const double cost = a.tiles() * (multiplying + a.patch.lines() * (a.patch.row_vectors() + 2.0));
+    const double cost = (width % 4 && w.tiles() > 1 ? 1.05 : 1) * a.tiles() *
+                        (multiplying + a.patch.lines() * (a.patch.row_vectors() + 2.0));
     if (cost < least) least = cost, best = a;
   };
   const bool is_line = 1LL * a.batch * d.positions() * h.positions() == 1;
   int last = 0;
-  for (int limit = rows; limit >= 1; limit = is_line ? 0 : limit / 2) {
-    const int longest = LongestTile(w, limit);
-    if (longest == 0 || longest == last) continue;
+  for (int limit = rows / row_tiles; limit >= w.row_multiple; limit = is_line ? 0 : limit / 2) {
+    const int longest = std::min(limit - w.halo(), w.positions());
+    if (longest <= 0 || longest == last) continue;
     last = longest;
-    // A multiple of 8 keeps a dense row's copies aligned.
+    // A round width keeps the copies and the stores of a dense row aligned.
     const int even = Even(w.positions(), longest), aligned = Padded(even, kN);
-    for (int width : {even, aligned <= longest ? aligned : longest / kN * kN}) {
+    for (int width : {even, aligned <= longest ? aligned : longest / 4 * 4}) {
       for (int depth = 1; width > 0 && depth <= std::min(2 * d.positions() - 1, 8); depth *= 2) {
         consider(width, depth);
       }

@@ -22,7 +22,8 @@ bool HasRoomForPhases(const Problem& p) {
 }
 
 bool Covers(const Problem& p) {
-  if (!p.outputs_last || p.dtype == DType::kF64 || p.exact || p.epilogue.reduction) return false;
+  if (p.pass == Pass::kWgrad && !p.outputs_last) return false;
+  if (p.dtype == DType::kF64 || p.exact || p.epilogue.reduction) return false;
   for (int i = 0; i < 3; ++i) {
     const Axis a = p.axis(i);
     if (a.stride > kMaxStride ||
@@ -58,13 +59,11 @@ double Microseconds(const Problem& p) {
         std::min(arithmetic, GemmMicroseconds(p, positions, taps * result, source, result));
   }
   if (p.pass != Pass::kWgrad) {
-    const int n_taps = NTapChoices(p).back(),
-              stride = p.pass == Pass::kFprop ? p.axis(2).stride : 1;
-    const double col2im =
-        positions * stride * p.groups() * n_taps * result / 10 / kCyclesPerMicrosecond;
-    arithmetic = std::min(arithmetic,
-                          col2im + GemmMicroseconds(p, positions * stride, taps / n_taps * source,
-                                                    n_taps * result, source));
+    const int n_taps = NTapChoices(p).back();
+    const double col2im = positions * p.groups() * n_taps * result / 10 / kCyclesPerMicrosecond;
+    arithmetic = std::min(
+        arithmetic,
+        col2im + GemmMicroseconds(p, positions, taps / n_taps * source, n_taps * result, source));
   }
   return WithMemoryAndLaunches(p, arithmetic) + 1;
 }
@@ -99,12 +98,13 @@ UsualKernel KernelOf(const Problem& p, const Gemm& g, const std::string& setting
 jit::Recipe RecipeOf(const Problem& p, const FpropDgrad& s) {
   using jit::Address;
   const int n_taps = s.gemm.a.axes[2].n_taps;
-  UsualKernel kernel = KernelOf(
-      p, s.gemm,
-      Concat(n_taps > 1    ? Concat("_col2im", n_taps)
-             : s.is_staged ? "_staged"
-                           : "",
-             s.is_resident ? "" : "_streamed", s.k_splits > 1 ? Concat("_split", s.k_splits) : ""));
+  UsualKernel kernel =
+      KernelOf(p, s.gemm,
+               Concat(n_taps > 1    ? Concat("_col2im", n_taps)
+                      : s.is_staged ? "_staged"
+                                    : "",
+                      s.reuses_rows ? "_rows" : "", s.is_resident ? "" : "_streamed",
+                      s.k_splits > 1 ? Concat("_split", s.k_splits) : ""));
   kernel.constants = DefineSchedule("FpropDgrad", s);
   kernel.shared_bytes = s.shared_bytes();
   kernel.columns = s.columns();
@@ -124,11 +124,13 @@ jit::Recipe RecipeOf(const Problem& p, const FpropDgrad& s) {
 }
 
 jit::Recipe RecipeOf(const Problem& p, const Wgrad& s) {
-  UsualKernel kernel = KernelOf(p, s.gemm, s.is_adjoint() ? "_adjoint" : "");
+  UsualKernel kernel =
+      KernelOf(p, s.gemm, Concat(s.is_adjoint() ? "_adjoint" : "", s.is_direct ? "_unsplit" : ""));
   kernel.constants = DefineSchedule("Wgrad", s);
   kernel.shared_bytes = s.shared_bytes();
   kernel.columns = s.columns();
-  kernel.parts = 1;
+  kernel.parts = !s.is_direct;
+  if (s.is_direct) kernel.steps = 1;
   return MakeRecipe(p, kernel);
 }
 

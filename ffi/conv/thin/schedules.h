@@ -29,8 +29,10 @@ struct Reading {
 void EachReading(const Problem& problem, bool backward, int n_taps,
                  const std::function<bool(const Reading&)>& fits);
 
-// With the best tile of at most `rows` rows, if there is one. Its unit is still to be chosen.
-std::optional<Im2col> BestTile(const Problem& problem, const Reading& reading, int rows);
+// With the best tile of at most `rows` rows, if there is one. Its unit is still to be chosen. With
+// several `row_tiles`, it suits warps that have so many MMAs in adjacent rows of the image.
+std::optional<Im2col> BestTile(const Problem& problem, const Reading& reading, int rows,
+                               int row_tiles = 1);
 
 // Sets the unit, and returns false if the patch does not allow it.
 bool SetUnit(Im2col& a, int unit);
@@ -43,6 +45,8 @@ struct Work {
   double mmas = 0, instructions = 0, wavefronts = 0;  // Of all warps. The last are shared memory's.
   double l2_bytes = 0;
   double waits = 0;  // For memory, which other blocks or stages must cover.
+
+  double memory_factor = 1;  // By which scattered accesses slow the GPU's memory.
 
   void AddCopy(const Patch& patch, int element_bytes, double times);
 };

@@ -38,8 +38,9 @@ double CyclesOf(const Problem& p, const Wgrad& s, const Target& target) {
       std::clamp<double>(s.min_blocks * target.multiprocessors / s.columns(), 1, g.a.tiles());
   const double sums = 1.0 * g.a.longest() * g.a.block_groups * g.slice;
   const double blocks = std::ceil(splits * s.columns() / target.multiprocessors);
-  const double setup = blocks * sums * (0.2 + 0.02 * g.warps.k) + 8 * g.warps.accumulators() +
-                       8.0 * splits * Elements(p.w) / 30 / target.multiprocessors;
+  const double setup =
+      blocks * sums * (0.2 + 0.02 * g.warps.k) + 8 * g.warps.accumulators() +
+      (s.is_direct ? 0 : 3000 + (splits + 2) * Elements(p.w) / 4 / target.multiprocessors);
   return Cycles(p, g, work, 1.0 * g.a.tiles() * s.columns(), s.min_blocks, setup, target);
 }
 
@@ -92,7 +93,7 @@ class Search {
   }
 
   bool TryWarps(Gemm g) {
-    Wgrad s{g, PlainPatch(g), 1, 1, 1};
+    Wgrad s{g, PlainPatch(g), 1, false, 1, 1};
     if (1.0 * s.plain.elements() * g.element_bytes > kMaxPatchBytes) return false;
     Warps& w = s.gemm.warps;
     s.plain_unit = std::gcd(std::gcd(w.n_tiles, kVectorBytes / g.element_bytes),
@@ -119,6 +120,9 @@ class Search {
       s.min_blocks = ResidentBlocks(g.threads(), Registers(s), s.shared_bytes(), target_);
       if (s.min_blocks == 0 || Registers(s) > 255) break;
       fits = true;
+      const bool has_one_split =
+          g.a.tiles() == 1 || 2 * s.columns() > s.min_blocks * target_.multiprocessors;
+      s.is_direct = has_one_split && g.a.tiles() <= s.run;
       list_.Add({s.is_adjoint(), g.warps.accumulators() > 48, g.threads() > 128, g.stages > 1},
                 CyclesOf(p_, s, target_), s);
     }

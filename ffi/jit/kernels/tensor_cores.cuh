@@ -18,17 +18,20 @@ INLINE inline T& Shared(unsigned address) {
 }
 
 // Starts to copy 4, 8 or 16 bytes, which are zeros unless `valid`. In that case alone `from` is
-// read.
-template <int kBytes = 16>
+// read. With `kPrefetches`, the L2 cache fetches the whole line, for copies of its other bytes that
+// follow.
+template <int kBytes = 16, bool kPrefetches = false>
 INLINE inline void CpAsync(unsigned to, const void* from, bool valid) {
-#define JCC_CP_ASYNC(cache)                                                              \
-  asm volatile("cp.async." cache ".shared.global [%0], [%1], %2, %3;" ::"r"(to),         \
+#define JCC_CP_ASYNC(qualifiers)                                                         \
+  asm volatile("cp.async." qualifiers " [%0], [%1], %2, %3;" ::"r"(to),                  \
                "l"(__cvta_generic_to_global(from)), "n"(kBytes), "r"(valid ? kBytes : 0) \
                : "memory")
-  if constexpr (kBytes == 16) {  // Only these can bypass the L1 cache.
-    JCC_CP_ASYNC("cg");
+  if constexpr (kBytes < 16) {  // These cannot bypass the L1 cache.
+    JCC_CP_ASYNC("ca.shared.global");
+  } else if constexpr (kPrefetches) {
+    JCC_CP_ASYNC("cg.shared.global.L2::128B");
   } else {
-    JCC_CP_ASYNC("ca");
+    JCC_CP_ASYNC("cg.shared.global");
   }
 }
 

@@ -30,7 +30,7 @@ inline struct Copies {
   unsigned started, landed, batches;
 } copies[THREADS];
 
-template <int kBytes = 16>
+template <int kBytes = 16, bool kPrefetches = false>
 void CpAsync(unsigned to, const void* from, bool valid) {
   if (reinterpret_cast<unsigned long>(from) % kBytes || to % kBytes) __builtin_trap();
   Copies& own = copies[threadIdx.x];

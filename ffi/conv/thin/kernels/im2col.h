@@ -8,6 +8,13 @@
 
 #include "conv/tiling/kernels/axis.h"
 
+// A loop over the axes must be unrolled in a kernel, or the schedule ends up in local memory.
+#ifdef __CUDA_ARCH__
+#define JCC_FOR_EACH_AXIS(i) _Pragma("unroll") for (int i = 0; i < 3; ++i)
+#else
+#define JCC_FOR_EACH_AXIS(i) for (int i = 0; i < 3; ++i)
+#endif
+
 namespace jcc::thin {
 
 constexpr int kWarp = 32;
@@ -46,6 +53,7 @@ struct Walk {
   int piece;  // The most taps that one patch serves. A longer window takes several.
   // Over all phases: the least source offset, and how far beyond it the taps of a piece reach.
   int first, reach;
+  int row_multiple;  // The rows of the MMAs along this axis are padded to it.
 
   constexpr int source_size() const { return backward ? axis.out : axis.size; }
   constexpr int result_size() const { return backward ? axis.size : axis.out; }
@@ -55,9 +63,9 @@ struct Walk {
   // In source pixels, from one tile to the next.
   constexpr int advance() const { return backward ? tile : tile * axis.stride; }
 
-  // These describe the taps in K. With taps in N, col2im sees to the stride and the phases.
+  // These describe the taps in K. With taps in N, col2im sees to the phases.
   constexpr int phases() const { return n_taps > 1 ? 1 : Min(result_stride(), result_size()); }
-  constexpr int stride() const { return backward || n_taps > 1 ? 1 : axis.stride; }
+  constexpr int stride() const { return backward ? 1 : axis.stride; }
   constexpr int tap_step() const { return n_taps > 1 ? n_taps : backward ? axis.tap_step() : 1; }
   constexpr int source_step() const { return tap_step() * axis.dilation / result_stride(); }
   constexpr int taps() const { return Pieces(axis.window, tap_step()); }
@@ -81,12 +89,12 @@ struct Walk {
     return taps() % piece == 0 && (has_one_phase || are_phases_alike);
   }
 
-  // A tile has this many rows of the MMAs along the axis. With taps in N, they include a halo.
-  constexpr int rows() const {
-    if (n_taps == 1) return tile;
-    if (!backward) return (tile - 1) * axis.stride + (n_taps - 1) * axis.dilation + 1;
-    return tile + (axis.stride - 1 + axis.low) / axis.stride - first_row();
+  // With taps in N, the MMAs also cover this many positions around the tile.
+  constexpr int halo() const {
+    if (!backward) return (n_taps - 1) * axis.dilation;
+    return n_taps == 1 ? 0 : (axis.stride - 1 + axis.low) / axis.stride - first_row();
   }
+  constexpr int rows() const { return Padded(tile + halo(), row_multiple); }
   // Backward with taps in N: the first row's position in y, counted from the tile's first position.
   constexpr int first_row() const {
     const int lowest = axis.low - (n_taps - 1) * axis.dilation;
@@ -144,6 +152,7 @@ struct Im2col {
   // K is made of runs, whose elements are adjacent in the patch: a tap's channels, or a whole row
   // of taps. A lane loads aligned units of a run. If a run can start within a unit, it has `slack`.
   int joins_taps, unit, slack;
+  int k_multiple;  // What one row of the window's taps has of K is padded to it.
   Patch patch;
 
   constexpr int phases() const { return axes[0].phases() * axes[1].phases() * axes[2].phases(); }
@@ -171,7 +180,7 @@ struct Im2col {
   }
   constexpr unsigned RowOffset(unsigned number) const {
     Point p = RowOf(number);
-    for (int i = 0; i < 3; ++i) p.at[i] *= axes[i].stride() / axes[i].grain();
+    JCC_FOR_EACH_AXIS (i) p.at[i] *= axes[i].stride() / axes[i].grain();
     return patch.Offset(p);
   }
   constexpr Point PhaseOf(unsigned number) const {
@@ -184,13 +193,15 @@ struct Im2col {
         Numbered(piece / chunks(), axes[0].pieces(), axes[1].pieces(), axes[2].pieces());
     Part part{};
     part.channel = piece % chunks() * chunk;
-    for (int i = 0; i < 3; ++i) {
+    JCC_FOR_EACH_AXIS (i) {
       const Walk& a = axes[i];
       const Taps all = a.TapsOf(a.phases() > 1 ? phases.at[i] : 0);
       const int skipped = pieces.at[i] * a.piece;
       part.piece[i] = pieces.at[i];
-      part.taps[i] = {a.is_uniform() ? a.piece : Max(Min(all.count - skipped, a.piece), 0),
-                      all.source - a.first,
+      // This avoids a clamp to 0, whose instruction ptxas can get wrong (NVIDIA/cccl#11306).
+      const int count =
+          a.pieces() == 1 || all.count == 0 ? all.count : Min(all.count - skipped, a.piece);
+      part.taps[i] = {a.is_uniform() ? a.piece : count, all.source - a.first,
                       all.tap + (a.backward ? -skipped : skipped) * a.tap_step()};
     }
     return part;
@@ -198,7 +209,7 @@ struct Im2col {
 
   // The source pixel at which the patch starts.
   constexpr Point Origin(Point tile, const Part& part) const {
-    for (int i = 0; i < 3; ++i) {
+    JCC_FOR_EACH_AXIS (i) {
       const Walk& a = axes[i];
       tile.at[i] = tile.at[i] * a.advance() + a.first + part.piece[i] * a.piece * a.source_step();
     }
@@ -206,23 +217,26 @@ struct Im2col {
   }
 
   constexpr int RunLength(int last_taps) const { return joins_taps ? last_taps * chunk : chunk; }
-  // The length of K, with each run padded to whole units.
-  constexpr int Length(int depth, int height, int width) const {
-    const int runs = depth * height * (joins_taps ? width > 0 : width);
-    return runs * Padded(RunLength(width) + slack, unit);
+  constexpr int Runs(int last_taps) const { return joins_taps ? last_taps > 0 : last_taps; }
+  // What one row of taps has of K, with each run padded to whole units.
+  constexpr int RowLength(int last_taps) const {
+    return Padded(Runs(last_taps) * Padded(RunLength(last_taps) + slack, unit), k_multiple);
   }
   constexpr int Length(const Part& part) const {
-    return Length(part.taps[0].count, part.taps[1].count, part.taps[2].count);
+    return part.taps[0].count * part.taps[1].count * RowLength(part.taps[2].count);
   }
-  constexpr int longest() const { return Length(axes[0].piece, axes[1].piece, axes[2].piece); }
+  constexpr int longest() const { return axes[0].piece * axes[1].piece * RowLength(axes[2].piece); }
 
   constexpr KIndex Locate(const Part& part, unsigned k) const {
-    if (k >= static_cast<unsigned>(Length(part))) return {false, k % unit, 0, 0};
+    const KIndex padding{false, k % unit, 0, 0};
+    if (k >= static_cast<unsigned>(Length(part))) return padding;
     const unsigned length = RunLength(part.taps[2].count), padded = Padded(length + slack, unit);
-    Point tap = Numbered(k / padded, part.taps[0].count, part.taps[1].count,
-                         joins_taps ? 1 : part.taps[2].count);
+    Point tap = Numbered(k, part.taps[0].count, part.taps[1].count, RowLength(part.taps[2].count));
+    k = tap.at[2];
+    tap.at[2] = k / padded;
+    if (k_multiple > 1 && tap.at[2] >= Runs(part.taps[2].count)) return padding;
     Point pixel{};
-    for (int i = 0; i < 3; ++i) {
+    JCC_FOR_EACH_AXIS (i) {
       pixel.at[i] = (part.taps[i].source + tap.at[i] * axes[i].source_step()) / axes[i].grain();
     }
     const unsigned start = patch.lead + patch.Offset(pixel), early = slack ? start % unit : 0;
@@ -230,7 +244,7 @@ struct Im2col {
     if (within >= length) return {false, start + within, 0, 0};
     tap.at[2] += within / chunk;
     int index = 0;
-    for (int i = 0; i < 3; ++i) {
+    JCC_FOR_EACH_AXIS (i) {
       const int step = axes[i].backward ? -axes[i].tap_step() : axes[i].tap_step();
       index = index * axes[i].axis.window + part.taps[i].tap + tap.at[i] * step;
     }

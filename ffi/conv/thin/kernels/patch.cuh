@@ -80,7 +80,7 @@ INLINE inline void CopyPatch(unsigned to, const Element* tensor, Point origin, i
                                depth * (p.size[1] * kRow) + row * kRow);
       const unsigned address = to + (line * p.row_pitch + offset) * kElementBytes;
       if constexpr (kBytes >= 4) {
-        if (has_line) CpAsync<kBytes>(address, source, is_inside);
+        if (has_line) CpAsync<kBytes, true>(address, source, is_inside);
       } else {  // cp.async cannot move a lone 16-bit element.
         const unsigned short bits = Fetch<1>(source, is_inside).at[0];
         if (has_line) Shared<unsigned short>(address) = bits;

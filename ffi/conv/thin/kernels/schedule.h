@@ -44,12 +44,21 @@ struct alignas(16) KStep {
 constexpr int kKStepBytes = 4 * sizeof(KStep);
 constexpr int kWeightTileBytes = kN * kKBytes;
 
+// How much of K a part has.
+struct alignas(16) PartSize {
+  int planes, rows, row_length;  // Taps along the depth and the height, and RowLength.
+};
+
 struct FpropDgrad {
   Gemm gemm;
+  int outputs_last;
+  // Whether a warp's MMAs lie in adjacent rows of the image. An A fragment then serves several of
+  // them, for one tap along the height after another.
+  int reuses_rows;
   // Whether the accumulators leave through shared memory. col2im needs that, and it coalesces the
   // stores of few channels.
   int is_staged;
-  int vector;       // Adjacent channels that a thread stores at once.
+  int vector;       // Adjacent elements of the result that a thread stores at once.
   int is_resident;  // Whether a block keeps all of its weights in shared memory.
   int k_splits;     // This many blocks share the pieces of K, and a second kernel adds them up.
   int min_blocks;
@@ -57,20 +66,38 @@ struct FpropDgrad {
   constexpr int own_pieces() const { return Pieces(gemm.a.pieces(), k_splits); }
   constexpr int columns() const { return gemm.a.group_sets() * gemm.slices() * k_splits; }
   constexpr int steps() const { return Pieces(gemm.a.longest(), gemm.k()); }
-  // For each step, a KStep and then the weights as B fragments.
+  // A part has its PartSize, and then for each step a KStep and the weights as B fragments.
   constexpr int step_bytes() const {
     return kKStepBytes + gemm.a.block_groups * gemm.warps.columns() / kN * kWeightTileBytes;
   }
-  constexpr int part_bytes() const { return steps() * step_bytes(); }
-  constexpr int staged_columns() const { return gemm.a.axes[2].n_taps * gemm.slice; }
-  constexpr int staged_pitch() const { return gemm.a.block_groups * staged_columns() | 1; }
+  constexpr int part_bytes() const { return sizeof(PartSize) + steps() * step_bytes(); }
+
+  // Staged partial results lie in planes that are laid out like the result, so col2im only adds the
+  // planes up. Taps in N share a plane if they reach different phases.
+  constexpr int n_taps() const { return gemm.a.axes[2].n_taps; }
+  constexpr int staged_phases() const { return n_taps() > 1 ? gemm.a.axes[2].result_stride() : 1; }
+  constexpr int taps_per_plane() const {
+    return staged_phases() > 1 ? gemm.a.axes[2].axis.tap_step() : 1;
+  }
+  constexpr int planes() const { return Pieces(n_taps(), taps_per_plane()); }
+  constexpr int staged_width() const { return staged_phases() * gemm.a.block_groups * gemm.slice; }
+  // Whether a line of the tile is one stretch of the result.
+  constexpr bool is_contiguous() const {
+    return staged_width() == gemm.a.axes[2].result_stride() * gemm.a.groups * gemm.outputs &&
+           gemm.a.block_groups == gemm.a.groups;
+  }
+  constexpr int staged_pitch() const { return staged_width() + (staged_width() % 8 ? 0 : 4); }
+  constexpr int plane_margin() const { return Padded(gemm.a.axes[2].halo() * staged_pitch(), 4); }
+  constexpr int plane_pitch() const {
+    return Padded(plane_margin() + gemm.warps.rows() * staged_pitch(), 4);
+  }
 
   constexpr int weights_at() const { return gemm.stages * gemm.Bytes(gemm.a.patch); }
   constexpr long long staged_at() const {
     return weights_at() + (is_resident ? 1LL * gemm.a.phases() * own_pieces() : 1) * part_bytes();
   }
   constexpr long long shared_bytes() const {
-    return staged_at() + is_staged * gemm.warps.rows() * staged_pitch() * 4;
+    return staged_at() + is_staged * planes() * plane_pitch() * 4;
   }
 };
 
@@ -80,6 +107,7 @@ struct Wgrad {
   Gemm gemm;
   Patch plain;
   int plain_unit;  // Adjacent channels that a lane loads at once.
+  int is_direct;   // Whether there is one split and one run, whose sums are the result.
   int run;         // After this many tiles the accumulators go to memory, to keep their precision.
   int min_blocks;
 

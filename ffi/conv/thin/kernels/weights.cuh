@@ -28,64 +28,98 @@ struct Column {
   const unsigned first_piece = split * kOwnPieces;
 };
 
-// Which of its group's columns in the block is column n of a tile.
+// Which of its group's columns in the block is column n of a tile. For staging, the lanes of a quad
+// hold adjacent ones, which go to different banks.
 INLINE inline unsigned ColumnOf(unsigned tile, unsigned n) {
+  if (kSchedule.is_staged) return tile * kN + n % 2 * 4 + n / 2;
   return (tile / kInterleaved * kN + n) * kInterleaved + tile % kInterleaved;
 }
 
-// Zero where K or N is only padded.
-INLINE inline unsigned WeightBits(const Element* weights, const Column& block, const KIndex& k,
-                                  unsigned tile, unsigned n) {
-  constexpr unsigned kGroupTiles = kWarps.columns() / kN;
-  const unsigned column = ColumnOf(tile % kGroupTiles, n), group = block.group + tile / kGroupTiles;
-  const unsigned tap = column / kGemm.slice, output = block.output + column % kGemm.slice;
-  const unsigned index =
-      kA.axes[2].backward
-          ? ((k.tap + tap) * kGemm.outputs + output) * (kA.groups * kA.channels) +
-                group * kA.channels + k.channel
-          : ((k.tap + tap) * kA.channels + k.channel) * (kA.groups * kGemm.outputs) +
-                group * kGemm.outputs + output;
-  const bool exists = k.exists && tap < kNTaps && output < kGemm.outputs && group < kA.groups;
-  return Fetch<1>(weights + index, exists).at[0];
+// The reverse, as the bytes from a step's first B fragment to that column's.
+INLINE inline unsigned PlaceOf(unsigned column) {
+  if (kSchedule.is_staged)
+    return column / kN * kWeightTileBytes + (column % 4 * 2 + column % kN / 4) * kKBytes;
+  const unsigned tile = column / (kN * kInterleaved) * kInterleaved + column % kInterleaved;
+  return tile * kWeightTileBytes + column / kInterleaved % kN * kKBytes;
 }
 
-// A warp takes a step at a time, and each lane gathers the fragments that it would load itself.
+// For one index of K, the weights of kN columns from `first` on. They are zero where K or N is only
+// padded.
+INLINE inline void FetchWeights(unsigned (&bits)[kN], const Element* weights, const Column& block,
+                                const KIndex& k, unsigned first) {
+  constexpr bool kIsBackward = kA.axes[2].backward;
+  constexpr unsigned kInputs = kIsBackward ? kGemm.outputs : kA.channels;
+  constexpr unsigned kOutputs = kIsBackward ? kA.channels : kGemm.outputs;
+  constexpr unsigned kTaps =
+      kA.axes[0].axis.window * kA.axes[1].axis.window * kA.axes[2].axis.window;
+  constexpr bool kAreAdjacent =
+      kIsBackward != (kSchedule.outputs_last != 0) && kGemm.outputs % kN == 0;
+  constexpr unsigned kGroupColumns = kWarps.columns();
+  const unsigned group = block.group + first / kGroupColumns;
+  auto fetch = [&]<int kCount>(unsigned column) INLINE {
+    const unsigned tap = column / kGemm.slice, own = block.output + column % kGemm.slice;
+    const unsigned input = kIsBackward ? own : k.channel;
+    const unsigned output = group * kOutputs + (kIsBackward ? k.channel : own);
+    const unsigned row = (k.tap + tap) * kInputs + input;
+    return Fetch<kCount>(weights + (kSchedule.outputs_last ? row * (kA.groups * kOutputs) + output
+                                                           : output * (kTaps * kInputs) + row),
+                         k.exists && tap < kNTaps && own < kGemm.outputs && group < kA.groups);
+  };
+  if constexpr (kAreAdjacent) {
+    const auto words = fetch.template operator()<kN>(first % kGroupColumns);
+#pragma unroll
+    for (int i = 0; i < kN; ++i) bits[i] = words.at[i / kPerWord] >> i % kPerWord * 16;
+  } else {
+#pragma unroll
+    for (int i = 0; i < kN; ++i)
+      bits[i] = fetch.template operator()<1>(first % kGroupColumns + i).at[0];
+  }
+}
+
+INLINE inline void StoreElement(unsigned address, unsigned bits) {
+  if constexpr (kElementBytes == 4) Shared<unsigned>(address) = bits;
+  if constexpr (kElementBytes == 2) Shared<unsigned short>(address) = bits;
+}
+
+// A thread takes an index of K. If K is short, teams of threads share the columns.
 INLINE inline void StorePart(unsigned to, const Element* weights, const Column& block,
                              const Part& part) {
   constexpr Im2col a = kA;
-  constexpr unsigned kAllBits = kElementBytes == 4 ? ~0u : 0xffff;
-  constexpr int kUnrolledTiles = Min(kBlockTiles, 8), kUnrolledSteps = Max(4 / kUnrolledTiles, 1);
-  const Lane lane;
-  const unsigned steps = Pieces(a.Length(part), kK);
-#pragma unroll kUnrolledSteps
-  for (unsigned step = lane.warp; step < steps; step += kThreads / kWarp) {
-    const unsigned at = to + step * kStepBytes;
-    KIndex k[2][kPerWord];
-    KStep places{};
-#pragma unroll
-    for (int i = 0; i < 2 * kPerWord; ++i) {
-      const int half = i / kPerWord, e = i % kPerWord;
-      k[half][e] = a.Locate(part, step * kK + half * kK / 2 + lane.t * kPerWord + e);
-      if (k[half][e].exists) places.masks[half] |= kAllBits << 16 * e;
-      // Lone 16-bit elements have an offset each, in elements. For ldmatrix it is the whole row's.
-      if (kUnitBytes == 2) {
-        places.offsets[half] |= k[half][e].offset << 16 * e;
-      } else if (e == 0) {
-        places.offsets[half] = k[half][e].offset / kA.unit * kUnitBytes;
-      }
+  constexpr unsigned kLength = kSchedule.steps() * kK;
+  constexpr unsigned kTeams = Min(Max(kThreads / kLength, 1), kBlockTiles);
+  constexpr int kRounds = Pieces(kBlockTiles, kTeams), kUnrolled = Min(kRounds, 4);
+  if (threadIdx.x == 0) {
+    Shared<PartSize>(to) = {part.taps[0].count, part.taps[1].count,
+                            a.RowLength(part.taps[2].count)};
+  }
+#pragma unroll 1
+  for (unsigned item = threadIdx.x; item < kTeams * kLength; item += kThreads) {
+    const unsigned team = kTeams > 1 ? item / kLength : 0, index = item - team * kLength;
+    const KIndex k = a.Locate(part, index);
+    // It belongs to lane t of each quad, as element e of one of its two registers.
+    const unsigned half = index % kK / (kK / 2), t = index % (kK / 2) / kPerWord,
+                   e = index % kPerWord;
+    const unsigned step = to + sizeof(PartSize) + index / kK * kStepBytes;
+    const unsigned in_pair = 4 * half + kElementBytes * e,
+                   places = step + t * sizeof(KStep) + in_pair;
+    if (team == 0) {
+      // Lone 16-bit elements have an offset each, in elements. Otherwise it is the unit's, in
+      // bytes.
+      if (kUnitBytes == 2) StoreElement(places, k.offset);
+      if (kUnitBytes > 2 && e == 0) Shared<unsigned>(places) = k.offset / a.unit * kUnitBytes;
+      StoreElement(places + sizeof(KStep::offsets), k.exists ? ~0u : 0);
     }
-    if (lane.g == 0) Shared<KStep>(at + lane.t * sizeof(KStep)) = places;
-#pragma unroll kUnrolledTiles
-    for (unsigned tile = 0; tile < kBlockTiles; ++tile) {
-      Words<float, 2> fragment{};
+#pragma unroll kUnrolled
+    for (int round = 0; round < kRounds; ++round) {
+      const unsigned first = (round * kTeams + team) * kN;
+      if (kBlockTiles % kTeams && first >= kBlockTiles * kN) break;
+      unsigned bits[kN];
+      FetchWeights(bits, weights, block, k, first);
 #pragma unroll
-      for (int i = 0; i < 2 * kPerWord; ++i) {
-        const unsigned bits =
-            WeightBits(weights, block, k[i / kPerWord][i % kPerWord], tile, lane.g);
-        fragment.at[i / kPerWord] |= AsOperand(Element{}, bits) << 16 * (i % kPerWord);
+      for (int i = 0; i < kN; ++i) {
+        StoreElement(step + kKStepBytes + PlaceOf(first + i) + 8 * t + in_pair,
+                     AsOperand(Element{}, bits[i]));
       }
-      Shared<Words<float, 2>>(at + kKStepBytes + tile * kWeightTileBytes +
-                              threadIdx.x % kWarp * sizeof(fragment)) = fragment;
     }
   }
 }

@@ -260,14 +260,14 @@ INLINE inline void ForEachSum(const Column& block, Use use) {
 
 extern "C" __global__ void __launch_bounds__(kThreads, kSchedule.min_blocks)
     thin_wgrad(const Element* __restrict__ x, const Element* __restrict__ y,
-               float* __restrict__ partials, unsigned splits) {
+               void* __restrict__ result, unsigned splits) {
   constexpr Im2col a = kA;
   constexpr Patch plain = kPlain;
   constexpr int kPieceTaps = a.axes[0].piece * a.axes[1].piece * a.axes[2].piece;
   const Column block;
   const Part part = a.PartOf(0, block.piece);
   const unsigned split = blockIdx.x / kColumns;
-  partials += split * kWeights;
+  float* partials = static_cast<float*>(result) + split * kWeights;
 #pragma unroll 1
   for (unsigned index = threadIdx.x; index < kPositions; index += kThreads) {
     const unsigned position = PositionAt(index) < kRows ? PositionAt(index) : 0;
@@ -294,8 +294,13 @@ extern "C" __global__ void __launch_bounds__(kThreads, kSchedule.min_blocks)
       }
     }
     const bool adds = kTiles > kSchedule.run && tile != split;
-    ForEachSum(block, [&](unsigned index, float sum)
-                          INLINE { partials[index] = adds ? partials[index] + sum : sum; });
+    ForEachSum(block, [&](unsigned index, float sum) INLINE {
+      if constexpr (kSchedule.is_direct) {
+        Store(static_cast<Result*>(result) + index, Vector<1>{sum});
+      } else {
+        partials[index] = adds ? partials[index] + sum : sum;
+      }
+    });
     __syncthreads();
     if (kIsAdjoint && tap != kAllTaps && ++tap < kPieceTaps) continue;
     tap = kAllTaps;
