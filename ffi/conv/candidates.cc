@@ -10,6 +10,8 @@
 namespace jcc {
 namespace {
 
+constexpr double kClearLead = 3;
+
 // cuDNN has no bfloat16 before Ampere. Elsewhere the tuner asks for the stand-in by name.
 bool NeedsFallback(const Query& query) {
   return (query.problem.dtype == DType::kBF16 && query.device.compute_capability < 80) ||
@@ -79,11 +81,13 @@ Candidates FindCandidates(Query query, const Binaries& binaries) {
   // Ours compile while cuDNN builds its plans, some of which it compiles too.
   const auto contenders = FindContenders(query.problem, query.device, "auto");
   const bool has_kernels = query.has_rivals = !binaries.empty();
-  query.has_favourite = has_kernels && std::ranges::any_of(contenders, [](const Contender& c) {
-                          return c.support.is_favourite;
-                        });
-  const bool ours_lead = !contenders.empty() && contenders.front().support.microseconds <=
-                                                    cudnn::Microseconds(query.problem);
+  const double cudnn = cudnn::Microseconds(query.problem);
+  query.has_favourite =
+      has_kernels && std::ranges::any_of(contenders, [&](const Contender& c) {
+        return c.support.is_favourite ||
+               (c.family == &thin::kFamily && kClearLead * c.support.microseconds < cudnn);
+      });
+  const bool ours_lead = !contenders.empty() && contenders.front().support.microseconds <= cudnn;
   Candidates theirs = FindCudnnEngines(query);
   Candidates ours = LoadKernels(query.policy, binaries, query.device);
   if (binaries.empty() && query.policy.engine == "kernel") {

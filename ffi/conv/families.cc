@@ -17,10 +17,11 @@ constexpr const Family* kFamilies[] = {&depthwise::kFamily, &narrow::kFamily, &h
 // it costs seconds of a core.
 constexpr double kMargin = 2.2;
 
-// cuDNN's engines would round a wider weight gradient, and may lose precision on a long one.
+// cuDNN's engines would round a wider weight gradient.
 double CudnnLimit(const Problem& p) {
   if (p.pass == Pass::kWgrad && p.widens()) return INFINITY;
-  return (p.is_long_sum() ? 2 : 1) * kMargin * cudnn::Microseconds(p);
+  // Without one of ours, a long sum is cut into parts, which for 16 bits are widened first.
+  return (p.is_long_sum() && ByteWidth(p.dtype) == 2 ? 2 : 1) * kMargin * cudnn::Microseconds(p);
 }
 
 }  // namespace

@@ -202,6 +202,7 @@ def test_a_scan_counts_each_of_its_steps():
 PLANNED = {
     "stem": Conv((64, 224, 224, 3), (7, 7, 3, 64), (2, 2), ((3, 3), (3, 3))),
     "ragged": Conv((2, 9, 9, 5), (3, 3, 5, 7)),
+    "patches": Conv((32, 224, 224, 3), (16, 16, 3, 768), (16, 16)),
     "depthwise": Conv((8, 30, 30, 64), (3, 3, 1, 64), groups=64),
     "transposed": Conv((8, 16, 16, 64), (2, 2, 64, 64), None, ((1, 1), (1, 1)), None, (2, 2)),
 }
@@ -225,7 +226,7 @@ def test_without_a_gpu_it_shows_the_program_for_cuda(name, limit):
         assert plan.dtypes == tuple(re.findall(r'\b(?:result_)?dtype = "(\w+)"', call))
         assert plan.rewrite_reason
         assert plan.workspace_reason
-    assert ("fold" in report[0].on_cuda.rewrite) == (name == "stem")
+    assert ("patches" in report[0].on_cuda.rewrite) == (name == "patches")
 
 
 def test_it_says_why_a_program_for_cuda_would_use_xla_or_fail():
@@ -320,7 +321,7 @@ def test_on_a_gpu_the_times_are_the_tuners():
 
 
 def test_xla_applies_the_epilogue_while_it_copies_a_rewrites_result():
-    x, w = (jax.ShapeDtypeStruct(s, "bfloat16") for s in ((32, 112, 112, 64), (3, 3, 64, 3)))
+    x, w = (jax.ShapeDtypeStruct(s, "bfloat16") for s in ((32, 56, 56, 250), (3, 3, 250, 250)))
     layer = partial(cudnn_conv2d, activation="relu")
-    assert "copies the result anyway" in explain(layer, x, w)[0].on_cuda.fusion_reason
+    assert "rearranges the result anyway" in explain(layer, x, w)[0].on_cuda.fusion_reason
     assert 'activation = "relu"' not in lower_for_cuda(layer, x, w)

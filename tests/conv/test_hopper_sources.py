@@ -142,7 +142,7 @@ def test_every_covered_layer_has_recipes_that_fit(seed):
         (Conv((1, 9, 9, 9, 16), (8, 8, 8, 16, 2048), (8, 8, 8)), True),
         (Conv((1, 2**29, 32), (3, 32, 32), dilation=(2**18,)), True),
         (Conv((2**20, 1, 1, 64), (1, 1, 64, 64), (2, 2)), True),
-        (Conv((1, 4000, 16), (513, 16, 16)), False),
+        (Conv((1, 4000, 16), (1537, 16, 16)), False),
         (Conv((1, 4000, 16), (3, 16, 16), (9,)), False),
         (Conv((1, 2**29 + 1, 16), (3, 16, 16)), False),
         (Conv((8, 400, 8), (3, 8, 64)), False),
@@ -155,7 +155,16 @@ def test_the_limits(case, covered):
         assert bool(proposals(case, pass_, "bfloat16")[1]) == covered
 
 
-def test_float32_needs_tf32_and_its_terms_side_by_side():
+@pytest.mark.parametrize("pass_", ["fprop", "dgrad"])
+def test_a_long_window_is_read_in_pieces(tmp_path, rng, pass_):
+    case = Conv((1, 700, 16), (600, 16, 16), (2,), ((9, 0),))
+    attributes, proposed = proposals(case, pass_, "bfloat16")
+    # A patch is wider than its tile only if it serves several taps.
+    shares = [r for r in proposed if len(set(re.findall(r"_[tp]1x(\d+)", r["name"]))) == 2]
+    check_on_the_cpu(tmp_path, rng, attributes, shares[:1])
+
+
+def test_float32_needs_tf32_and_k_major_operands():
     case = Conv((8, 400, 64), (3, 64, 64))
     every = itertools.product(RESULT, (0, 1), (0, 1))
     covered = {

@@ -29,6 +29,7 @@ from ..helpers.support import (
 from ..helpers.sweeps import grid, seeds
 
 SAME = ((1, 1), (1, 1))
+CUDNN = {"engine": "cudnn"}
 
 
 def weight_gradient(case, **kwargs):
@@ -110,20 +111,21 @@ def test_parts_that_overflow_16_bits_and_then_cancel(monkeypatch):
 @pytest.mark.parametrize(
     ("batch", "length", "channels", "dtype", "options", "expected"),
     [
-        (4096, 1024, 64, "float32", {}, ("float32", 1)),
-        (8192, 1024, 64, "float32", {}, ("float32", 2)),
-        (512, 1024, 1024, "float32", {}, ("float32", 1)),
-        (4096, 1024, 1024, "float32", {}, ("float32", 8)),
-        (4096, 1280, 1024, "float32", {}, ("float32", 16)),
-        (4099, 1024, 1024, "float32", {}, ("float32", 10)),  # A prime, so the parts are copies.
-        (1, 1 << 21, 1024, "float32", {}, ("float32", 4)),
+        (4096, 1024, 64, "float32", CUDNN, ("float32", 1)),
+        (8192, 1024, 64, "float32", CUDNN, ("float32", 2)),
+        (8192, 1024, 64, "float32", {}, ("float32", 1)),  # The thin kernel keeps its sums short.
+        (512, 1024, 1024, "float32", CUDNN, ("float32", 1)),
+        (4096, 1024, 1024, "float32", CUDNN, ("float32", 8)),
+        (4096, 1280, 1024, "float32", CUDNN, ("float32", 16)),
+        (4099, 1024, 1024, "float32", CUDNN, ("float32", 10)),  # A prime, so the parts are copies.
+        (1, 1 << 21, 1024, "float32", CUDNN, ("float32", 4)),
         (4096, 1024, 1024, "bfloat16", {}, ("bfloat16", 1)),  # Our own kernel keeps its sums short.
-        (4096, 1024, 1024, "bfloat16", {"engine": "cudnn"}, ("float32", 8)),
+        (4096, 1024, 1024, "bfloat16", CUDNN, ("float32", 8)),
         (4096, 1024, 1024, "float16", {"workspace_limit": 0}, ("float32", 8)),
-        (4096, 1024, 1020, "bfloat16", {"rewrites": False}, ("float32", 8)),
-        (4096, 1024, 1023, "float32", {"fallback": "error"}, ("float32", 8)),  # No whole vectors.
+        (4096, 1024, 1020, "bfloat16", CUDNN, ("float32", 8)),
+        (4096, 1024, 1023, "float32", CUDNN, ("float32", 8)),  # No whole vectors.
         (8192, 1024, 32, "bfloat16", {}, ("bfloat16", 1)),
-        (8192, 1024, 32, "bfloat16", {"engine": "cudnn"}, ("float32", 2)),
+        (8192, 1024, 32, "bfloat16", CUDNN, ("float32", 2)),
     ],
 )
 def test_the_limit_goes_by_the_layer(batch, length, channels, dtype, options, expected):

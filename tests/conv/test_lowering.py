@@ -96,7 +96,7 @@ def test_workspace_follows_the_problem_and_the_limit(rng):
 @pytest.mark.parametrize(("dtype", "groups", "batch"), [("float32", 1, 2), ("bfloat16", 6, 16)])
 def test_cudnn_has_room_to_copy_float32_and_groups(rng, dtype, groups, batch):
     case = Conv((batch, 60, 64, 144), (3, 3, 144 // groups, 144), groups=groups)
-    with jcc.options(rewrites=False):
+    with jcc.options(rewrites=False, **({"engine": "cudnn"} if groups > 1 else {})):
         size = workspace(case, rng, dtype)
     assert size > (np.prod(case.x) + np.prod(case.y)) * jnp.dtype(dtype).itemsize
 
@@ -123,7 +123,6 @@ def test_there_is_no_large_workspace_where_a_good_engine_needs_none(case):
     [
         (Conv((8, 30, 30, 16), (3, 3, 16, 16)), "float64", "without tensor cores"),
         (Conv((64, 56, 56, 128), (3, 3, 128, 128)), "float32", "without tensor cores"),
-        (Conv((8, 600, 150), (129, 150, 150)), "bfloat16", "cuDNN takes such channels badly"),
         (Conv((16, 30, 30, 512), (3, 3, 128, 512), groups=4), "bfloat16", "with such groups"),
     ],
 )

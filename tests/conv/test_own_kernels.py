@@ -5,7 +5,6 @@ import subprocess
 import warnings
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -42,9 +41,9 @@ def test_cudnn_alone(rng, case, options):
 
 
 @pytest.mark.usefixtures("forced")
-def test_other_layers_refuse_the_kernels():
-    x, w = jnp.ones((64, 512, 128)), jnp.ones((9, 64, 128))
-    with pytest.raises(Exception, match="our kernels run depthwise layers"):
+def test_float64_has_no_kernel():
+    x, w = np.ones((4, 50, 16)), np.ones((9, 8, 16))
+    with jax.enable_x64(True), pytest.raises(Exception, match="our kernels run depthwise layers"):
         jcc.cudnn_conv1d(x, w, groups=2).block_until_ready()
 
 

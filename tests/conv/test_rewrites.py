@@ -303,7 +303,8 @@ def test_accelerate_tells_the_members_of_a_vmap_from_a_layers_own_groups(axes, m
 def test_many_taps_in_3d_run_as_a_stack_since_cudnn_takes_such_groups_slowly():
     case = Conv((1, 24, 24, 24, 44), (5, 5, 5, 44, 16))
     shapes = (jax.ShapeDtypeStruct((3, *shape), "bfloat16") for shape in (case.x, case.w))
-    assert "members = 3 " in lower_for_cuda(jax.vmap(drop_in(case)), *shapes)
+    with jcc.options(engine="cudnn"):
+        assert "members = 3 " in lower_for_cuda(jax.vmap(drop_in(case)), *shapes)
 
 
 @jcc.options(fallback="error")

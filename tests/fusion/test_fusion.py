@@ -273,9 +273,9 @@ def test_shard_map_sums_each_parameters_gradient_once(rng):
         (FAMILIES["depthwise"][0], "float32", "relu6"),
         (Conv((16, 128, 128, 3), (3, 3, 3, 64), None, SAME), "bfloat16", "relu6"),
         (Conv(DENSE.x, (3, 3, 64, 3)), "bfloat16", "relu6"),
-        (Conv((32, 127, 127, 64), (3, 3, 64, 3)), "bfloat16", "none"),
+        (Conv((32, 56, 56, 250), (3, 3, 250, 250)), "bfloat16", "none"),
         (Conv(DENSE.x, DENSE.w, spread=(2, 2)), "bfloat16", "relu6"),
-        (Conv((32, 63, 63, 64), (3, 3, 64, 8), spread=(2, 2)), "bfloat16", "none"),
+        (Conv((32, 63, 63, 64), (3, 3, 64, 8), spread=(2, 2)), "bfloat16", "relu6"),
     ],
 )
 def test_what_the_call_takes_and_what_is_left_to_xla(rng, case, dtype, activation):

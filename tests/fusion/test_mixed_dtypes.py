@@ -32,7 +32,7 @@ LAYERS = {
     "transposed": Conv((4, 32, 36, 64), (2, 2, 64, 64), None, SAME, None, (2, 2)),
     "depthwise": Conv((2, 9, 12, 32), (3, 3, 1, 32), None, SAME, groups=32),
     "narrow": Conv((2, 9, 12, 64), (3, 3, 16, 64), None, SAME, groups=4),
-    "folded": Conv((16, 128, 128, 3), (7, 7, 3, 32), (2, 2), ((3, 3), (3, 3))),
+    "thin": Conv((16, 128, 128, 3), (7, 7, 3, 32), (2, 2), ((3, 3), (3, 3))),
 }
 
 

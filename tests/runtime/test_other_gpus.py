@@ -44,14 +44,18 @@ def wanted(case, pass_, capability, shared_kib=99, **changes):
 
 @pytest.mark.parametrize(
     ("capability", "narrow", "widened"),
-    [(70, set(), set()), (75, set(), set()), (90, {"narrow"}, {"hopper"})]
-    + [(capability, {"narrow"}, {"dense"}) for capability in (80, 89, 100, 120)],
+    [
+        (70, {"direct"}, {"direct"}),
+        (75, {"direct"}, {"direct"}),
+        (90, {"narrow", "thin"}, {"hopper"}),
+    ]
+    + [(capability, {"narrow", "thin"}, {"thin"}) for capability in (80, 89, 100, 120)],
 )
 def test_a_gpu_gets_only_the_families_that_it_can_run(capability, narrow, widened):
     def families(*arguments, **changes):
         return {recipe["family"] for recipe in wanted(*arguments, capability, 227, **changes)}
 
-    assert families(NARROW, "fprop") == narrow
+    assert families(NARROW, "fprop", engine="kernel") == narrow
     assert families(DENSE, "wgrad", **WIDENED) == widened
     assert families(DEPTHWISE, "fprop") == {"depthwise"}
 

@@ -12,7 +12,7 @@ namespace {
 constexpr int kVectorBytes = 16, kFewTaps = 32, kMaxFastStride = 8;
 // What it costs to start an engine, a further kernel, and an engine for a lone group.
 constexpr double kEngine = 7, kKernel = 2, kGroup = 10;
-constexpr double kBytesPerMicrosecond = 4.6e6, kFmasPerMicrosecond = 2e7;
+constexpr double kBytesPerMicrosecond = 4.6e6, kFmasPerMicrosecond = 2.6e7;
 constexpr double kMultiprocessors = 132, kTile = 128;  // A tile's positions, and most channels.
 
 double Copy(double elements, int width) {
@@ -56,7 +56,7 @@ double Slowdown(const Problem& p, double phases) {
 
 // One multiprocessor takes a tile's whole sum, so few tiles leave most of them idle.
 double Idling(const Problem& p) {
-  if (p.pass == Pass::kWgrad) return 1;
+  if (p.pass == Pass::kWgrad || p.exact || p.dtype == DType::kF64) return 1;
   const Sizes shape = p.shape(p.result());
   const double tiles = p.groups() * (Elements(shape) / shape.back() / kTile) *
                        std::ceil(shape.back() / p.groups() / kTile);
@@ -68,6 +68,11 @@ double Idling(const Problem& p) {
 double Microseconds(const Problem& p) {
   const int width = ByteWidth(p.dtype);
   const int64_t inputs = p.inputs(), outputs = p.outputs(), groups = p.groups();
+  const double memory = (p.bytes(kX) + p.bytes(kW) + p.bytes(kY)) / kBytesPerMicrosecond;
+  if (groups > 1 && inputs == 1 && outputs == 1) {  // These have engines of their own.
+    return kEngine +
+           std::hypot(2 * memory, 4.0 * p.positions() * Elements(p.w) / kFmasPerMicrosecond);
+  }
   double phases = 1, padding = 0;
   for (int64_t stride : p.strides) phases *= stride;
   // A plain GEMM has engines that take any number of channels as they are.
@@ -95,7 +100,6 @@ double Microseconds(const Problem& p) {
   }
   const double arithmetic =
       step * groups * p.positions() * p.taps() * Slowdown(p, phases) * Idling(p);
-  const double memory = (p.bytes(kX) + p.bytes(kW) + p.bytes(kY)) / kBytesPerMicrosecond;
   // The two overlap, but not perfectly.
   return kEngine + extra + std::pow(std::pow(arithmetic, 1.7) + std::pow(memory, 1.7), 1 / 1.7);
 }

@@ -32,7 +32,8 @@ bool CanRun(const Problem& p) {
 }
 
 std::optional<Support> SupportFor(const Problem& p) {
-  if (!CanRun(p)) return std::nullopt;
+  // The depthwise kernels are only slow at summing over many channels.
+  if (!CanRun(p) || (p.is_depthwise() && p.summed_channels() <= 4)) return std::nullopt;
   // With few channels on a side, index arithmetic and loads outweigh the FMAs.
   const double fmas = 1.0 * p.positions() * Elements(p.w);
   const double overhead = 1 + 1.0 / p.inputs() + 1.0 / p.outputs();
@@ -66,7 +67,7 @@ std::vector<jit::Recipe> Propose(const Problem& p, const Target& target) {
 
 }  // namespace
 
-const Family kFamily = {"direct", "any layer in 16 or 32 bits, slowly", SupportFor, Propose};
+const Family kFamily = {"direct", "any other layer in 16 or 32 bits, slowly", SupportFor, Propose};
 
 // The name lacks "kernel", so that the engine is looked for among cuDNN's.
 std::string FallbackName(const Problem& problem) { return Concat(Name(problem.pass), "/fallback"); }

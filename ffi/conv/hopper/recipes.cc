@@ -63,17 +63,19 @@ Problem Flattened(Problem p) {
   return p;
 }
 
-// Narrow MMAs are bound by shared memory, and TMA is slow to move short pixels.
+// MMAs with few channels are bound by shared memory, and TMA is slow to move short pixels.
 double Microseconds(const Problem& p) {
   const int width = ByteWidth(p.dtype);
   const double inputs = RoundUp(p.inputs(), 16), outputs = RoundUp(p.outputs(), 16);
-  const double step = std::max(inputs * outputs / 4e8, (inputs + outputs) / 5.5e6) * width / 2;
+  const double step = std::max(inputs * outputs / 4e8, (inputs + outputs) / 1.3e7) * width / 2;
   const bool has_short_pixels = std::min(p.inputs(), p.outputs()) * width < 64;
   return WithMemoryAndLaunches(p, step * p.positions() * p.taps()) * (has_short_pixels ? 1.5 : 1);
 }
 
 std::optional<Support> SupportFor(const Problem& p) {
   if (!TakesTypes(p) || !TakesShapes(p)) return std::nullopt;
+  // On other GPUs cuDNN runs, on a copy of the kernel.
+  const int64_t copy = RoundUp(Elements(p.w) * ByteWidth(p.dtype), kWorkspaceAlignment);
   // Where a pass does little but write, cuDNN's best engine can be a tenth faster.
   const bool mostly_writes = WindowOf(p).volume() == 1 && p.pass != Pass::kWgrad &&
                              !p.epilogue.reduction &&
@@ -82,8 +84,9 @@ std::optional<Support> SupportFor(const Problem& p) {
   const Sizes& result = p.shape(p.result());
   const bool would_split = p.pass != Pass::kWgrad && Elements(result) < kSmallResult &&
                            Elements(p.w) / result.back() >= kLongSum;
-  return Support{.least_workspace = p.pass == Pass::kWgrad ? MostSplitBytes(p)
-                                                           : ReductionBytes(p, kReductionPixels),
+  return Support{.least_workspace = p.pass == Pass::kWgrad
+                                        ? MostSplitBytes(p)
+                                        : std::max(copy, ReductionBytes(p, kReductionPixels)),
                  .microseconds = Microseconds(p),
                  .architecture = kArchitecture,
                  .is_favourite = !mostly_writes && !would_split};

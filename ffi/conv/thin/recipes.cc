@@ -23,6 +23,8 @@ bool HasRoomForPhases(const Problem& p) {
 
 bool Covers(const Problem& p) {
   if (p.pass == Pass::kWgrad && !p.outputs_last) return false;
+  if (p.groups() > 1 && p.is_depthwise() && p.inputs() * p.outputs() < 4)
+    return false;  // MMAs would be all but empty.
   if (p.dtype == DType::kF64 || p.exact || p.epilogue.reduction) return false;
   for (int i = 0; i < 3; ++i) {
     const Axis a = p.axis(i);
@@ -38,34 +40,38 @@ bool Covers(const Problem& p) {
          std::max({Elements(p.x) / p.x.back(), p.positions(), Elements(p.w)}) <= kMaxCount;
 }
 
-// For the arithmetic alone, of a GEMM whose A is read through the window at that many positions.
-double GemmMicroseconds(const Problem& p, double positions, double k, double n, int channels) {
+// For a GEMM whose A is read through the window, from a tensor with that many channels to a group.
+double GemmMicroseconds(const Problem& p, double k, double n, int channels, Tensor source) {
+  constexpr double kWeightBytes = 64 << 10, kL2BytesPerMicrosecond = 5e6;
   const int width = ByteWidth(p.dtype);
-  const double steps = positions / kM * p.groups() * std::ceil(k * width / kKBytes);
-  const double tiles = std::ceil(n / kN), loads = channels * width % 4 ? 10 : 6;
-  // Weights that do not fit shared memory are gathered again for each tile.
-  const bool streams = p.pass != Pass::kWgrad && k * std::min(tiles, 4.0) * kN * width > 64 << 10;
-  const double per_tile = streams ? 3.5 : p.pass == Pass::kWgrad ? 2.4 : 1.9;
-  return steps * (loads + per_tile * tiles) / kCyclesPerMicrosecond;
+  const double steps = 1.0 * p.positions() / kM * p.groups() * std::ceil(k * width / kKBytes);
+  const double tiles = std::ceil(n / kN), loads = channels * width % 4 ? 10 : 7;
+  // A block takes the columns whose weights fit shared memory, or gathers them again for each tile.
+  const double resident =
+      p.pass == Pass::kWgrad ? 16 : std::min(kWeightBytes / (k * kN * width), 16.0);
+  const bool streams = resident < std::min(tiles, 4.0);
+  const double slices = std::ceil(tiles / (streams ? 8 : resident));
+  const double per_tile = streams ? 2.8 : p.pass == Pass::kWgrad ? 2.6 : 1.9;
+  return std::hypot(steps * (loads * slices + per_tile * tiles) / kCyclesPerMicrosecond,
+                    (slices - 1) * p.bytes(source) / kL2BytesPerMicrosecond);
 }
 
 double Microseconds(const Problem& p) {
-  const double taps = p.taps(), positions = p.positions();
-  const int source = p.pass == Pass::kDgrad ? p.outputs() : p.inputs();
-  const int result = p.pass == Pass::kDgrad ? p.inputs() : p.outputs();
-  double arithmetic = GemmMicroseconds(p, positions, taps * source, result, source);
-  if (p.pass == Pass::kWgrad && HasAdjoint(p)) {
-    arithmetic =
-        std::min(arithmetic, GemmMicroseconds(p, positions, taps * result, source, result));
-  }
+  const bool backward = p.pass == Pass::kDgrad;
+  const int source = backward ? p.outputs() : p.inputs(),
+            result = backward ? p.inputs() : p.outputs();
+  const double taps = p.taps();
+  double time = GemmMicroseconds(p, taps * source, result, source, backward ? kY : kX);
   if (p.pass != Pass::kWgrad) {
     const int n_taps = NTapChoices(p).back();
-    const double col2im = positions * p.groups() * n_taps * result / 10 / kCyclesPerMicrosecond;
-    arithmetic = std::min(
-        arithmetic,
-        col2im + GemmMicroseconds(p, positions, taps / n_taps * source, n_taps * result, source));
+    const double col2im =
+        0.1 * p.positions() * p.groups() * n_taps * result / kCyclesPerMicrosecond;
+    time = std::min(time, col2im + GemmMicroseconds(p, taps / n_taps * source, n_taps * result,
+                                                    source, backward ? kY : kX));
+  } else if (HasAdjoint(p)) {
+    time = std::min(time, GemmMicroseconds(p, taps * result, source, result, kY));
   }
-  return WithMemoryAndLaunches(p, arithmetic) + 1;
+  return 1.2 * WithMemoryAndLaunches(p, time);
 }
 
 std::optional<Support> SupportFor(const Problem& p) {
