@@ -53,8 +53,15 @@ _LAYERS = {
         "dense", 1, (64, 64), 64, 64, 3, dtype="float32", channels_first=True, bias=True,
         mapped="ensemble", members=64,
     ),
-    "many_folds": DrawnLayer("stem", 2, (64, 64, 64), 3, 16, 3, gradients=True),
+    "volume_stem": DrawnLayer("stem", 2, (64, 64, 64), 3, 16, 3, gradients=True),
     "pad_and_valid": DrawnLayer("dense", 8, (256, 256), 128, 128, 3, padding="constant"),
+    "long_window": DrawnLayer(
+        "dense", 4, (64000,), 64, 64, 1024, padding="VALID", dtype="float32", channels_first=True
+    ),
+    "tiny_channels_first": DrawnLayer(
+        "dense", 7, (10, 10), 128, 64, 1, 2, channels_first=True, bias=True, activation="relu",
+        gradients=True,
+    ),
 }  # fmt: skip
 HARD_CASES: dict[int | str, Contest] = {
     "filter_bank": Contest(

@@ -99,7 +99,7 @@ std::shared_ptr<const Plan> FindOrTunePlan(int ordinal, const Request& request, 
   if (auto plan = FindPlan(ordinal, request)) return plan;
   const cuda::ScopedContext context(stream);
   Device& device = Device::Get(ordinal);
-  auto in_turn = [&](auto make) {
+  auto under_lock = [&](auto make) {
     const TuningLock lock(device);
     if (auto plan = FindPlan(ordinal, request)) return plan;  // Another thread got there first.
     // Queued work would spoil the timing, and may use a plan that is evicted here.
@@ -111,9 +111,9 @@ std::shared_ptr<const Plan> FindOrTunePlan(int ordinal, const Request& request, 
   const InterruptionWatch watch(cuda::CountDevices());
   return TheSingleFlight().Obtain(
       Concat(request.key, "; ", device.Model()),
-      [&] { return in_turn([&] { return LoadOrTune(request, device, allocate); }); },
+      [&] { return under_lock([&] { return LoadOrTune(request, device, allocate); }); },
       [&](const Plan& twin) {
-        return in_turn([&] { return Adopt(twin, request, device, allocate); });
+        return under_lock([&] { return Adopt(twin, request, device, allocate); });
       },
       [&] { watch.Check(); });
 }

@@ -71,12 +71,16 @@ def test_each_family(tmp_path, seed, family):
         check_recipe(tmp_path, case, data, attributes, proposed[rng.integers(len(proposed))])
 
 
+def draw_layer(rng, seed):
+    draws = [*FAMILIES.values(), lambda rng: random_cases.random_thin_case(rng, 3e8)]
+    return draws[min(seed % 7, 5)](rng), ["bfloat16", "float32", "float16"][seed % 3]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("seed", seeds(10, 1000, "NON_FINITE_LAYERS"))
 def test_drawn_layers_as_they_are_planned(seed):
     rng = np.random.default_rng([seed, 92])
-    draws = [*FAMILIES.values(), lambda rng: random_cases.random_thin_case(rng, 3e8)]
-    case, dtype = draws[min(seed % 7, 5)](rng), ["bfloat16", "float32", "float16"][seed % 3]
+    case, dtype = draw_layer(rng, seed)
     x, w, dy = tensors(rng, case, dtype)
     data = spoil(rng, x), w, spoil(rng, dy)
     passes = three_passes(drop_in(case))

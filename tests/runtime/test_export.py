@@ -23,13 +23,20 @@ from ..helpers.support import assert_close, drop_in, lower_for_cuda, tensors, th
 
 pytestmark = pytest.mark.jax_range
 
-# Exported under JAX 0.10.2: `model` by release 0.1, and `normalised` by 0.2. They must keep
-# running, so never regenerate them.
+# Exported under JAX 0.10.2: `model` by release 0.1, and `normalised` and `thin` by 0.2. They must
+# keep running, so never regenerate them.
 RELEASED = Path(__file__).parents[1] / "released" / "model.jaxexport"
 RELEASED_NORMS = RELEASED.with_name("normalised.jaxexport")
+RELEASED_THIN = RELEASED.with_name("thin.jaxexport")
 DENSE = Conv((2, 9, 12, 40), (3, 3, 40, 24), (2, 1), ((0, 1), (1, 1)))
 DEPTHWISE = Conv((2, 9, 12, 8), (3, 3, 1, 8), None, ((1, 1), (1, 1)), groups=8)
 NORMALISED = Conv((4, 32, 32, 32), (3, 3, 1, 32), None, ((1, 1), (1, 1)), groups=32)
+# That release folded the first two into wider layers, and merged the last one's groups.
+THIN = [
+    Conv((16, 112, 112, 3), (7, 7, 3, 64), (2, 2), ((3, 3), (3, 3))),
+    Conv((8, 65536, 4), (7, 4, 4), None, ((6, 0),)),
+    Conv((16, 56, 56, 64), (3, 3, 4, 64), None, ((1, 1), (1, 1)), groups=16),
+]
 
 
 def model(dense, depthwise):
@@ -56,6 +63,10 @@ def normalised(x, w):
         return (y - y.mean((0, 1, 2), keepdims=True)) / y.std((0, 1, 2), keepdims=True)
 
     return norm(drop_in(NORMALISED)(x, w)), norm(x)
+
+
+def thin(*layers):
+    return [three_passes(drop_in(case))(*data) for case, data in zip(THIN, layers, strict=True)]
 
 
 def export(fn, *args):
@@ -118,6 +129,21 @@ def test_the_released_norms_run(rng):
         for a in (NORMALISED.forward(x, w), np.float64(x))
     ]
     assert_close(load(RELEASED_NORMS).call(x, w), expected)
+
+
+def test_the_handler_accepts_the_released_folded_calls():
+    calls = handler_calls(load(RELEASED_THIN))
+    assert len(calls) == 3 * len(THIN)
+    assert not {tuple(call["x"]) for call in calls} & {case.x for case in THIN[:2]}
+    for call in calls:
+        _native.check_call(TARGET, call)
+
+
+@pytest.mark.gpu
+def test_the_released_folded_layers_run(rng):
+    layers = [tensors(rng, case, "bfloat16") for case in THIN]
+    expected = [case.passes(*data) for case, data in zip(THIN, layers, strict=True)]
+    assert_close(load(RELEASED_THIN).call(*layers), expected)
 
 
 @pytest.mark.gpu

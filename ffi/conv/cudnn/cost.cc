@@ -81,8 +81,7 @@ double Microseconds(const Problem& p) {
       continue;
     padding += 2 * Copy(1.0 * Elements(shape) / channels * RoundUp(channels, 8), width);
   }
-  double extra = padding + (p.pass == Pass::kWgrad ? 2 * kKernel : 0),
-         step = Step(p, inputs, outputs);
+  double extra = p.pass == Pass::kWgrad ? 2 * kKernel : 0, step = Step(p, inputs, outputs);
   if (groups > 1) {
     // Groups are read where they lie if some tile of channels holds whole ones. Otherwise older
     // engines gather each group's channels first, or launch a kernel for each group.
@@ -92,6 +91,7 @@ double Microseconds(const Problem& p) {
     if (is_in_place) {
       const int64_t tile = std::max<int64_t>(inputs, 128 / width);
       step = Step(p, tile, tile) * inputs / tile * (inputs * width < kVectorBytes ? 1.5 : 1);
+      padding = 0;
     } else {
       step = 1.5 * std::max(step, p.rank() == 3 ? 2 * inputs * outputs / kFmasPerMicrosecond : 0);
       extra += Copy(Elements(p.x), width) + Copy(Elements(p.y), width);
@@ -101,7 +101,8 @@ double Microseconds(const Problem& p) {
   const double arithmetic =
       step * groups * p.positions() * p.taps() * Slowdown(p, phases) * Idling(p);
   // The two overlap, but not perfectly.
-  return kEngine + extra + std::pow(std::pow(arithmetic, 1.7) + std::pow(memory, 1.7), 1 / 1.7);
+  return kEngine + extra + padding +
+         std::pow(std::pow(arithmetic, 1.7) + std::pow(memory, 1.7), 1 / 1.7);
 }
 
 }  // namespace jcc::cudnn

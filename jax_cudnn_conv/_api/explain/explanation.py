@@ -97,7 +97,7 @@ class Explanation(tuple[Convolution, ...]):
                 sorted(layer, key=lambda e: _ORDER.index(e.pass_)), _without_place
             ):
                 entry = equal[0]
-                notes = [entry.on_cuda.reason] * bool(entry.on_cuda.reason) + entry.notes()
+                notes = [note for note in (entry.on_cuda.reason, *entry.notes()) if note]
                 # Of a layer's group, say which are meant if they differ in more than their pass.
                 if others and passes[entry.pass_] > len(equal):
                     notes.insert(0, "in " + ", ".join(dict.fromkeys(e.label for e in equal)))

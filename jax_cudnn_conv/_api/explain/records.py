@@ -69,9 +69,13 @@ class Convolution:
 
     def notes(self) -> list[str]:
         """What a user may want to change, or to know the reason for."""
-        plan, notes = self.on_cuda, [f"on each device: {self.shard}"] * bool(self.shard)
-        notes += [f"taken in: {', '.join(self.taken_in)}"] * bool(self.taken_in)
-        notes += [f"rewrite: {plan.rewrite} ({plan.rewrite_reason})"] * bool(plan.rewrite)
+        plan, notes = self.on_cuda, []
+        if self.shard:
+            notes.append(f"on each device: {self.shard}")
+        if self.taken_in:
+            notes.append(f"taken in: {', '.join(self.taken_in)}")
+        if plan.rewrite:
+            notes.append(f"rewrite: {plan.rewrite} ({plan.rewrite_reason})")
         if plan.dtype_reason:
             notes.append(f"from {' to '.join(plan.dtypes)}: {plan.dtype_reason}")
         if self.epilogue:
@@ -98,7 +102,8 @@ class Convolution:
             lines.append(f"on CUDA, {plan.route}{plan.reason and ': '}{plan.reason}")
         if plan.dtypes:
             lines.append(f"workspace {format_bytes(plan.workspace_bytes)}: {plan.workspace_reason}")
-            lines += [f"no rewrite: {plan.rewrite_reason}"] * (not plan.rewrite)
+            if not plan.rewrite:
+                lines.append(f"no rewrite: {plan.rewrite_reason}")
         lines += self.notes()
         lines += [
             f"{time:10.1f} us  {format_bytes(workspace):>9}  {engine}"

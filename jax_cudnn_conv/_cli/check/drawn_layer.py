@@ -15,6 +15,8 @@ Shape = tuple[int, ...]
 KINDS = ("dense", "stem", "head", "grouped", "depthwise", "transposed")
 _WIDTHS = (8, 16, 20, 24, 32, 32, 48, 50, 64, 64, 96, 128, 128, 192, 256, 256, 320, 384, 512, 768)
 _WINDOWS = {1: (1, 3, 3, 4, 5, 7, 9, 15, 31), 2: (1, 3, 3, 3, 3, 5, 7), 3: (1, 3, 3, 3, 5)}
+_LONG_WINDOWS = {1: (63, 100, 128, 251, 512, 1024, 2048), 2: (9, 11, 15, 31), 3: (7, 9)}
+_TINY_ELEMENTS = 1 << 17
 _LONGEST_SIDE = {1: 32768, 2: 512, 3: 96}
 
 
@@ -92,7 +94,7 @@ class DrawnLayer:
         return ", ".join(word for word in words if word)
 
 
-def _form(rng: random.Random, kind: str, rank: int) -> dict[str, Any]:
+def _form(rng: random.Random, kind: str, rank: int, is_long: bool) -> dict[str, Any]:
     """The channels and the window."""
     inputs, window, groups = rng.choice(_WIDTHS), rng.choice(_WINDOWS[rank]), 1
     outputs = rng.choice([n for n in _WIDTHS if inputs / 4 <= n <= inputs * 4] + [inputs] * 8)
@@ -118,6 +120,8 @@ def _form(rng: random.Random, kind: str, rank: int) -> dict[str, Any]:
         window, stride = rng.choice([(2, 2), (3, 2), (4, 2)] + [(8, 4), (16, 8)] * (rank == 1))
         outputs = rng.choice((outputs, outputs, inputs // 2, inputs // 2, 3))
         dilation, padding = 1, rng.choice(("SAME", "SAME", "VALID"))
+    if is_long:
+        window = rng.choice(_LONG_WINDOWS[rank])
     return {
         "inputs": inputs, "outputs": outputs, "window": window, "stride": stride,
         "dilation": dilation if window > 1 else 1, "groups": groups, "padding": padding,
@@ -134,7 +138,8 @@ def _is_affordable(layer: DrawnLayer, most_elements: int, most_flops: float) -> 
 
 
 def draw(seed: int, most_elements: int = 1 << 26, most_flops: float = 1e11) -> DrawnLayer:
-    """The kinds are equally likely. The batch and the sides are uniform in their logarithms."""
+    """The kinds are equally likely. The batch and the sides are uniform in their logarithms. About
+    one layer in ten has a long window, and another is tiny and channels-first."""
     rng = random.Random(seed)
 
     def between(least: int, most: int) -> int:
@@ -153,8 +158,11 @@ def draw(seed: int, most_elements: int = 1 << 26, most_flops: float = 1e11) -> D
         "mapped": mapped,
         "gradients": rng.random() < 0.6,
     }
+    oddity = rng.choices((None, "long", "tiny"), (8, 1, 1))[0]
+    if oddity == "tiny":
+        usage["channels_first"], most_elements = True, min(most_elements, _TINY_ELEMENTS)
     while True:
-        form = _form(rng, kind, rank)
+        form = _form(rng, kind, rank, oddity == "long")
         least = max((form["window"] - 1) * form["dilation"] + 1, 16 if rank == 1 else 4)
         layer = DrawnLayer(
             kind, between(1, 256), (between(least, _LONGEST_SIDE[rank]),) * rank,
