@@ -132,8 +132,8 @@ def options(**changes: Unpack[OptionChanges]) -> Iterator[None]:
         XLA: "error" raises, and "allow" does so. It cannot see one that never reaches the library,
         such as a call of lax outside `accelerate`. `explain` lists those too. A pass that XLA
         would only get for want of a gain runs on the handler under "error".
-      rewrites: Whether thin layers, narrow groups and the like may run in another shape. That is
-        faster, but can carry a NaN or an infinity to neighbours within one example.
+      rewrites: Whether patch embeddings, ragged channels and the like may run in another shape.
+        That is faster, but may take copies.
       fusion: Whether a bias, a residual and an activation may run in the convolution's kernel. If
         False, XLA applies them.
       norms: Whether batch, group and instance norms are restated, with their sums in our kernels.
