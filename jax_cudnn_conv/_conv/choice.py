@@ -9,7 +9,17 @@ from .._runtime.custom_call import VECTOR_BYTES
 from . import cost
 from .kernels import Engines
 from .problem import ROLES, Pass, Problem
-from .rewrites import PaddedChannels, Patches, Rewrite, Stack, can_stack, has_patches, one_member
+from .rewrites import (
+    PaddedChannels,
+    Patches,
+    Rewrite,
+    SpaceToDepth,
+    Stack,
+    can_stack,
+    has_patches,
+    has_whole_strides,
+    one_member,
+)
 
 _LEAST_GAIN = 1.2  # The estimates are rough, and a rewrite's copies take memory.
 _LEAST_MICROSECONDS = 20  # Below this, another kernel costs what a rewrite could gain.
@@ -31,6 +41,9 @@ def candidates(problem: Problem, dtype: np.dtype) -> Iterator[Rewrite]:
     """Every rewrite but stacks."""
     shapes = [Rewrite(problem), *([Patches(problem)] if has_patches(problem) else [])]
     yield from shapes[1:]
+    stride_bytes = problem.axes[-1].stride * problem.in_channels * dtype.itemsize
+    if has_whole_strides(problem) and stride_bytes % VECTOR_BYTES == 0:
+        yield SpaceToDepth(problem)
     for first in shapes:
         padded = (PaddedChannels(first, n * VECTOR_BYTES // dtype.itemsize) for n in (1, 2))
         yield from {r.inner: r for r in padded if r.inner != first.inner}.values()

@@ -59,6 +59,9 @@ def test_the_source_is_right_on_the_cpu(tmp_path, seed):
         (Conv((5, 7, 9, 24), (1, 1, 24, 136)), "fprop", r"_t1x\d+_"),
         (Conv((2, 6, 8, 128), (3, 3, 128, 64), None, SAME), "wgrad", "_direct"),
         (Conv((2, 96, 99, 16), (3, 3, 16, 16), (3, 3)), "fprop", "_t"),
+        (Conv((2, 230, 24), (20, 24, 32), (10,), ((5, 5),)), "fprop", "_t"),
+        (Conv((2, 230, 24), (20, 24, 32), (10,), ((5, 5),)), "dgrad", "_t"),
+        (Conv((3, 48, 7, 24), (16, 1, 24, 32), (16, 1)), "wgrad", "_t"),
     ],
     ids=[
         "resident",
@@ -68,6 +71,9 @@ def test_the_source_is_right_on_the_cpu(tmp_path, seed):
         "flattened",
         "direct",
         "jobs that lap the ring",
+        "loads a long stride apart",
+        "stores a long stride apart",
+        "a long stride down the height",
     ],
 )
 def test_each_special_way_is_right_on_the_cpu(tmp_path, rng, case, pass_, setting):

@@ -22,13 +22,14 @@ FAMILIES = {
     "hopper": lambda rng: random_cases.random_hopper_case(rng, 3e5, 4e6),
 }
 SAME = ((1, 1), (1, 1))
-# Each once spread a NaN from the last corner of x.
+# Each has a ragged tile or zero weights, which could spread a NaN from the last corner of x.
 RAGGED = [
     ("hopper", "wgrad", Conv((2, 23, 37, 32), (3, 3, 32, 32))),
     ("narrow", "wgrad", Conv((3, 13, 11, 32), (3, 3, 16, 32), groups=2)),
     ("depthwise", "wgrad", Conv((2, 13, 11, 8), (3, 3, 1, 8), None, SAME, groups=8)),
     ("narrow", "fprop", Conv((2, 9, 11, 16), (3, 3, 4, 16), None, SAME, groups=4)),
     ("thin", "fprop", Conv((2, 70, 4), (7, 4, 4), None, ((6, 0),))),
+    ("thin", "fprop", Conv((2, 200, 24), (131, 24, 3))),
     ("thin", "wgrad", Conv((2, 13, 11, 40), (3, 3, 40, 2))),
 ]
 

@@ -36,6 +36,7 @@ KERNEL_SHAPE = r"\bw = dense<\[([\d, ]+)\]>"
 KINDS = {
     "patches": lambda r: "patches" in str(r),
     "subsample": lambda r: "subsample" in str(r),
+    "space to depth": lambda r: str(r) == "space to depth",
     "pad": lambda r: str(r) == "pad channels",
 }
 
@@ -94,8 +95,9 @@ def test_an_epilogue_stays_in_the_call_unless_the_result_is_cropped(force, rng, 
 
 @grid(whole_mesh=[True, False], kind=[*KINDS, "stack"])
 def test_under_shard_map_the_weight_gradient_is_summed_once(force, calls, rng, kind, whole_mesh):
-    window = {"patches": (2, 3), "subsample": (1, 1)}.get(kind, (3, 5))
-    case = Conv((8, 8, 18, 8), (*window, 4, 8), (2, 3), ((0, 0), (3, 0)), groups=2)
+    window = {"patches": (2, 3), "subsample": (1, 1), "space to depth": (3, 6)}.get(kind, (3, 5))
+    groups = 1 if kind == "space to depth" else 2
+    case = Conv((8, 8, 18, 4 * groups), (*window, 4, 8), (2, 3), ((0, 0), (3, 0)), groups=groups)
     chosen = force(KINDS.get(kind, KINDS["pad"]), stack=True)
     passes, data = three_passes(drop_in(case)), tensors(rng, case)
     expected = case.passes(*data)

@@ -24,6 +24,8 @@ FEATURES = {
     "_u2_": ("fprop", STEM),
     "_col2im7": ("dgrad", STEM),
     "_col2im3": ("fprop", HEAD),
+    "_col2im28": ("dgrad", Conv((2, 200, 1), (83, 1, 40), None, ((41, 30),))),
+    "_col2im19": ("fprop", Conv((2, 200, 24), (131, 24, 3), None, ((9, 70),))),
     "_rows": ("fprop", Conv((1, 32, 32, 16), (5, 5, 16, 8), None, ((2, 2), (2, 2)))),
     "_unsplit": ("wgrad", Conv((1, 4, 4, 72), (3, 3, 72, 40))),
     "_adjoint": ("wgrad", HEAD),

@@ -156,13 +156,18 @@ def random_hopper_case(rng, least, most):
 
     while True:
         inputs, outputs = (int(n) for n in rng.choice(widths, 2))
-        sizes = tuple(int(n) for n in np.geomspace(1, longest)[rng.integers(50, size=rank)])
+        sizes = [int(n) for n in np.geomspace(1, longest)[rng.integers(50, size=rank)]]
         window, dilation = pick(1, 2, 3, 3, 3, 4, *windows), pick(1, 1, 1, 1, 1, 1, 2, 3, 12)
         reaches = [(k - 1) * d for k, d in zip(window, dilation, strict=True)]
+        strides = list(pick(1, 1, 1, 1, 1, 2, 2, 2, 3, 8))
+        if rank < 3 and rng.random() < 0.3:  # One stride may be longer, if it divides its axis.
+            axis = rng.integers(rank)
+            strides[axis] = int(rng.choice([9, 10, 16, 64]))
+            sizes[axis] += -sizes[axis] % strides[axis]
         case = Conv(
             x=(int(rng.choice([1, 2, 3, 8, 21, 130])), *sizes, inputs),
             w=(*window, inputs, outputs),
-            strides=pick(1, 1, 1, 1, 1, 2, 2, 2, 3, 8),
+            strides=tuple(strides),
             padding=tuple(tuple(int(n) for n in rng.integers(0, r + 2, 2)) for r in reaches),
             dilation=dilation,
         )

@@ -41,9 +41,9 @@ bool TakesShapes(const Problem& p) {
   }
   for (int i = 0; i < p.rank(); ++i) {
     const int64_t reach = std::max({p.pad_low[i], p.pad_high[i], p.w[i + 1] * p.dilation[i]});
-    if (reach > kMaxReach || p.strides[i] > kMaxStep) return false;
+    if (reach > kMaxReach) return false;
   }
-  return p.groups() == 1 && Elements(p.w) <= kMaxWeights &&
+  return p.groups() == 1 && CanMapStrides(p) && Elements(p.w) <= kMaxWeights &&
          p.taps() <= (p.pass == Pass::kWgrad ? kMaxWgradTaps : kMaxTaps);
 }
 

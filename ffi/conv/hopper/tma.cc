@@ -9,6 +9,7 @@ namespace jcc::hopper {
 namespace {
 
 constexpr int kMaxBox = 256;  // Along one axis, with the pixels that it steps over.
+constexpr int kMaxLongStep = 64;
 
 // Those that cut the length evenly, and those that fill whole groups.
 std::vector<int> TileLengths(int length, int most) {
@@ -35,12 +36,21 @@ jit::TensorMap Map(const Problem& p, Tensor tensor, cuda::TensorLayout layout) {
 
 }  // namespace
 
+bool CanMapStrides(const Problem& p) {
+  int spare_axes = p.rank() < 3;
+  for (int i = 0; i < p.rank(); ++i) {
+    if (p.strides[i] <= kMaxTmaStep) continue;
+    if (p.strides[i] > kMaxLongStep || p.x[i + 1] % p.strides[i] || !spare_axes--) return false;
+  }
+  return true;
+}
+
 void EachTiling(Point size, Point tile_step, const Window& window, int most_pixels, bool pads_batch,
                 const std::function<void(const Tiling&)>& visit) {
   std::vector<int> lengths[kAxes];
   for (int i = 0; i < kAxes; ++i) {
-    const int most =
-        std::min(kMaxBox / window.step.at[i] - window.halo.at[i], kMaxBox / tile_step.at[i]);
+    const int most = std::min(kMaxBox / TmaStep(window.step.at[i]) - window.halo.at[i],
+                              kMaxBox / TmaStep(tile_step.at[i]));
     // Padding an axis that has nothing to cut only wastes work, but some tiling must always fit.
     const bool is_fixed = size.at[i] == 1 && (i > 1 || (i == 0 && !pads_batch));
     lengths[i] = TileLengths(size.at[i], is_fixed ? std::min(most, 1) : most);
@@ -68,8 +78,14 @@ jit::TensorMap PixelMap(const Problem& p, Tensor tensor, int channels, Point cou
                             .box = {channels},
                             .steps = {1}};
   for (int i = 0; i < kAxes; ++i) {
-    layout.box.push_back(count.at[i] * step.at[i]);
-    layout.steps.push_back(step.at[i]);
+    layout.box.push_back(count.at[i] * TmaStep(step.at[i]));
+    layout.steps.push_back(TmaStep(step.at[i]));
+    if (step.at[i] <= kMaxTmaStep) continue;
+    // InMap has the coordinates that go with this.
+    layout.sizes.back() = step.at[i];
+    layout.byte_strides.back() = layout.byte_strides[i];
+    layout.sizes[i + 1] /= step.at[i];
+    layout.byte_strides[i] *= step.at[i];
   }
   return Map(p, tensor, std::move(layout));
 }

@@ -8,7 +8,8 @@
 
 namespace jcc::hopper {
 
-constexpr int kMaxStep = 8;  // Between the pixels of a tile.
+// Whether a tensor map can step through x by the problem's strides.
+bool CanMapStrides(const Problem& problem);
 
 // Visits the ways to cut `size` into tiles of up to `most_pixels`. A tile's pixels lie `tile_step`
 // apart in their tensor. With `pads_batch`, a tile may have several images even if the batch has

@@ -219,11 +219,15 @@ std::vector<int> NTapChoices(const Problem& p) {
   const int64_t outputs = backward ? p.inputs() : p.outputs();
   std::vector<int> choices = {1};
   if (a.stride > (backward ? kMaxCol2imPhases : 1)) return choices;
-  for (int n = std::min(a.window, kMaxNTaps); n > 1 && choices.size() < 3; --n) {
+  const int most = std::min<int64_t>(
+      {a.window, kMaxNTaps, kMaxCol2imColumns / outputs, kMaxCol2imHalo / a.dilation + 1});
+  for (int n = most; n > 1 && choices.size() < 3; --n) {
     // Every tap in N must have the same taps in K, and those must keep to one phase.
     const bool keeps_phase = !backward || n == a.window || n * a.dilation % a.stride == 0;
-    const bool is_compact = int64_t{n - 1} * a.dilation <= kMaxCol2imHalo;
-    if (a.window % n || !keeps_phase || !is_compact || n * outputs > kMaxCol2imColumns) continue;
+    // A long window may have no good divisor, and then two blocks of taps overlap.
+    const bool may_overlap =
+        a.stride == 1 && a.window > 2 * most && n == Pieces(a.window, Pieces(a.window, most));
+    if (!keeps_phase || (a.window % n && !may_overlap)) continue;
     choices.insert(choices.begin() + 1, n);
   }
   return choices;

@@ -23,7 +23,8 @@ Walk MakeWalk(const Problem& p, int i, bool backward, int n_taps, int piece) {
     first = std::min(first, taps.source);
     last = std::max(last, taps.source + (std::min(taps.count, piece) - 1) * w.source_step());
   }
-  if (first <= last) w.first = first, w.reach = last - first;
+  if (first <= last)
+    w.first = first, w.reach = std::max(last - first, w.overlap() * w.axis.dilation);
   return w;
 }
 

@@ -4,9 +4,10 @@ from .padding import PaddedChannels
 from .parts import Parts, in_parts
 from .patches import Patches, has_patches
 from .rewrite import Rewrite
+from .space_to_depth import SpaceToDepth, has_whole_strides
 from .stack import Stack, can_stack, one_member
 
 __all__ = [
-    "PaddedChannels", "Parts", "Patches", "Rewrite", "Stack", "can_stack", "has_patches",
-    "in_parts", "one_member",
+    "PaddedChannels", "Parts", "Patches", "Rewrite", "SpaceToDepth", "Stack", "can_stack",
+    "has_patches", "has_whole_strides", "in_parts", "one_member",
 ]  # fmt: skip

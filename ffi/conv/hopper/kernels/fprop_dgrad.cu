@@ -36,7 +36,7 @@ INLINE inline void LoadPatches(Patches pipeline, const TensorMap& source, unsign
   for (unsigned i = 0; i < g.Jobs(blockIdx.x, blocks); ++i) {
     const Job job = g.JobOf(blockIdx.x, blocks, i);
     EachPatch(job, [&](const Patch& patch, int chunk) {
-      const Point first = Place(job.corner, g.source_step, patch.offset);
+      const Point first = InMap(Place(job.corner, g.source_step, patch.offset), g.source_step);
       pipeline.Acquire(g.patch_bytes());
       TmaLoad(pipeline.data(), source, pipeline.full_barrier(), chunk * g.chunk, first.at);
       pipeline.Next();

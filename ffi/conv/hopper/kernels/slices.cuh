@@ -33,7 +33,8 @@ class Slices {
     const unsigned count = g.Jobs(blockIdx.x, blocks) * kSlices;
     auto each_box = [&](unsigned number, auto copy) {
       const Job job = g.JobOf(blockIdx.x, blocks, number / kSlices);
-      const Point at = Place(job.corner, g.result_step, kPhases[job.phase].origin);
+      const Point at =
+          InMap(Place(job.corner, g.result_step, kPhases[job.phase].origin), g.result_step);
       const int channel = job.channel + number % kSlices * g.slice();
 #pragma unroll
       for (int i = 0; i < kBoxes; ++i) {

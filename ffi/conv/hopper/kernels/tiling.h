@@ -69,6 +69,21 @@ constexpr Point Place(Point corner, Point step, Point offset) {
   return offset;
 }
 
+// TMA steps over at most this many pixels. For a longer step, the tensor map splits the axis into a
+// quotient and a remainder, and the remainder takes the place of the depth.
+constexpr int kMaxTmaStep = 8;
+constexpr int TmaStep(int step) { return step > kMaxTmaStep ? 1 : step; }
+
+// A pixel's coordinates in the map of a tensor that is read or written with those steps.
+constexpr Point InMap(Point pixel, Point step) {
+  for (int i = 1; i < kAxes - 1; ++i) {
+    if (step.at[i] <= kMaxTmaStep) continue;
+    pixel.at[kAxes - 1] = (pixel.at[i] % step.at[i] + step.at[i]) % step.at[i];
+    pixel.at[i] = (pixel.at[i] - pixel.at[kAxes - 1]) / step.at[i];
+  }
+  return pixel;
+}
+
 // Where TMA puts a byte, in an aligned tile with rows of that width.
 constexpr unsigned Swizzled(unsigned row, unsigned byte, unsigned row_bytes) {
   return row * row_bytes + (byte ^ (row * row_bytes / 128 % (row_bytes / 16) * 16));

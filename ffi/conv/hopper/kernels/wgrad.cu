@@ -46,7 +46,8 @@ INLINE inline void LoadTiles(Stages pipeline, const TensorMap& x,
     pipeline.Acquire(set.patches * g.x_boxes() * g.x_box_bytes() + g.y_boxes() * g.y_box_bytes());
 #pragma unroll 1
     for (int patch = 0; patch < set.patches; ++patch) {
-      const Point first = Place(corner, g.stride, kOffsets[set.first_patch + patch]);
+      const Point first =
+          InMap(Place(corner, g.stride, kOffsets[set.first_patch + patch]), g.stride);
 #pragma unroll
       for (int i = 0; i < g.x_boxes(); ++i) {
         TmaLoad(pipeline.data() + g.XOffset(patch * g.x_boxes() + i), x, pipeline.full_barrier(),

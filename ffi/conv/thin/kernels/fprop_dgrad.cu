@@ -10,6 +10,7 @@ constexpr long long kResultElements =
     1LL * kA.batch * kD.result_size() * kH.result_size() * kW.result_size() * kResultChannels;
 
 static_assert(kNTaps * kGemm.slice <= kWarps.columns());
+static_assert(kW.overlap() == 0 || kW.axis.stride == 1);
 static_assert(kNTaps == 1 || (kSchedule.is_staged && kW.stride() == 1),
               "col2im goes through shared memory");
 

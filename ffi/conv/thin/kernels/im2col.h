@@ -71,8 +71,12 @@ struct Walk {
   constexpr int taps() const { return Pieces(axis.window, tap_step()); }
   constexpr int pieces() const { return Pieces(taps(), piece); }
 
+  // If the taps in N do not divide the window, its first block in the source moves this far into
+  // the second. The repeated taps have zero weights, which meet only data that those taps do reach.
+  constexpr int overlap() const { return n_taps > 1 ? taps() * n_taps - axis.window : 0; }
+
   constexpr Taps TapsOf(int phase) const {
-    if (!backward) return {taps(), -axis.low, 0};
+    if (!backward) return {taps(), -axis.low - overlap() * axis.dilation, -overlap()};
     if (n_taps > 1) {
       return {taps(), first_row() - (taps() - 1) * source_step(), (taps() - 1) * n_taps};
     }
@@ -141,6 +145,7 @@ struct KIndex {
   bool exists;
   unsigned offset;
   int tap, channel;  // In the window, and in the group.
+  int overlap = 0;   // How many of its taps in N another index has too.
 };
 
 // The operand that is read through the window.
@@ -239,6 +244,8 @@ struct Im2col {
     JCC_FOR_EACH_AXIS (i) {
       pixel.at[i] = (part.taps[i].source + tap.at[i] * axes[i].source_step()) / axes[i].grain();
     }
+    const int overlap = part.piece[2] == 0 && tap.at[2] == 0 ? axes[2].overlap() : 0;
+    pixel.at[2] += overlap * axes[2].axis.dilation;
     const unsigned start = patch.lead + patch.Offset(pixel), early = slack ? start % unit : 0;
     const unsigned within = k % padded - early;  // Before the run's start, it wraps around.
     if (within >= length) return {false, start + within, 0, 0};
@@ -249,7 +256,8 @@ struct Im2col {
       index = index * axes[i].axis.window + part.taps[i].tap + tap.at[i] * step;
     }
     const int channel = part.channel + within % chunk;
-    return {channels % chunk == 0 || channel < channels, start + within, index, channel};
+    return {channels % chunk == 0 || channel < channels, start + within,
+            index + (axes[2].backward ? -overlap : overlap), channel, overlap};
   }
 };
 

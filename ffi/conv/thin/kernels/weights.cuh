@@ -44,7 +44,7 @@ INLINE inline unsigned PlaceOf(unsigned column) {
 }
 
 // For one index of K, the weights of kN columns from `first` on. They are zero where K or N is only
-// padded.
+// padded, and for a tap that is repeated.
 INLINE inline void FetchWeights(unsigned (&bits)[kN], const Element* weights, const Column& block,
                                 const KIndex& k, unsigned first) {
   constexpr bool kIsBackward = kA.axes[2].backward;
@@ -61,9 +61,10 @@ INLINE inline void FetchWeights(unsigned (&bits)[kN], const Element* weights, co
     const unsigned input = kIsBackward ? own : k.channel;
     const unsigned output = group * kOutputs + (kIsBackward ? k.channel : own);
     const unsigned row = (k.tap + tap) * kInputs + input;
+    const bool has_tap = tap - (kIsBackward ? k.overlap : 0) < 0u + kNTaps - k.overlap;
     return Fetch<kCount>(weights + (kSchedule.outputs_last ? row * (kA.groups * kOutputs) + output
                                                            : output * (kTaps * kInputs) + row),
-                         k.exists && tap < kNTaps && own < kGemm.outputs && group < kA.groups);
+                         k.exists && has_tap && own < kGemm.outputs && group < kA.groups);
   };
   if constexpr (kAreAdjacent) {
     const auto words = fetch.template operator()<kN>(first % kGroupColumns);
