@@ -21,14 +21,31 @@ from .helpers.report import print_header, print_row
 from .models import MODELS, function
 from .networks.linen_models import ResNet50
 
+_RUNS = 3  # A busy host can double a single time.
+
 
 def _milliseconds(contest: Contest) -> float:
     with jax.enable_x64(contest.dtype == "float64"):
         traced = jax.jit(partial(contest.run, accelerate(contest.function))).trace(*contest.types())
         gc.collect()  # It would otherwise fall on a layer at random.
+        gc.freeze()  # So that the next one need not go over all earlier layers again.
         start = time.perf_counter()
         traced.lower(lowering_platforms=("cuda",))
         return 1e3 * (time.perf_counter() - start)
+
+
+def _contests(layers: int) -> list[Contest]:
+    return [*HARD_CASES.values(), *(contest_of(draw(seed)) for seed in range(layers))]
+
+
+def _time_layers(layers: int) -> list[float]:
+    _milliseconds(contest_of(draw(-1)))  # JAX sets itself up.
+    return list(map(_milliseconds, _contests(layers)))
+
+
+def _new_processes() -> ProcessPoolExecutor:
+    """One for each task in turn, so that none finds anything in JAX's caches."""
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1)
 
 
 def _mib() -> float:
@@ -53,9 +70,11 @@ def main() -> None:
     parser.add_argument("--depths", type=int, nargs="*", default=[1, 3, 10], help="in ResNet-50s")
     args = parser.parse_args()
 
-    _milliseconds(contest_of(draw(-1)))  # JAX sets itself up.
-    contests = [*HARD_CASES.values(), *(contest_of(draw(seed)) for seed in range(args.layers))]
-    timed = sorted((_milliseconds(contest), contest.name) for contest in contests)
+    with _new_processes() as pool:
+        medians = map(
+            statistics.median, zip(*pool.map(_time_layers, [args.layers] * _RUNS), strict=True)
+        )
+    timed = sorted(zip(medians, (contest.name for contest in _contests(args.layers)), strict=True))
     print_header("Layer", "Lowering, ms")
     print_row(f"The median of {len(timed)}", f"{statistics.median(ms for ms, _ in timed):.0f}")
     for ms, name in timed[-5:]:
@@ -63,9 +82,7 @@ def main() -> None:
 
     print("\nA training step, XLA / accelerate:\n")
     print_header("Depth, in ResNet-50s", "Tracing, s", "Lowering, s", "Host memory, MiB")
-    with ProcessPoolExecutor(
-        1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
-    ) as pool:
+    with _new_processes() as pool:
         for depth in args.depths:
             ways = pool.map(partial(_resnet, depth), ("XLA", "accelerate"))
             print_row(str(depth), *(f"{a:.1f} / {b:.1f}" for a, b in zip(*ways, strict=True)))

@@ -121,6 +121,10 @@ std::future<std::string> CompileLater(const Recipe& recipe, int capability,
   return TheQueue().Add([=] { return Compile(recipe, capability); }, head_start);
 }
 
+void RunSoon(std::function<void()> job) {
+  TheQueue().Add([job = std::move(job)] { return job(), std::string(); }, nullptr);
+}
+
 void StopCompiling() { TheQueue().Stop(); }
 
 }  // namespace jcc::jit

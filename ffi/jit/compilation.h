@@ -1,6 +1,7 @@
 // Compiles kernels in the background, on most of the cores.
 #pragma once
 
+#include <functional>
 #include <future>
 #include <string>
 
@@ -24,6 +25,9 @@ class HeadStart {
 // The machine code, or the compiler's failure.
 std::future<std::string> CompileLater(const Recipe& recipe, int capability,
                                       const HeadStart* head_start = nullptr);
+
+// Runs a short job in a compiling thread, ahead of all early kernels. It is skipped at exit.
+void RunSoon(std::function<void()> job);
 
 // Must be called before the process exits, which would pull the compiler from under its threads.
 // From then on, only callers compile.

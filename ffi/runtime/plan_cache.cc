@@ -5,6 +5,7 @@
 
 #include "base/idle_cache.h"
 #include "base/single_flight.h"
+#include "jit/compilation.h"
 #include "runtime/compile_queue.h"
 #include "runtime/compiling.h"
 #include "runtime/disk/store.h"
@@ -87,7 +88,8 @@ void Anticipate(int ordinal, const Request& request) {
     CUdevice device;
     JCC_CUDA(DeviceGet, &device, ordinal);
     const Gpu gpu = Gpu::Describe(device);
-    if (!disk::HasPlan(request, gpu)) StartKernelsEarly(request, gpu);
+    // The search for schedules takes milliseconds, which the lowering need not wait for.
+    if (!disk::HasPlan(request, gpu)) jit::RunSoon([=] { StartKernelsEarly(request, gpu); });
   } catch (const Failure& failure) {
     // The program may be meant for another machine. If it runs here, the tuner reports this.
     Log("cannot compile ahead: ", failure.what());

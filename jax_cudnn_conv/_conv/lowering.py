@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
@@ -20,6 +19,7 @@ from . import kernels
 from .attributes import TARGET, attributes
 from .call import Call, Term
 from .plan import NativePlan, Plan, make_plan
+from .rewrites import move_axis
 from .shard import Run, ShardedCall
 
 
@@ -36,7 +36,7 @@ def _call_handler(
     # Plain transposes, which XLA can fuse with a cast of the kernel or cancel against others.
     transposed = None if plan.outputs_last else "w"
     operands = [
-        jnp.moveaxis(array, -1, len(stack)) if name == transposed else array
+        move_axis(array, -1, len(stack)) if name == transposed else array
         for name, array in zip(
             pass_.operands, (a.astype(plan.operand_dtype) for a in pair), strict=True
         )
@@ -50,7 +50,7 @@ def _call_handler(
         [wanted, *more_results],
         plan.workspace.total,
     )
-    return [jnp.moveaxis(result, len(stack), -1) if role == transposed else result, *others]
+    return [move_axis(result, len(stack), -1) if role == transposed else result, *others]
 
 
 def _as_handled(term: Term, array: jax.Array) -> jax.Array:

@@ -226,7 +226,7 @@ def test_without_a_gpu_it_shows_the_program_for_cuda(name, limit):
         assert plan.dtypes == tuple(re.findall(r'\b(?:result_)?dtype = "(\w+)"', call))
         assert plan.rewrite_reason
         assert plan.workspace_reason
-    assert ("patches" in report[0].on_cuda.rewrite) == (name == "patches")
+    assert ("space to depth" in report[0].on_cuda.rewrite) == (name == "patches")
 
 
 def test_it_says_why_a_program_for_cuda_would_use_xla_or_fail():

@@ -155,7 +155,7 @@ def test_the_tuner_knows_the_sum_by_which_it_measures_drift(case, dtype, outputs
     element, index, expected, rounding = hooks.level_operands(attributes)
     (value,) = np.frombuffer(element, jnp.dtype(dtype))
     operands = [np.full(stored_shape(attributes, role), value) for role in "xy"]
-    exact = compute(attributes | {"dtype": "float64"}, *operands)
+    exact = compute(attributes | {"result_dtype": "float64"}, *operands)
     assert exact.flat[index] == pytest.approx(expected) == exact.max()
     assert abs(float(compute(attributes, *operands).flat[index]) - expected) <= rounding
     assert rounding <= float(jnp.finfo(dtype).eps) / 2 * expected

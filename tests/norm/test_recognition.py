@@ -171,7 +171,7 @@ LAYERS = {
 
 @pytest.mark.jax_range
 @grid(kind=["batch", "group"], family=LAYERS)
-def test_the_sums_ride_in_the_convolutions_calls(rng, family, kind):
+def test_the_sums_are_fused_into_the_convolutions_calls(rng, family, kind):
     (window, width), channels = LAYERS[family], 8 if family == "thin" else 64
     x = normal(rng, (3, 37, 1536 // channels * (1 + 7 * (family == "thin")), channels), "bfloat16")
     w = normal(rng, (window, window, width, channels)) / (window * width**0.5)
@@ -211,7 +211,7 @@ def test_the_sums_ride_in_the_convolutions_calls(rng, family, kind):
         assert errors[0] <= 1.2 * errors[1] + 2**-9 * np.linalg.norm(want)
     # No convolution runs twice, and each norm has its two sums once.
     assert program.count("@jax_cudnn_conv(") == len(report) == 8
-    assert [program.count(f'reduction = "{name}"') for name in ("moments", "gradient")] == [2, 2]
+    assert [program.count(f'tally = "{name}"') for name in ("moments", "gradient")] == [2, 2]
     if (kind, family) == ("batch", "narrow"):
         assert all("its moments in the call of" in found.how for found in report.neighbours)
     elif kind == "batch" or width >= 64:

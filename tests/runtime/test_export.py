@@ -206,7 +206,7 @@ SMALL = Conv((2, 9, 8), (3, 8, 8))
         ({"x": "wide"}, "attribute 'x'"),
         ({"y": (2, 8, 8)}, "y's size must follow"),
         ({"x": (200, 9, 8), "y": (200, 7, 8)}, "the buffer for x has another shape"),
-        ({"dtype": "float64"}, "another shape or dtype"),
+        ({"dtype": "float64", "result_dtype": "float64"}, "another shape or dtype"),
         ({"workspace_bytes": 2**30}, "workspace buffer is smaller"),
         ({"operands": 1}, "needs 2 operands, not 1"),
         ({"results": 1}, "needs 2 results, not 1"),

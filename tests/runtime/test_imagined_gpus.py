@@ -17,7 +17,7 @@ from ..helpers.processes import in_a_new_process
 from ..helpers.recipes import check_compiles
 from ..helpers.support import load_nvrtc
 
-FAMILIES = {75: [], 90: ["hopper", "narrow"]}
+FAMILIES = {75: [], 90: ["hopper", "narrow", "thin"]}
 
 
 class Model(linen.Module):
@@ -65,4 +65,4 @@ def test_a_training_step_compiles(capability):
         compile_a_training_step, capability, JAX_PLATFORMS="cpu"
     ).result
     assert calls == 14
-    assert families == ["depthwise", "direct", *FAMILIES.get(capability, ["narrow"])]
+    assert families == ["depthwise", "direct", *FAMILIES.get(capability, ["narrow", "thin"])]

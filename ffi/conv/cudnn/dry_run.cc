@@ -44,7 +44,7 @@ bool DryRun::MayLaunchEachGroup(const Graph::Plan& plan) {
   try {
     return verdicts_[kind] = CountLaunches(plan) >= kFewGroups;
   } catch (const Failure& failure) {
-    Log("  cannot rehearse ", plan.name, ": ", failure.what());
+    Log("  no dry run of ", plan.name, ": ", failure.what());
     return true;
   }
 }

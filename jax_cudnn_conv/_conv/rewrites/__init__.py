@@ -3,11 +3,11 @@
 from .padding import PaddedChannels
 from .parts import Parts, in_parts
 from .patches import Patches, has_patches
-from .rewrite import Rewrite
+from .rewrite import Rewrite, move_axis
 from .space_to_depth import SpaceToDepth, has_whole_strides
 from .stack import Stack, can_stack, one_member
 
 __all__ = [
     "PaddedChannels", "Parts", "Patches", "Rewrite", "SpaceToDepth", "Stack", "can_stack",
-    "has_patches", "has_whole_strides", "in_parts", "one_member",
+    "has_patches", "has_whole_strides", "in_parts", "move_axis", "one_member",
 ]  # fmt: skip

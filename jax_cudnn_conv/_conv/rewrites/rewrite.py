@@ -22,11 +22,18 @@ def resize(array: jax.Array, axis: int, start: int, length: int) -> jax.Array:
     return lax.pad(array, np.zeros((), array.dtype), edges) if any(edges[axis]) else array
 
 
+def move_axis(array: jax.Array, source: int, destination: int) -> jax.Array:
+    """`jnp.moveaxis` is jitted, which would add a millisecond to each lowering."""
+    order = list(range(array.ndim))
+    order.insert(destination % array.ndim, order.pop(source))
+    return lax.transpose(array, order)
+
+
 def with_channels(array: jax.Array, axis: int, groups: int, channels: int) -> jax.Array:
     """Pads or crops each group along that axis to so many channels."""
     before, after = array.shape[: axis % array.ndim], array.shape[axis % array.ndim + 1 :]
-    if array.shape[axis] == groups * channels:
-        return array
+    if groups == 1 or array.shape[axis] == groups * channels:
+        return resize(array, len(before), 0, groups * channels)
     grouped = resize(array.reshape(*before, groups, -1, *after), len(before) + 1, 0, channels)
     return grouped.reshape(*before, groups * channels, *after)
 
@@ -48,6 +55,8 @@ class Rewrite:
 
     def leave(self, role: Role, array: jax.Array) -> jax.Array:
         """The transpose of `enter`."""
+        if self.keeps(role):
+            return array
         # Under shard_map the primal must vary as `array` does, or JAX would add a psum.
         primal = jax.typeof(array).update(shape=self.outer.shape(role), sharding=_unsplit(array))
         return jax.linear_transpose(partial(self.enter, role), primal)(array)[0]

@@ -5,15 +5,15 @@ cancels the two transposes.
 """
 
 import dataclasses
+from collections.abc import Callable
 from functools import partial
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from ..._runtime.custom_call import VECTOR_BYTES
 from ..problem import ROLES, Problem, Role
-from .rewrite import Rewrite
+from .rewrite import Rewrite, move_axis
 
 
 def one_member(problem: Problem) -> Problem:
@@ -39,9 +39,12 @@ class Stack(Rewrite):
         return self.stack * self._each.copied(role)
 
     def enter(self, role: Role, array: jax.Array) -> jax.Array:
-        members = jnp.moveaxis(array.reshape(*array.shape[:-1], self.stack, -1), -2, 0)
-        return jax.vmap(partial(self._each.enter, role))(members)
+        members = move_axis(array.reshape(*array.shape[:-1], self.stack, -1), -2, 0)
+        return self._map(self._each.enter, role, members)
 
     def leave(self, role: Role, array: jax.Array) -> jax.Array:
-        members = jax.vmap(partial(self._each.leave, role))(array)
-        return jnp.moveaxis(members, 0, -2).reshape(self.outer.shape(role))
+        members = self._map(self._each.leave, role, array)
+        return move_axis(members, 0, -2).reshape(self.outer.shape(role))
+
+    def _map(self, move: Callable[..., jax.Array], role: Role, members: jax.Array) -> jax.Array:
+        return members if self._each.keeps(role) else jax.vmap(partial(move, role))(members)
