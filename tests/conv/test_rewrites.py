@@ -161,13 +161,14 @@ def test_stacks_replay_in_a_cuda_graph(force, rng, exact):
             x = jcc.cudnn_conv2d(x, w)
         return x
 
-    for _ in range(4):
-        x, w, _ = ensemble(rng, case, 8, "float32")
-        expected, w = x, w / 12
-        for _ in range(12):
-            expected = np.stack([case.forward(*m) for m in zip(expected, w, strict=True)])
-        assert_close(chain(x, w), expected)
-    assert jcc.explain(chain, x, w)[0].rewrite == "stack of 8"
+    with jcc.options(fallback="error"):
+        for _ in range(4):
+            x, w, _ = ensemble(rng, case, 8, "float32")
+            expected, w = x, w / 12
+            for _ in range(12):
+                expected = np.stack([case.forward(*m) for m in zip(expected, w, strict=True)])
+            assert_close(chain(x, w), expected)
+        assert jcc.explain(chain, x, w)[0].rewrite == "stack of 8"
 
 
 @pytest.mark.gpu

@@ -112,3 +112,16 @@ def test_random_geometries(seed):
         assert_close(result, expected, "tf32" if attributes["dtype"] == "float32" else None)
         report = plan_report(attributes)
         assert (report["engine"], report["refusals"]) == (attributes["engine"], [])
+
+
+@pytest.mark.gpu
+def test_a_partly_unrolled_loop_gathers_the_right_weights(rng):
+    """NVRTC once dropped a division there, in one of this layer's recipes."""
+    case = Conv((2, 5, 6, 7, 8), (3, 3, 3, 8, 16), None, ((1, 1),) * 3)
+    attributes, proposed = kernels(case, "fprop", "float32", jax.devices()[0].core_count, "thin")
+    operands, expected = operands_and_result(rng, attributes)
+    assert proposed
+    for recipe in proposed:
+        assert_close(
+            call_handler(attributes | {"engine": recipe["name"]}, *operands), expected, "tf32"
+        )

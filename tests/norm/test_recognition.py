@@ -214,6 +214,8 @@ def test_the_sums_are_fused_into_the_convolutions_calls(rng, family, kind):
     assert [program.count(f'tally = "{name}"') for name in ("moments", "gradient")] == [2, 2]
     if (kind, family) == ("batch", "narrow"):
         assert all("its moments in the call of" in found.how for found in report.neighbours)
+    elif family == "thin":  # These kernels take no reduction.
+        assert program.count("norm_sums(") == 4
     elif kind == "batch" or width >= 64:
         assert "norm_sums" not in program
         assert all(found.how.count("in the call of") == 2 for found in report.neighbours)

@@ -218,7 +218,7 @@ def run_bfloat16_as_a_t4(cache):
     jcc.set_options(cache_dir=cache)
     check_passes(rng, DENSE, "bfloat16", engines="fallback")
     check_passes(rng, DEPTHWISE, "bfloat16", engines="kernel")
-    shapes = ((4, 16, 16, 64), (3, 3, 64, 64), (64,))
+    shapes = ((32, 16, 16, 64), (3, 3, 64, 64), (64,))
     x, w, b = (normal(rng, shape, "bfloat16") for shape in shapes)
     y = Conv(x.shape, w.shape, None, ((1, 1), (1, 1))).forward(x, w)
 
@@ -230,8 +230,9 @@ def run_bfloat16_as_a_t4(cache):
         y = jcc.cudnn_conv2d(x, w).astype(jnp.float32)
         return jcc.cudnn_conv2d(x, w, b, activation="relu"), normalised(y).astype(x.dtype)
 
-    assert_close(run(block, x, w, b, engines="fallback"), (np.maximum(y + b, 0), normalised(y)))
-    with jcc.options(fallback="error"):
+    # A program that was lowered without a GPU has the norm's sums in the convolution's call.
+    with planned_for(None), jcc.options(fallback="error"):
+        assert_close(run(block, x, w, b, engines="fallback"), (np.maximum(y + b, 0), normalised(y)))
         report = jcc.explain(block, x, w, b)
     assert "a norm's sums" in report[0].taken_in
     return [entry.stored for entry in report]

@@ -51,6 +51,7 @@ INLINE inline float Sigmoid(float z) { return __fdividef(1, 1 + __expf(-z)); }
 
 // Hides where a value came from, so that the compiler keeps it rather than working it out again.
 INLINE inline void Pin(float& value) { asm volatile("" : "+f"(value)); }
+INLINE inline void Pin(unsigned& value) { asm volatile("" : "+r"(value)); }
 
 // One store. The compiler sometimes splits a plain assignment into a store for each word.
 template <int N>

@@ -40,6 +40,7 @@ inline unsigned Narrow(bfloat16, float low, float high) {
 inline float Sigmoid(float z) { return 1 / (1 + expf(-z)); }
 
 inline void Pin(float&) {}
+inline void Pin(unsigned&) {}
 
 template <int N>
 void StoreWords(void* address, const unsigned (&words)[N]) {

@@ -129,13 +129,17 @@ INLINE inline void MultiplyPart(Accumulators& accumulators, const Lane& lane, co
   if constexpr (kReusesRows) {
     constexpr bool kPadsRows = kPadsRuns || (kIsUniform[2] ? kW.piece : 1) * kA.chunk % kK;
     constexpr int kUnrolled = Max(Min(96 / (kH.piece * kMTiles * kNTiles), 4), 1);
+    constexpr int kUnrolledPlanes = Max(kUnrolled / Pieces(kRowLength, kK), 1);
     const unsigned row_steps = row_length / kK;
+    if (!kIsUniform[1] && taps == 0) return;
+#pragma unroll kUnrolledPlanes
+    for (unsigned plane = 0; plane < planes; ++plane) {
 #pragma unroll kUnrolled
-    for (unsigned i = 0; i < planes * row_steps; ++i) {
-      const unsigned step = kD.piece == 1 ? i : i / row_steps * taps * row_steps + i % row_steps;
-      if (!kIsUniform[1] && taps == 0) break;
-      MultiplyColumn<kPadsRows>(accumulators, lane, rows, patch, steps + step * kStepBytes, taps,
-                                row_steps * kStepBytes);
+      for (unsigned step = 0; step < row_steps; ++step) {
+        MultiplyColumn<kPadsRows>(accumulators, lane, rows, patch,
+                                  steps + (plane * taps * row_steps + step) * kStepBytes, taps,
+                                  row_steps * kStepBytes);
+      }
     }
   } else {
     constexpr int kUnrolled = kA.is_uniform() ? Max(Min(64 / (kMTiles * kNTiles), 12), 2) : 2;

@@ -31,6 +31,24 @@ struct Lane {
   const unsigned k = warp / (kWarps.n * kA.block_groups * kWarps.m);
 };
 
+// Calls `body(i)` for each i below kCount, with kUnrolled calls in a trip of the loop. NVRTC 13.0
+// can drop a division of the counter from a loop that it has partly unrolled itself, so the counter
+// is hidden from it.
+template <int kCount, int kUnrolled>
+INLINE inline void Repeat(auto body) {
+  constexpr int kTrips = Pieces(kCount, kUnrolled);
+#pragma unroll 1
+  for (unsigned trip = 0; trip < kTrips; ++trip) {
+    unsigned hidden = trip;
+    if constexpr (kTrips > 1) Pin(hidden);
+#pragma unroll
+    for (int i = 0; i < kUnrolled; ++i) {
+      const int number = kTrips > 1 ? hidden * kUnrolled + i : i;
+      if (kCount % kUnrolled == 0 || number < kCount) body(number);
+    }
+  }
+}
+
 // By the whole block. The patch starts at that pixel and channel, and has zeros for what lies
 // outside the tensor or past the channel `end`.
 template <Patch kPatch>
@@ -64,8 +82,8 @@ INLINE inline void CopyPatch(unsigned to, const Element* tensor, Point origin, i
       from = column * (0u + p.pixel) + channel + element;
       has_column = static_cast<unsigned>(column) < p.size[2] && channel + element < end + 0u;
     }
-#pragma unroll kUnrolledSteps
-    for (int step = 0; step < kSteps; ++step) {
+    Repeat<kSteps, kUnrolledSteps>([&](int step) INLINE {
+      constexpr Patch p = kPatch;  // A lambda would capture the other, which is then no constant.
       const int line = step * kTeams + team;
       const bool has_line = has_item && (step < kLines / kTeams || line < kLines);
       Point within{0, {0, line, 0}};
@@ -85,7 +103,7 @@ INLINE inline void CopyPatch(unsigned to, const Element* tensor, Point origin, i
         const unsigned short bits = Fetch<1>(source, is_inside).at[0];
         if (has_line) Shared<unsigned short>(address) = bits;
       }
-    }
+    });
   }
 }
 

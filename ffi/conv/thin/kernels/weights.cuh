@@ -110,10 +110,9 @@ INLINE inline void StorePart(unsigned to, const Element* weights, const Column& 
       if (kUnitBytes > 2 && e == 0) Shared<unsigned>(places) = k.offset / a.unit * kUnitBytes;
       StoreElement(places + sizeof(KStep::offsets), k.exists ? ~0u : 0);
     }
-#pragma unroll kUnrolled
-    for (int round = 0; round < kRounds; ++round) {
+    Repeat<kRounds, kUnrolled>([&](int round) INLINE {
       const unsigned first = (round * kTeams + team) * kN;
-      if (kBlockTiles % kTeams && first >= kBlockTiles * kN) break;
+      if (kBlockTiles % kTeams && first >= kBlockTiles * kN) return;
       unsigned bits[kN];
       FetchWeights(bits, weights, block, k, first);
 #pragma unroll
@@ -121,7 +120,7 @@ INLINE inline void StorePart(unsigned to, const Element* weights, const Column& 
         StoreElement(step + kKStepBytes + PlaceOf(first + i) + 8 * t + in_pair,
                      AsOperand(Element{}, bits[i]));
       }
-    }
+    });
   }
 }
 
