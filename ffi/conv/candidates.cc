@@ -12,7 +12,7 @@ namespace {
 
 constexpr double kClearLead = 3;
 
-// cuDNN has no bfloat16 before Ampere. Elsewhere the tuner asks for the stand-in by name.
+// cuDNN has no bfloat16 before Ampere. Elsewhere the tuner asks for the fallback by name.
 bool NeedsFallback(const Query& query) {
   return (query.problem.dtype == DType::kBF16 && query.device.compute_capability < 80) ||
          query.policy.engine == direct::FallbackName(query.problem);
