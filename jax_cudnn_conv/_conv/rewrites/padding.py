@@ -7,8 +7,8 @@ import dataclasses
 
 import jax
 
-from ..problem import Problem, Role, round_up
-from .rewrite import Rewrite, with_channels
+from ..problem import Role, round_up
+from .rewrite import Rewrite, with_channels_of
 
 
 class PaddedChannels(Rewrite):
@@ -31,14 +31,7 @@ class PaddedChannels(Rewrite):
         return max(self._first.copied(role), self.inner.elements(role) if is_padded else 0)
 
     def enter(self, role: Role, array: jax.Array) -> jax.Array:
-        return _with_channels_of(self.inner, role, self._first.enter(role, array))
+        return with_channels_of(self.inner, role, self._first.enter(role, array))
 
     def leave(self, role: Role, array: jax.Array) -> jax.Array:
-        return self._first.leave(role, _with_channels_of(self._first.inner, role, array))
-
-
-def _with_channels_of(problem: Problem, role: Role, array: jax.Array) -> jax.Array:
-    if role == "x":
-        return with_channels(array, -1, problem.groups, problem.in_channels)
-    array = with_channels(array, -1, problem.groups, problem.out_channels)
-    return with_channels(array, -2, 1, problem.in_channels) if role == "w" else array
+        return self._first.leave(role, with_channels_of(self._first.inner, role, array))

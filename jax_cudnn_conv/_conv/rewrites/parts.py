@@ -15,7 +15,7 @@ import numpy as np
 
 from ..._runtime.custom_call import VECTOR_BYTES
 from ..problem import Problem, Role, round_up
-from .rewrite import Rewrite, resize, with_channels
+from .rewrite import Rewrite, resize, with_channels_of
 from .stack import can_stack
 
 MAX_TERMS, TENSOR_CORE_TERMS = 1 << 24, 1 << 19
@@ -50,9 +50,6 @@ class Parts(Rewrite):
         """cuDNN has no fast engine from 16 bits to 32, but TF32 holds either kind exactly."""
         return np.dtype(np.float32) if dtype.itemsize == 2 else dtype
 
-    def _with_channels(self, array: jax.Array, problem: Problem, role: Role) -> jax.Array:
-        return with_channels(array, -1, problem.groups, problem.shape(role)[-1] // problem.groups)
-
     def copied(self, role: Role) -> int:
         whole = self._whole.inner
         is_even = self._axis == 0 and self._count * self._length == whole.batch
@@ -66,7 +63,7 @@ class Parts(Rewrite):
         """For x and y."""
         array = self._whole.enter(role, array)
         array = array.reshape(self._whole.stack, *self._whole.inner.shape(role))
-        array = self._with_channels(array, self.inner, role)
+        array = with_channels_of(self.inner, role, array)
         axis, shape = self._axis + 1, self.inner.shape(role)
         if self._axis == 0:
             array = resize(array, axis, 0, self._count * self._length)
@@ -79,8 +76,7 @@ class Parts(Rewrite):
     def leave(self, role: Role, array: jax.Array) -> jax.Array:
         """For w."""
         parts = array.reshape(self._whole.stack, self._count, *array.shape[1:])
-        total = resize(parts.sum(1), -2, 0, self._whole.inner.in_channels)
-        total = self._with_channels(total, self._whole.inner, "w")
+        total = with_channels_of(self._whole.inner, "w", parts.sum(1))
         return self._whole.leave(role, total if self._whole.stack > 1 else total[0])
 
 

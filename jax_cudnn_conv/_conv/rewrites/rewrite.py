@@ -29,13 +29,21 @@ def move_axis(array: jax.Array, source: int, destination: int) -> jax.Array:
     return lax.transpose(array, order)
 
 
-def with_channels(array: jax.Array, axis: int, groups: int, channels: int) -> jax.Array:
+def _resize_groups(array: jax.Array, axis: int, groups: int, channels: int) -> jax.Array:
     """Pads or crops each group along that axis to so many channels."""
     before, after = array.shape[: axis % array.ndim], array.shape[axis % array.ndim + 1 :]
     if groups == 1 or array.shape[axis] == groups * channels:
         return resize(array, len(before), 0, groups * channels)
     grouped = resize(array.reshape(*before, groups, -1, *after), len(before) + 1, 0, channels)
     return grouped.reshape(*before, groups * channels, *after)
+
+
+def with_channels_of(problem: Problem, role: Role, array: jax.Array) -> jax.Array:
+    """Pads or crops the channels of the tensor `role`, or of a stack of them, to the problem's."""
+    if role == "x":
+        return _resize_groups(array, -1, problem.groups, problem.in_channels)
+    array = _resize_groups(array, -1, problem.groups, problem.out_channels)
+    return _resize_groups(array, -2, 1, problem.in_channels) if role == "w" else array
 
 
 class Rewrite:
