@@ -10,6 +10,7 @@
 namespace jcc {
 namespace {
 
+// If the thin family promises to be this many times as fast, a few of cuDNN's engines are enough.
 constexpr double kClearLead = 3;
 
 // cuDNN has no bfloat16 before Ampere. Elsewhere the tuner asks for the fallback by name.

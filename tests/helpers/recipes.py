@@ -49,9 +49,8 @@ def operands_and_result(rng, attributes):
         normal(rng, stored_shape(attributes, role), dtype_of(attributes, role))
         for role in operand_roles(attributes)
     ]
-    if (
-        attributes["pass"] != "wgrad"
-    ):  # Sums of about 1, so that an activation does not flatten them.
+    # Sums of about 1, so that an activation does not flatten them.
+    if attributes["pass"] != "wgrad":
         index = operand_roles(attributes).index("w")
         w = operands[index]
         operands[index] = (w / np.sqrt(np.prod(attributes["w"][1:]))).astype(w.dtype)

@@ -49,7 +49,8 @@ INLINE inline unsigned Narrow(float16, float low, float high) {
 
 INLINE inline float Sigmoid(float z) { return __fdividef(1, 1 + __expf(-z)); }
 
-// Hides where a value came from, so that the compiler keeps it rather than working it out again.
+// Hides where a value came from, so that the compiler can neither work it out again nor reason
+// about it.
 INLINE inline void Pin(float& value) { asm volatile("" : "+f"(value)); }
 INLINE inline void Pin(unsigned& value) { asm volatile("" : "+r"(value)); }
 

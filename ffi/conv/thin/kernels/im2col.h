@@ -3,7 +3,7 @@
 // Every pass is an implicit GEMM on mma.sync. A block copies the pixels that a tile of positions
 // reads to shared memory, as a patch. The im2col matrix is never built: its element (position, k)
 // lies at the sum of an offset for the position and one for k, which runs over taps and channels.
-// So few channels fill K as well as many do, and no data ever meets a zero weight.
+// So few channels fill K as well as many do, and data meets only the taps that reach it.
 #pragma once
 
 #include "conv/tiling/kernels/axis.h"
