@@ -19,13 +19,13 @@ from .helpers.report import parse_models, print_header, print_row
 from .helpers.results import Row
 from .helpers.rounds import in_rounds
 from .helpers.wall_time import wall_time
-from .networks.autoencoder import EquinoxModel
+from .networks.equinox_models import EQUINOX_MODELS
 from .networks.linen_models import LINEN_MODELS, LinenModel
 from .networks.normalised import NORMALISED_MODELS
 
 MODELS: dict[str, Any] = {
     **LINEN_MODELS,
-    "equinox_autoencoder": EquinoxModel(),
+    **EQUINOX_MODELS,
     **NORMALISED_MODELS,
 }
 _TORCH = "torch.compile"

@@ -16,13 +16,13 @@ from ._api.functions import (
     cudnn_conv_transpose3d,
 )
 from ._api.norms import batch_norm, group_norm
-from ._fusion import other_rules as _other_rules
-from ._fusion.remat import convs_saveable
+from ._api.remat import convs_saveable
+from ._passes import hook as _hook
 from ._runtime.library import export_checks
 from ._runtime.options import options, set_options
 from ._version import __version__ as __version__
 
-_other_rules.register()
+_hook.install()
 
 __all__ = [
     "accelerate",

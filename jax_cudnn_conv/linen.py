@@ -3,18 +3,16 @@
 The classes keep Flax's names, because a name is part of the parameters' path and initial values.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import linen
 
-from ._accelerate.interpreter import call
+from ._accelerate import accelerate
 from ._api import layers
+from ._api.activations import Activation
 from ._api.arguments import Sizes
-from ._fusion.activations import Activation
-from ._fusion.deferred import computed
 
 __all__ = ["BatchNorm", "Conv", "ConvTranspose", "GroupNorm"]
 
@@ -45,11 +43,12 @@ class Conv(linen.Conv):
     activation: Activation = None
     upsample: Sizes = 1
 
+    @accelerate
     @linen.compact
     def __call__(self, inputs: jax.Array, *, residual: jax.Array | None = None) -> jax.Array:
         if self.conv_general_dilated or self.conv_general_dilated_cls:
             # The user's own convolution, a quantised one say, runs as it would in Flax.
-            y = computed(super().__call__(layers.upsampled(self, inputs)))
+            y = super().__call__(layers.upsampled(self, inputs))
             return layers.finish(self, y, None, residual)
         layers.check_input(self, inputs)
         channels = (inputs.shape[-1] // self.feature_group_count, self.features)
@@ -62,32 +61,13 @@ class ConvTranspose(linen.ConvTranspose):
 
     activation: Activation = None
 
+    @accelerate
     @linen.compact
     def __call__(self, inputs: jax.Array, *, residual: jax.Array | None = None) -> jax.Array:
         layers.check_input(self, inputs)
         channels = (inputs.shape[-1], self.features)
         x, kernel, bias = _operands(self, inputs, channels[:: -1 if self.transpose_kernel else 1])
         return layers.finish(self, layers.convolve_transposed(self, x, kernel), bias, residual)
-
-
-def _restated(
-    layer: Any, flaxs: Callable[..., jax.Array], residual: Any, *args: Any, **kwargs: Any
-) -> Any:
-    """Runs Flax's own method as `accelerate` would, so that every field keeps its meaning."""
-
-    def method(layer: Any) -> jax.Array:
-        return layers.after_norm(layer, flaxs(layer, *args, **kwargs), residual)
-
-    variables = layer.variables
-    if layer.is_initializing() or (not variables and layer.is_mutable_collection("params")):
-        return method(layer)
-    # Variables may not change inside another trace, so a copy of the layer runs there.
-    mutable = ["batch_stats"] * layer.is_mutable_collection("batch_stats")
-    copy = layer.clone(parent=None, name=None)
-    y, changed = call(lambda: copy.apply(variables, method=method, mutable=mutable))
-    for name, value in changed.get("batch_stats", {}).items():
-        layer.put_variable("batch_stats", name, value)
-    return y
 
 
 class BatchNorm(linen.BatchNorm):
@@ -102,6 +82,7 @@ class BatchNorm(linen.BatchNorm):
 
     activation: Activation = None
 
+    @accelerate
     def __call__(
         self,
         x: jax.Array,
@@ -110,9 +91,8 @@ class BatchNorm(linen.BatchNorm):
         mask: jax.Array | None = None,
         residual: jax.Array | None = None,
     ) -> jax.Array:
-        return _restated(
-            self, linen.BatchNorm.__call__, residual, jnp.asarray(x), use_running_average, mask=mask
-        )
+        y = super().__call__(jnp.asarray(x), use_running_average, mask=mask)
+        return layers.after_norm(self, y, residual)
 
 
 class GroupNorm(linen.GroupNorm):
@@ -120,7 +100,8 @@ class GroupNorm(linen.GroupNorm):
 
     activation: Activation = None
 
+    @accelerate
     def __call__(
         self, x: jax.Array, *, mask: jax.Array | None = None, residual: jax.Array | None = None
     ) -> jax.Array:
-        return _restated(self, linen.GroupNorm.__call__, residual, jnp.asarray(x), mask=mask)
+        return layers.after_norm(self, super().__call__(jnp.asarray(x), mask=mask), residual)

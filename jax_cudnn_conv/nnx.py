@@ -1,6 +1,5 @@
 """`flax.nnx` layers that stand in for Flax's own, and load their checkpoints."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,9 +9,8 @@ from jax import lax
 
 from ._accelerate import accelerate
 from ._api import layers
+from ._api.activations import Activation
 from ._api.arguments import Sizes
-from ._fusion.activations import Activation
-from ._fusion.deferred import computed
 
 __all__ = ["BatchNorm", "Conv", "ConvTranspose", "GroupNorm"]
 
@@ -45,12 +43,13 @@ class Conv(nnx.Conv):
         super().__init__(*args, **kwargs)
         self.activation, self.upsample = activation, upsample
 
+    @accelerate
     def __call__(
         self, inputs: jax.Array, out_sharding: Any = None, *, residual: jax.Array | None = None
     ) -> jax.Array:
         if self.conv_general_dilated is not lax.conv_general_dilated:
             # The user's own convolution, a quantised one say, runs as it would in Flax.
-            y = computed(super().__call__(layers.upsampled(self, inputs), out_sharding))
+            y = super().__call__(layers.upsampled(self, inputs), out_sharding)
             return layers.finish(self, y, None, residual)
         x, kernel, bias = _operands(self, inputs)
         return layers.finish(self, layers.convolve(self, x, kernel, out_sharding), bias, residual)
@@ -63,17 +62,10 @@ class ConvTranspose(nnx.ConvTranspose):
         super().__init__(*args, **kwargs)
         self.activation = activation
 
+    @accelerate
     def __call__(self, inputs: jax.Array, *, residual: jax.Array | None = None) -> jax.Array:
         x, kernel, bias = _operands(self, inputs)
         return layers.finish(self, layers.convolve_transposed(self, x, kernel), bias, residual)
-
-
-@accelerate
-def _restated(
-    layer: Any, flaxs: Callable[..., jax.Array], residual: Any, *args: Any, **kwargs: Any
-) -> Any:
-    """Runs Flax's own method, so that every field means what it does there."""
-    return layers.after_norm(layer, flaxs(layer, *args, **kwargs), residual)
 
 
 class BatchNorm(nnx.BatchNorm):
@@ -89,6 +81,7 @@ class BatchNorm(nnx.BatchNorm):
         super().__init__(*args, **kwargs)
         self.activation = activation
 
+    @accelerate
     def __call__(
         self,
         x: jax.Array,
@@ -97,9 +90,8 @@ class BatchNorm(nnx.BatchNorm):
         mask: jax.Array | None = None,
         residual: jax.Array | None = None,
     ) -> jax.Array:
-        return _restated(
-            self, nnx.BatchNorm.__call__, residual, jnp.asarray(x), use_running_average, mask=mask
-        )
+        y = super().__call__(jnp.asarray(x), use_running_average, mask=mask)
+        return layers.after_norm(self, y, residual)
 
 
 class GroupNorm(nnx.GroupNorm):
@@ -109,7 +101,8 @@ class GroupNorm(nnx.GroupNorm):
         super().__init__(*args, **kwargs)
         self.activation = activation
 
+    @accelerate
     def __call__(
         self, x: jax.Array, *, mask: jax.Array | None = None, residual: jax.Array | None = None
     ) -> jax.Array:
-        return _restated(self, nnx.GroupNorm.__call__, residual, jnp.asarray(x), mask=mask)
+        return layers.after_norm(self, super().__call__(jnp.asarray(x), mask=mask), residual)

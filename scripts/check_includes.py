@@ -7,7 +7,7 @@ from pathlib import Path
 
 _FOLDER = Path(__file__).parent.parent / "ffi"
 # From the bottom up. Any other folder is an operation, and lies between the last two.
-_LAYERS = ("base", "cuda", "jit", "runtime", "fusion", "", "python")
+_LAYERS = ("base", "cuda", "jit", "runtime", "region", "", "python")
 
 
 def _level(path: Path) -> int:

@@ -15,7 +15,7 @@ import jax_cudnn_conv as jcc
 
 from .helpers.cuda_on_cpu import cuda_lowering_on_the_cpu
 from .helpers.drawn_rewrites import drawn_rewrites
-from .helpers.support import load_nvrtc, on_gpu
+from .helpers.support import as_on_cuda, load_nvrtc, on_gpu
 from .helpers.sweeps import LONG
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -79,4 +79,10 @@ def nvrtc():
 def exact():
     """Turns TF32 off, so that float32 results can be held to a tight tolerance."""
     with jax.default_matmul_precision("highest"):
+        yield
+
+
+@pytest.fixture
+def through_the_pass():
+    with as_on_cuda():
         yield

@@ -17,10 +17,10 @@ from scripts.check_includes import find_faults
         ("conv/narrow/a.cc", "runtime/b.h", True),
         ("conv/a.cc", "conv/narrow/b.h", True),
         ("conv/narrow/a.cc", "conv/tiling/b.cuh", True),
-        ("python/a.cc", "norm/b.h", True),
+        ("python/a.cc", "region/b.h", True),
         ("runtime/disk/a.cc", "conv/b.h", False),
         ("jit/a.cc", "runtime/b.h", False),
-        ("norm/a.cc", "conv/b.h", False),
+        ("region/a.cc", "conv/b.h", False),
         ("conv/narrow/a.cc", "conv/dense/b.h", False),
     ],
 )

@@ -1,10 +1,14 @@
 """Models whose time goes largely on what stands next to a convolution, in plain flax.linen."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from flax import linen
 
 from .linen_models import PLAIN_WAYS, LinenModel, Network
+
+UNET_WIDTHS = (128, 128, 256, 256)
 
 
 def _conv(x: jax.Array, features: int, window: int = 3, stride: int = 1) -> jax.Array:
@@ -29,16 +33,24 @@ def _upsample(x: jax.Array) -> jax.Array:
     return _conv(jax.image.resize(x, (batch, 2 * height, 2 * width, channels), "nearest"), channels)
 
 
+def time_features(count: int) -> jax.Array:
+    """Each example has a time step of its own."""
+    angles = jnp.outer(jnp.arange(count), 1e-4 ** jnp.linspace(0, 1, 64))
+    return jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], -1)
+
+
+def _time_embedding(count: int, dtype: Any) -> jax.Array:
+    hidden = linen.silu(linen.Dense(512, dtype=dtype)(time_features(count)))
+    return linen.Dense(512, dtype=dtype)(hidden)
+
+
 class DiffusionUNet(Network):
-    """Without attention. Each example has a time step of its own."""
+    """Without attention."""
 
     @linen.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        angles = jnp.outer(jnp.arange(len(x)), 1e-4 ** jnp.linspace(0, 1, 64))
-        embedding = jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], -1)
-        embedding = linen.silu(linen.Dense(512, dtype=self.dtype)(embedding))
-        embedding = linen.Dense(512, dtype=self.dtype)(embedding)
-        widths, skips = (128, 128, 256, 256), [_conv(x, 128)]
+        embedding = _time_embedding(len(x), self.dtype)
+        widths, skips = UNET_WIDTHS, [_conv(x, 128)]
         for level, width in enumerate(widths):
             for _ in range(2):
                 skips.append(_block(skips[-1], width, embedding))
@@ -48,6 +60,40 @@ class DiffusionUNet(Network):
         for level, width in reversed(list(enumerate(widths))):
             for _ in range(3):
                 y = _block(jnp.concatenate([y, skips.pop()], -1), width, embedding)
+            y = _upsample(y) if level else y
+        return _conv(_norm_and_silu(y), x.shape[-1])
+
+
+class FilmUNet(Network):
+    """A diffusion U-Net whose time embedding scales and shifts each block's second norm. It has
+    dropout, average pooling and one attention block."""
+
+    @linen.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        embedding = linen.silu(_time_embedding(len(x), self.dtype))
+        keys = iter(jax.random.split(jax.random.key(x[0, 0, 0, 0].astype(int)), 32))
+
+        def block(x: jax.Array, width: int) -> jax.Array:
+            y = linen.GroupNorm(32, dtype=x.dtype)(_conv(_norm_and_silu(x), width))
+            film = linen.Dense(2 * width, dtype=x.dtype)(embedding)[:, None, None]
+            scale, shift = jnp.split(film, 2, -1)
+            y = linen.silu(y * (1 + scale) + shift)
+            y = linen.Dropout(0.1, deterministic=not self.training)(y, rng=next(keys))
+            return _conv(y, width) + (x if x.shape[-1] == width else _conv(x, width, 1))
+
+        skips = [_conv(x, 128)]
+        for level, width in enumerate(UNET_WIDTHS):
+            for _ in range(2):
+                skips.append(block(skips[-1], width))
+            if level < len(UNET_WIDTHS) - 1:
+                skips.append(linen.avg_pool(skips[-1], (2, 2), (2, 2)))
+        y = block(skips[-1], UNET_WIDTHS[-1])
+        tokens = linen.GroupNorm(32, dtype=x.dtype)(y).reshape(len(y), -1, y.shape[-1])
+        y = y + linen.MultiHeadAttention(4, dtype=x.dtype)(tokens).reshape(y.shape)
+        y = block(y, UNET_WIDTHS[-1])
+        for level, width in reversed(list(enumerate(UNET_WIDTHS))):
+            for _ in range(3):
+                y = block(jnp.concatenate([y, skips.pop()], -1), width)
             y = _upsample(y) if level else y
         return _conv(_norm_and_silu(y), x.shape[-1])
 
@@ -122,6 +168,7 @@ class AlphaZero(Network):
 NORMALISED_MODELS = {
     "diffusion_unet": LinenModel(DiffusionUNet, (64, 64, 64, 3), PLAIN_WAYS),
     "diffusion_unet_f32": LinenModel(DiffusionUNet, (64, 64, 64, 3), PLAIN_WAYS, jnp.float32),
+    "diffusion_unet_film": LinenModel(FilmUNet, (64, 64, 64, 3), PLAIN_WAYS),
     "vae_decoder": LinenModel(VAEDecoder, (4, 64, 64, 4), PLAIN_WAYS, trains=False),
     "unet3d_instance_norm": LinenModel(InstanceNormUNet, (2, 96, 96, 96, 1), PLAIN_WAYS),
     "impala": LinenModel(Impala, (2048, 64, 64, 3), PLAIN_WAYS, jnp.float32),

@@ -10,11 +10,12 @@
 namespace jcc {
 namespace {
 
-constexpr std::array kDTypeNames = {"float16", "bfloat16", "float32", "float64"};
+constexpr std::array kDTypeNames = {"float16", "bfloat16", "float32", "float64", "bool"};
 
 uint64_t Bits(float value, DType dtype) {
   const auto bits = std::bit_cast<uint32_t>(value);
   if (dtype == DType::kF64) return std::bit_cast<uint64_t>(static_cast<double>(value));
+  if (dtype == DType::kBool) return value != 0;
   if (dtype == DType::kF32) return bits;
   if (dtype == DType::kBF16) return bits >> 16;
   if (!std::isfinite(value)) return (bits >> 16 & 0x8000) | (bits >> 13 & 0x7fff);
@@ -41,7 +42,7 @@ std::string Format(const Sizes& sizes) {
 
 DType ParseDType(std::string_view name) { return Parse<DType>(kDTypeNames, name, "dtype"); }
 const char* Name(DType dtype) { return kDTypeNames[static_cast<int>(dtype)]; }
-int64_t ByteWidth(DType dtype) { return dtype == DType::kF64 ? 8 : dtype == DType::kF32 ? 4 : 2; }
+int64_t ByteWidth(DType dtype) { return std::array{2, 2, 4, 8, 1}[static_cast<int>(dtype)]; }
 
 std::vector<char> Encode(const std::vector<float>& values, DType dtype) {
   const size_t width = ByteWidth(dtype);

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "conv/cudnn/engines.h"
+#include "conv/cudnn/epilogue.h"
 #include "conv/direct/recipes.h"
 #include "conv/families.h"
 
@@ -40,37 +41,48 @@ Candidates Merge(Candidates a, Candidates b, size_t run = SIZE_MAX / 2) {
   return both;
 }
 
-Candidates FindPlansWithEpilogue(const Query& query) {
+Candidates FollowedBy(Candidates first, const region::Region& rest, const Query& query) {
+  return FollowedBy(std::move(first), query.problem.Then(rest), query.policy, query.stored,
+                    query.device);
+}
+
+Candidates FindPlansWithRegion(const Query& query) {
   const Problem& p = query.problem;
-  if (!p.epilogue.bias) return FindPlans(query);
   Query plain = query, fused = query;
-  plain.problem.epilogue = {};
-  Candidates separate =
-      fusion::WithSeparateEpilogue(EpilogueSpecOf(p), FindPlans(plain), query.stored, query.device);
-  if (p.exact) return separate;  // cuDNN's fused engines all use tensor cores.
+  plain.problem.region = {};
+  Candidates separate = FollowedBy(FindPlans(plain), SplitAtInput(p.region).tail, query);
+  const auto halves = SplitAtStore(p.region);
+  if (!halves || !cudnn::EpilogueOf(p.With(halves->head))) return separate;
+  fused.problem.region = halves->head;
   fused.has_rivals = true;
   // In turns, so that both kinds get theirs before the time is up.
-  return Merge(FindPlans(fused), std::move(separate), 1);
+  return Merge(FollowedBy(FindPlans(fused), halves->tail, query), std::move(separate), 1);
+}
+
+Candidates LoadOurs(const Query& query, const Binaries& binaries) {
+  Candidates found;
+  if (query.problem.region.empty()) return LoadKernels(query.policy, binaries, query.device);
+  for (const Contender& c : FindContenders(query.problem, query.device, query.policy.engine)) {
+    Binaries own;
+    std::ranges::copy_if(binaries, std::back_inserter(own),
+                         [&](const Binary& b) { return b.recipe.family == c.family->name; });
+    found = Merge(std::move(found),
+                  FollowedBy(LoadKernels(query.policy, own, query.device), c.halves.tail, query));
+  }
+  return found;
 }
 
 Candidates FindCudnnEngines(Query query) {
   const Problem& p = query.problem;
   if (!query.policy.AdmitsSource("cudnn")) return {};
-  if (p.epilogue.reduction) {
-    const fusion::ReductionSpec spec = ReductionSpecOf(p);
-    query.problem.epilogue.reduction = {};
-    if (spec.other) query.problem.epilogue = {};
-    return fusion::WithSeparateReduction(spec, FindCudnnEngines(query), query.policy, query.stored,
-                                         query.device);
-  }
-  if (!p.widens() || NeedsFallback(query)) return FindPlansWithEpilogue(query);
+  if (!p.widens() || NeedsFallback(query)) return FindPlansWithRegion(query);
   // cuDNN would round a weight gradient's sums to 16 bits.
   if (p.pass == Pass::kWgrad)
     return query.has_rivals ? Candidates{} : direct::FallbackEngine(query);
   // cuDNN has few engines from 16 bits to 32, and for many layers none.
-  Candidates wide = cudnn::OnWideOperands(query, FindPlansWithEpilogue);
+  Candidates wide = cudnn::OnWideOperands(query, FindPlansWithRegion);
   query.has_rivals |= !wide.engines.empty();
-  return Merge(FindPlansWithEpilogue(query), std::move(wide), 1);
+  return Merge(FindPlansWithRegion(query), std::move(wide), 1);
 }
 
 }  // namespace
@@ -84,7 +96,7 @@ Candidates FindCandidates(Query query, const Binaries& binaries) {
       has_kernels && std::ranges::any_of(contenders, &Support::is_favourite, &Contender::support);
   const bool ours_lead = !contenders.empty() && contenders.front().support.microseconds <= cudnn;
   Candidates theirs = FindCudnnEngines(query);
-  Candidates ours = LoadKernels(query.policy, binaries, query.device);
+  Candidates ours = LoadOurs(query, binaries);
   if (binaries.empty() && query.policy.engine == "kernel") {
     ours.refusals.push_back({"", DescribeFamilies()});
   }
@@ -92,10 +104,6 @@ Candidates FindCandidates(Query query, const Binaries& binaries) {
   if (has_kernels && ours.engines.empty()) theirs = FindCudnnEngines(query);
   return ours_lead ? Merge(std::move(ours), std::move(theirs))
                    : Merge(std::move(theirs), std::move(ours));
-}
-
-fusion::EpilogueSpec EpilogueSpecOf(const Problem& p) {
-  return {p.epilogue, p.result_dtype, p.shape(p.result()), p.result(), kBias, kResidual};
 }
 
 }  // namespace jcc

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "conv/problem.h"
-#include "fusion/separate.h"
 #include "runtime/device.h"
 #include "runtime/engine.h"
 #include "runtime/kernel_engines.h"
@@ -21,7 +20,5 @@ struct Query {
 };
 
 Candidates FindCandidates(Query query, const Binaries& binaries);
-
-fusion::EpilogueSpec EpilogueSpecOf(const Problem& problem);
 
 }  // namespace jcc

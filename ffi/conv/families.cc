@@ -27,9 +27,8 @@ double CudnnLimit(const Problem& p, double microseconds) {
   return (p.is_long_sum() && ByteWidth(p.dtype) == 2 ? 2 : 1) * kMargin * microseconds;
 }
 
-}  // namespace
-
-std::vector<Contender> FindContenders(const Problem& p, const Target& target,
+// Whichever race, by the pass alone.
+std::vector<Contender> ContendersForPass(const Problem& p, const Target& target,
                                       std::string_view engine) {
   std::vector<Contender> found;
   if (engine == "cudnn") return found;
@@ -54,14 +53,42 @@ std::vector<Contender> FindContenders(const Problem& p, const Target& target,
   return found;
 }
 
+// Gives the family all of the region, or else its head, or else none of it.
+void ShareRegion(Contender& contender, const Problem& p, bool is_by_choice) {
+  std::vector<region::Halves> ways = {{p.region, {}}};
+  if (const auto halves = region::SplitAtStore(p.region)) ways.push_back(*halves);
+  ways.push_back(region::SplitAtInput(p.region));
+  for (region::Halves& way : ways) {
+    const std::optional<Support> support = contender.family->support(p.With(way.head));
+    if (!support || (support->is_cramped && is_by_choice)) continue;
+    contender.support.least_workspace = support->least_workspace;
+    contender.support.is_favourite |= support->is_favourite;
+    contender.halves = std::move(way);
+    return;
+  }
+}
+
+}  // namespace
+
+std::vector<Contender> FindContenders(const Problem& p, const Target& target,
+                                      std::string_view engine) {
+  std::vector<Contender> found = ContendersForPass(p.With({}), target, engine);
+  if (p.region.empty()) return found;
+  for (Contender& contender : found) ShareRegion(contender, p, engine == "auto");
+  // A further pass over memory leaves no chance against a faster family that needs none.
+  auto is_apart = [](const Contender& c) { return !c.halves.tail.empty(); };
+  if (engine == "auto" && !found.empty() && !is_apart(found.front())) std::erase_if(found, is_apart);
+  return found;
+}
+
 std::vector<jit::Recipe> ProposeRecipes(const Problem& p, const Target& target,
                                         std::string_view engine) {
   std::vector<jit::Recipe> recipes;
-  for (const auto& [family, support] : FindContenders(p, target, engine)) {
-    for (jit::Recipe& recipe : family->propose(p, target)) {
-      // A reduction's parts may be too many.
+  for (const auto& [family, support, halves] : FindContenders(p, target, engine)) {
+    for (jit::Recipe& recipe : family->propose(p.With(halves.head), target)) {
+      // The parts of a region's sums may be too many.
       const int64_t bytes = recipe.fixed_bytes + !recipe.loops * recipe.steps * recipe.split_bytes;
-      if (!p.epilogue.reduction || bytes <= support.least_workspace)
+      if (halves.head.sums.empty() || bytes <= support.least_workspace)
         recipes.push_back(std::move(recipe));
     }
   }
@@ -71,7 +98,7 @@ std::vector<jit::Recipe> ProposeRecipes(const Problem& p, const Target& target,
 std::optional<int64_t> SpecificWorkspace(const Problem& p, const Target& target) {
   const std::vector<Contender> contenders = FindContenders(p, target, "auto");
   if (contenders.size() != 1 || !contenders.front().support.architecture.is_specific) return {};
-  const auto& [family, support] = contenders.front();
+  const auto& [family, support, halves] = contenders.front();
   int64_t most = support.least_workspace;
   for (const jit::Recipe& recipe : family->propose(p, target)) {
     // A block of these fills a multiprocessor.

@@ -23,6 +23,8 @@ extern const Family kFamily;
 struct Contender {
   const Family* family;
   Support support;
+  // Its kernel runs the head of the problem's region, and a separate kernel the tail.
+  region::Halves halves = {};
 };
 
 // The families that the target can run and that have a chance by their estimates, the fastest

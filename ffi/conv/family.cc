@@ -6,6 +6,7 @@
 
 #include "base/arithmetic.h"
 #include "base/error.h"
+#include "region/source.h"
 
 namespace jcc {
 namespace {
@@ -21,9 +22,9 @@ std::vector<jit::Launch> Launches(const Problem& p, const UsualKernel& k,
   using jit::Address, jit::Splits, jit::Workspace;
   const cuda::Grid grid{k.columns, k.threads, k.shared_bytes};
   if (p.pass != Pass::kWgrad) {
-    std::vector<jit::Argument> arguments = ReductionArguments();
+    std::vector<jit::Argument> arguments = region::Arguments(p.region);
     arguments.insert(arguments.begin(), {Address{p.pass == Pass::kFprop ? kX : kY}, Address{kW},
-                                         Address{p.result()}, Address{kBias}, Address{kResidual}});
+                                         Address{p.result()}});
     arguments.push_back(Splits{});
     return {{function, grid, true, arguments}};
   }
@@ -52,7 +53,7 @@ jit::Recipe MakeRecipe(const Problem& p, const UsualKernel& k) {
       .family = k.family,
       .main_file = Concat(folder, kind, ".cu"),
       .specialisation = Concat("#include \"", folder, "schedule.h\"\n",
-                               Specialisation(p.epilogue, p.result_dtype, p.shape(p.result())),
+                               Specialisation(p.region, p.result_dtype, p.shape(p.result())),
                                "namespace jcc {\nusing Element = ", jit::TypeName(p.dtype),
                                ";\nconstexpr long long kWeights = ", Elements(p.w),
                                ";\nconstexpr unsigned kSumThreads = ", kSumThreads,
@@ -64,24 +65,23 @@ jit::Recipe MakeRecipe(const Problem& p, const UsualKernel& k) {
       .loops = k.loops,
       .split_bytes = PartialSumBytes(p, k.parts),
       .starts_at_any_pixel = k.starts_at_any_pixel};
-  if (const Reduction& reduction = p.epilogue.reduction) {
+  if (!p.region.sums.empty()) {
     constexpr int64_t kUsualBlocks = 512;
     const Sizes shape = p.shape(p.result());
-    recipe.split_bytes = PartBytes(reduction, shape);
-    AddTotal(recipe, reduction, shape, k.loops ? std::min(k.steps, kUsualBlocks) : k.steps);
+    recipe.split_bytes = PartBytes(p.region, shape);
+    AddTotal(recipe, p.region, shape, k.loops ? std::min(k.steps, kUsualBlocks) : k.steps);
   }
   return recipe;
 }
 
-int64_t ReductionBytes(const Problem& p, int positions) {
-  if (!p.epilogue.reduction) return 0;
+int64_t RegionSumBytes(const Problem& p, int positions) {
+  if (p.region.sums.empty()) return 0;
   const Sizes shape = p.shape(p.result());
   const int64_t all = Elements(shape) / shape.back();
   const int64_t phases =
-      p.epilogue.reduction.rows * (p.pass == Pass::kDgrad ? Elements(p.strides) : 1);
+      p.region.rows() * (p.pass == Pass::kDgrad ? Elements(p.strides) : 1);
   const int64_t parts = std::max(all / positions, std::min<int64_t>(all / 8 + 64, 2048)) + phases;
-  return std::max(parts * PartBytes(p.epilogue.reduction, shape),
-                  fusion::ReductionWorkspace(ReductionSpecOf(p)));
+  return parts * PartBytes(p.region, shape);
 }
 
 int64_t PartialSumBytes(const Problem& p, int rows) { return rows * Elements(p.w) * sizeof(float); }

@@ -21,6 +21,8 @@ struct Support {
   // Whether it so seldom loses that a few of cuDNN's engines are enough, and none that would need
   // memory for copies of the activations.
   bool is_favourite = false;
+  // Whether the region's rows cut its tiles so small that the region is better run apart.
+  bool is_cramped = false;
 };
 
 struct Family {
@@ -41,8 +43,8 @@ double WithMemoryAndLaunches(const Problem& problem, double arithmetic);
 constexpr int kSumThreads = 512;  // In a block of the second kernel of split-K.
 
 // A kernel of one of the two usual kinds, `<family>_<kind>` in <family>/kernels/<kind>.cu. A
-// "fprop_dgrad" takes x or y, w, the result, the bias, the residual and a reduction's tensors, of
-// which each split leaves a part. A "wgrad" takes x, y and rows of partial sums, which
+// "fprop_dgrad" takes x or y, w, the result and the region's parameters, and each split leaves a
+// part of the region's sums. A "wgrad" takes x, y and rows of partial sums, which
 // tiling/kernels/split_k.cuh then adds up. Both take the number of splits last.
 struct UsualKernel {
   std::string name;
@@ -61,9 +63,8 @@ jit::Recipe MakeRecipe(const Problem& problem, const UsualKernel& kernel);
 // A weight gradient moves its sums to memory after so many. Tensor cores lose 3e-4 of that.
 constexpr int kRunPositions = 1 << 16;
 
-// The workspace for a reduction whose parts have so many positions each, or for a small one fewer.
-// It also suits the kernel that follows cuDNN.
-int64_t ReductionBytes(const Problem& problem, int positions);
+// The workspace for a region's sums, in parts of so many positions, or for a small one fewer.
+int64_t RegionSumBytes(const Problem& problem, int positions);
 
 // The workspace for so many rows of partial sums.
 int64_t PartialSumBytes(const Problem& problem, int rows);

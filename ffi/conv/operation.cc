@@ -29,20 +29,17 @@ class Convolution : public Operation {
   }
 
   std::vector<TensorSpec> Tensors() const override {
-    std::vector<Tensor> tensors = problem_.operands();
-    tensors.push_back(problem_.result());
-    std::vector<TensorSpec> specs;
-    for (Tensor t : tensors) {
+    auto spec = [&](Tensor t) {
       Sizes shape = problem_.stored_shape(t);
       if (stack_.members > 1) shape.insert(shape.begin(), stack_.members);
-      specs.push_back({t, Name(t), problem_.dtype_of(t), shape, t == problem_.result()});
-    }
-    if (const Reduction& reduction = problem_.epilogue.reduction) {
-      const TensorSpec result = specs.back();
-      const auto operands = ReductionOperands(reduction, result.dtype, result.shape);
-      specs.insert(specs.end() - 1, operands.begin(), operands.end());
-      std::ranges::copy(ReductionResults(reduction, result.shape), std::back_inserter(specs));
-    }
+      return TensorSpec{t, Name(t), problem_.dtype_of(t), shape, t == problem_.result()};
+    };
+    const TensorSpec result = spec(problem_.result());
+    std::vector<TensorSpec> specs = {spec(problem_.operands()[0]), spec(problem_.operands()[1])};
+    std::ranges::copy(OperandSpecs(problem_.region, result.shape), std::back_inserter(specs));
+    specs.push_back(result);
+    std::ranges::copy(FurtherResultSpecs(problem_.region, result.dtype, result.shape),
+                      std::back_inserter(specs));
     return specs;
   }
   int64_t lanes() const override { return stack_.lanes; }
@@ -60,6 +57,7 @@ class Convolution : public Operation {
 
   // Of a stack, the first member is checked.
   ReferenceCheck Check() const override { return RandomCheck(problem_); }
+  std::optional<ReferenceCheck> SumsCheck() const override { return jcc::SumsCheck(problem_); }
   std::optional<ReferenceCheck> DriftCheck() const override {
     return problem_.is_long_sum() ? LevelCheck(problem_) : std::nullopt;
   }

@@ -5,12 +5,13 @@
 
 #include "base/error.h"
 #include "cuda/driver.h"
+#include "region/migration.h"
 
 namespace jcc {
 namespace {
 
 constexpr std::array kPassNames = {"fprop", "dgrad", "wgrad"};
-constexpr std::array kTensorNames = {"x", "w", "y", "the bias", "the residual"};
+constexpr std::array kTensorNames = {"x", "w", "y"};
 
 // cuDNN keeps each size in 32 bits. The bound also keeps the arithmetic below from overflowing.
 constexpr int64_t kMaxSize = INT32_MAX;
@@ -45,23 +46,15 @@ void Validate(const Problem& p) {
   }
   for (Tensor t : {kX, kW, kY}) Elements(p.shape(t));  // May throw.
 
-  for (DType other : {p.result_dtype, p.dtype_of(kBias), p.dtype_of(kResidual)}) {
-    Require(other == p.dtype || (ByteWidth(p.dtype) == 2 && other == DType::kF32),
-            "only 16-bit operands can have a result or a term of another dtype, which is float32");
-  }
+  Require(p.dtype != DType::kBool, "the operands must be floating-point");
+  Require(!p.widens() || (ByteWidth(p.dtype) == 2 && p.result_dtype == DType::kF32),
+          "only 16-bit operands can have a result of another dtype, which is float32");
   Require(!p.widens() || p.pass != Pass::kWgrad || p.outputs_last,
           "a weight gradient with a wider result must have its outputs last");
-  Require(!p.epilogue.bias || (p.pass != Pass::kWgrad && p.dtype != DType::kF64),
-          "weight gradients and float64 take no epilogue");
-  if (p.epilogue.reduction) {
-    Require(p.pass != Pass::kWgrad && !p.widens(),
-            "weight gradients and wider results take no reduction");
-    Require(p.epilogue.bias || p.dtype_of(kResidual) == p.dtype,
-            "the residual must have the result's dtype");
-    Validate(p.epilogue.reduction, p.dtype, p.shape(p.result()));
-  }
-  Require(p.epilogue.bias_rows == 1 || (p.epilogue.bias && p.epilogue.bias_rows == p.x.front()),
-          "a bias must have one row, or one for each example");
+  if (p.region.code.empty()) return;
+  Require(p.pass != Pass::kWgrad, "a weight gradient takes no region");
+  Require(p.region.stores[0] && p.region.reads_input(), "a pass's region must read it, and store");
+  region::Validate(p.region, p.result_dtype, p.shape(p.result()));
 }
 
 }  // namespace
@@ -70,8 +63,6 @@ const char* Name(Tensor tensor) { return kTensorNames[tensor]; }
 const char* Name(Pass pass) { return kPassNames[static_cast<int>(pass)]; }
 
 DType Problem::dtype_of(Tensor tensor) const {
-  if (tensor == kBias) return epilogue.bias.value_or(dtype);
-  if (tensor == kResidual) return epilogue.residual.value_or(dtype);
   return tensor == result() ? result_dtype : dtype;
 }
 
@@ -84,10 +75,6 @@ Axis Problem::axis(int i) const {
 }
 
 Sizes Problem::shape(Tensor tensor) const {
-  if (tensor == kBias && epilogue.bias_rows > 1)
-    return {epilogue.bias_rows, shape(result()).back()};
-  if (tensor == kBias) return {shape(result()).back()};
-  if (tensor == kResidual) return shape(result());
   return tensor == kX ? x : tensor == kW ? w : y;
 }
 
@@ -96,11 +83,14 @@ bool Problem::is_long_sum() const {
   return pass == Pass::kWgrad && dtype != DType::kF64 && positions() > (exact ? 1 << 24 : 1 << 19);
 }
 
-std::vector<Tensor> Problem::operands() const {
-  std::vector tensors = {result() == kX ? kW : kX, result() == kY ? kW : kY};
-  if (epilogue.bias) tensors.push_back(kBias);
-  if (epilogue.residual) tensors.push_back(kResidual);
-  return tensors;
+Problem Problem::With(region::Region other) const {
+  Problem changed = *this;
+  changed.region = std::move(other);
+  return changed;
+}
+
+region::Separate Problem::Then(region::Region rest) const {
+  return {std::move(rest), result_dtype, shape(result()), result()};
 }
 
 Sizes Problem::stored_shape(Tensor tensor) const {
@@ -131,7 +121,7 @@ Problem ReadProblem(const Attributes& a) {
       .pad_high = a.Integers("pad_high"),
       .exact = a.Integer("exact") != 0 || (dtype == DType::kF32 && cuda::IsTf32SwitchedOff()),
       .outputs_last = a.Integer("outputs_last") != 0,
-      .epilogue = ReadEpilogue(a, result)};
+      .region = version < 7 ? region::MigrateEpilogue(a, result) : region::ReadRegion(a)};
   try {
     Validate(p);
   } catch (const InvalidArgument& error) {
@@ -140,21 +130,13 @@ Problem ReadProblem(const Attributes& a) {
   return p;
 }
 
-fusion::ReductionSpec ReductionSpecOf(const Problem& p) {
-  const Epilogue& e = p.epilogue;
-  fusion::ReductionSpec spec{e.reduction, p.dtype, p.shape(p.result()), p.result(), {}, {}};
-  if (e.reduction.is_gradient() && e.residual) spec.other = kResidual;
-  if (spec.other || e.reduction.activation != Activation::kNone) spec.stored = p.result();
-  return spec;
-}
-
 std::string Describe(const Problem& p) {
   // The binding stops compiling when a field is added, which must then show here or in Details.
   const auto& [pass, dtype, result_dtype, x, w, y, strides, dilation, pad_low, pad_high, exact,
-               outputs_last, epilogue] = p;
+               outputs_last, region] = p;
   return Concat(Name(pass), " of ", Name(dtype), " x", Format(x), " w", Format(w), " y", Format(y),
                 ", strides ", Format(strides), ", dilation ", Format(dilation), ", padding ",
-                Format(pad_low), " low and ", Format(pad_high), " high", Describe(epilogue),
+                Format(pad_low), " low and ", Format(pad_high), " high", region::Describe(region),
                 p.widens() ? Concat(", into ", Name(result_dtype)) : "");
 }
 

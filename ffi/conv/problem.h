@@ -6,15 +6,14 @@
 
 #include "base/tensor.h"
 #include "conv/tiling/kernels/axis.h"
-#include "fusion/epilogue.h"
-#include "fusion/separate_reduction.h"
+#include "region/separate.h"
 #include "runtime/attributes.h"
 
 namespace jcc {
 
-// A pass computes one of the tensors y, x and w from the other two. An epilogue adds operands.
+// A pass computes one of the tensors y, x and w from the other two. A region may follow.
 enum class Pass { kFprop, kDgrad, kWgrad };
-enum Tensor : size_t { kX, kW, kY, kBias, kResidual };  // Their slots.
+enum Tensor : size_t { kX, kW, kY };  // Their slots.
 
 const char* Name(Pass pass);
 const char* Name(Tensor tensor);
@@ -30,7 +29,7 @@ struct Problem {
   Sizes strides, dilation, pad_low, pad_high;
   bool exact;         // Forbids TF32.
   bool outputs_last;  // Whether w lies in memory with its first axis moved to the end.
-  Epilogue epilogue;
+  region::Region region;
 
   int rank() const { return static_cast<int>(strides.size()); }
   int64_t groups() const { return x.back() / w.back(); }
@@ -53,21 +52,21 @@ struct Problem {
   int64_t positions() const { return Elements(y) / y.back(); }
   // Whether this is a weight gradient so long that an engine must split its sums to stay precise.
   bool is_long_sum() const;
-  // In the order of the call's arguments. The first two are convolved.
-  std::vector<Tensor> operands() const;
+  // In the order of the call's arguments. The region's come after them.
+  std::array<Tensor, 2> operands() const { return {result() == kX ? kW : kX, result() == kY ? kW : kY}; }
+  // The same pass with another region, and a region as a kernel that follows this pass.
+  Problem With(region::Region other) const;
+  region::Separate Then(region::Region rest) const;
 };
 
 // jax_cudnn_conv/_conv/attributes.py writes them. Exported programs store them, so their meaning
 // may change only with this number. Version 4 is the first that was released. Version 5 added a
 // dtype for the result and for each term of the epilogue, the bias's rows and a reduction, and
-// version 6 the reduction's remainders.
-inline constexpr int64_t kOldestVersion = 4, kAttributesVersion = 6;
+// version 6 the reduction's remainders. Version 7 has a region in the place of both.
+inline constexpr int64_t kOldestVersion = 4, kAttributesVersion = 7;
 
 // Throws InvalidArgument unless the shapes, the geometry and the dtypes agree with each other.
 Problem ReadProblem(const Attributes& attributes);
-
-// For a kernel that reduces the result afterwards, and adds a gradient's residual first.
-fusion::ReductionSpec ReductionSpecOf(const Problem& problem);
 
 // Together, these two tell any two problems apart.
 std::string Describe(const Problem& problem);

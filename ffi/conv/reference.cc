@@ -3,30 +3,20 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <map>
 #include <random>
 #include <ranges>
 #include <span>
 
 #include "base/arithmetic.h"
-#include "fusion/host_math.h"
+#include "region/check.h"
 
 namespace jcc {
 namespace {
 
-// The bias starts with these, as an activation must not hide a NaN, or make one.
-constexpr std::array<float, 4> kFirstBiases = {1, NAN, INFINITY, -INFINITY};
 constexpr size_t kMaxSamples = 48;
 constexpr size_t kMinSamples = 3;
 constexpr int64_t kTermBudget = 4'000'000;  // An element of a weight gradient is a very long sum.
-
-const std::vector<float>& Values(size_t slot) {
-  static const auto biases = [] {
-    std::vector<float> values = CheckValues(kBias);
-    std::ranges::copy(kFirstBiases, values.begin());
-    return values;
-  }();
-  return slot == kBias ? biases : CheckValues(slot);
-}
 
 // How far apart in memory neighbours along an axis are.
 int64_t Step(const Problem& p, Tensor tensor, int axis) {
@@ -123,36 +113,42 @@ struct Sum {
   }
 };
 
-// From a sample of the convolution to that of the epilogue's result.
-Sample Finish(const Problem& p, const Sample& sample, int64_t bias_index) {
-  const Epilogue& epilogue = p.epilogue;
-  auto value = [](Tensor tensor, int64_t index) {
-    return Values(tensor)[index % Values(tensor).size()];
-  };
-  auto finish = [&](double z) {
-    z = Activate<HostMath, double>(epilogue.activation, z, epilogue.slope);
-    return ReductionOnHost(epilogue.reduction, p.shape(p.result()), sample.index, z).value;
-  };
-  const double z = sample.expected + (epilogue.bias ? value(kBias, bias_index) : 0) +
-                   (epilogue.residual ? value(kResidual, sample.index) : 0);
-  const double expected = finish(z);
-  double spread = 0;
-  for (double error : {-sample.tolerance, sample.tolerance}) {
-    spread = std::max(spread, std::abs(finish(z + error) - expected));
-  }
-  return {sample.slot, sample.index, expected, spread + (1 + std::abs(expected)) / 64};
+Sum SumAt(const Problem& p, const Sizes& at, const std::vector<float>& first,
+          const std::vector<float>& second) {
+  std::vector<Links> axes = LinksOf(p, at);
+  std::ranges::sort(axes, {}, &Links::size);  // The longest loop goes innermost.
+  Sum sum{first, second, p.operands()};
+  sum.Add(axes, 0, 0);
+  return sum;
 }
 
-// A reduction adds up the whole result, which the host cannot. So its sums need only be numbers.
-void AddReduction(ReferenceCheck& check, const Problem& p) {
-  const Sizes shape = p.shape(p.result());
-  for (const TensorSpec& tensor : ReductionOperands(p.epilogue.reduction, p.result_dtype, shape)) {
-    check.operands[tensor.slot].pattern = CheckPattern(tensor.slot, tensor.dtype);
+region::Interval Around(const Sum& sum, double precision) {
+  const double tolerance = (std::abs(sum.total) + std::sqrt(sum.squares)) / precision;
+  return {sum.total - tolerance, sum.total + tolerance};
+}
+
+// Positions along a spatial axis of the result that the same taps reach.
+struct Class {
+  int64_t position, count;
+};
+
+std::vector<Class> ClassesAlong(const Problem& p, int axis) {
+  std::map<std::pair<int64_t, int64_t>, Class> by_taps;
+  const int64_t stride = p.strides[axis - 1];
+  for (int64_t at = 0; at < p.shape(p.result())[axis]; ++at) {
+    std::pair<int64_t, int64_t> first_and_count{};
+    for (int64_t tap = p.w[axis] - 1; tap >= 0; --tap) {
+      const int64_t shift = tap * p.dilation[axis - 1] - p.pad_low[axis - 1];
+      const int64_t other = p.pass == Pass::kFprop ? at * stride + shift : at - shift;
+      const bool reaches = p.pass == Pass::kFprop ? other < p.x[axis]
+                                                  : other % stride == 0 && other / stride < p.y[axis];
+      if (other >= 0 && reaches) first_and_count = {tap, first_and_count.second + 1};
+    }
+    ++by_taps.try_emplace(first_and_count, Class{at, 0}).first->second.count;
   }
-  // The first channel's bias is a number only in the first of the bias's rows.
-  if (p.epilogue.bias_rows > p.epilogue.reduction.rows) return;
-  for (size_t slot : {kFirstSumSlot, kSecondSumSlot})
-    check.samples.push_back({slot, 0, 0, INFINITY});
+  std::vector<Class> classes;
+  for (const auto& [taps, found] : by_taps) classes.push_back(found);
+  return classes;
 }
 
 }  // namespace
@@ -186,41 +182,76 @@ std::optional<ReferenceCheck> LevelCheck(const Problem& p) {
 
 ReferenceCheck RandomCheck(const Problem& p) {
   ReferenceCheck check;
-  for (Tensor t : p.operands()) check.operands[t].pattern = Encode(Values(t), p.dtype_of(t));
+  for (Tensor t : p.operands()) check.operands[t].pattern = CheckPattern(t, p.dtype);
+  const region::HostRegion host(p.region, p.result_dtype, p.shape(p.result()));
+  host.FillOperands(check);
   check.operands[kY].leading_zeros = Elements(p.y) - Elements(TailOfY(p));
   // A wider result must not have been rounded to the operands' dtype on the way.
   const double precision = p.widens() && p.pass != Pass::kWgrad ? 2048 : 64;
   std::mt19937_64 random;
-  std::vector<Sample>& samples = check.samples;
   int64_t terms = 0;
   const int64_t channels = p.shape(p.result()).back();
-  const size_t least = kMinSamples + (p.epilogue.bias ? kFirstBiases.size() : 0);
-  while (samples.size() < least || (samples.size() < kMaxSamples && terms < kTermBudget)) {
+  const size_t least = kMinSamples + (p.region.empty() ? 0 : host.kSpecialChannels);
+  for (size_t count = 0; count < least || (count < kMaxSamples && terms < kTermBudget); ++count) {
     // The first sample is the first element, and the second the last. Others mix ends and middles.
     Sizes at;
     for (int64_t size : p.shape(p.result())) {
-      const size_t kind = samples.size() < 2 ? samples.size() : random() % 4;
+      const size_t kind = count < 2 ? count : random() % 4;
       at.push_back(kind == 0 ? 0 : kind == 1 ? size - 1 : random() % size);
     }
-    if (samples.size() >= kMinSamples && samples.size() < least) {
-      at.back() = (samples.size() - kMinSamples) % channels;
-      if (p.epilogue.bias_rows > 1) at.front() = 0;
-    }
+    if (count >= kMinSamples && count < least) at.front() = 0, at.back() = (count - kMinSamples) % channels;
     int64_t index = 0;
     for (size_t axis = 0; axis < at.size(); ++axis) index += at[axis] * Step(p, p.result(), axis);
-    std::vector<Links> axes = LinksOf(p, at);
-    std::ranges::sort(axes, {}, &Links::size);  // The longest loop goes innermost.
-    const auto operands = p.operands();
-    Sum sum{Values(operands[0]), Values(operands[1]), {operands[0], operands[1]}};
-    sum.Add(axes, 0, 0);
+    const Sum sum = SumAt(p, at, CheckValues(p.operands()[0]), CheckValues(p.operands()[1]));
     terms += sum.terms;
-    const double tolerance = (std::abs(sum.total) + std::sqrt(sum.squares)) / precision;
-    const Sample sample{p.result(), index, sum.total, tolerance};
-    const int64_t bias_index = at.front() % p.epilogue.bias_rows * channels + at.back();
-    samples.push_back(p.epilogue.bias || p.epilogue.reduction ? Finish(p, sample, bias_index)
-                                                              : sample);
+    const region::Interval value = Around(sum, precision);
+    if (p.region.empty()) {
+      check.samples.push_back({p.result(), index, sum.total, value.high - sum.total});
+    } else {
+      host.AddStores(check, p.result(), index, value);
+    }
   }
-  if (p.epilogue.reduction) AddReduction(check, p);
+  return check;
+}
+
+std::optional<ReferenceCheck> SumsCheck(const Problem& p) {
+  const Sizes shape = p.shape(p.result());
+  if (p.region.sums.empty() || std::ranges::max(shape) * p.taps() > 16 * kTermBudget) return {};
+  std::vector<std::vector<Class>> axes;
+  int64_t combinations = 1;
+  for (int axis = 1; axis <= p.rank(); ++axis)
+    combinations *= axes.emplace_back(ClassesAlong(p, axis)).size();
+  const int64_t pieces = p.region.rows() / p.region.sum_rows;
+  if (combinations * (p.taps() * p.summed_channels() + pieces) > kTermBudget) return {};
+
+  ReferenceCheck check;
+  std::vector<std::vector<float>> patterns;
+  for (Tensor t : p.operands()) {
+    patterns.push_back(CheckValues(t, t == kW ? 0 : p.shape(t).back()));
+    check.operands[t].pattern = Encode(patterns.back(), p.dtype);
+  }
+  const region::HostRegion host(p.region, p.result_dtype, shape, 1);
+  host.FillOperands(check);
+  const int64_t examples = shape.front() / p.region.rows();
+  const int64_t positions = Elements(shape) / shape.back() / p.region.rows();
+  for (const int64_t is_last : {0, 1}) {
+    const int64_t row = is_last * (p.region.sum_rows - 1), channel = is_last * (shape.back() - 1);
+    std::vector<region::Alike> alike;
+    for (int64_t i = 0; i < combinations; ++i) {
+      Sizes at = {0};
+      int64_t count = examples;
+      for (int64_t rest = i; const std::vector<Class>& classes : axes) {
+        at.push_back(classes[rest % classes.size()].position);
+        count *= classes[rest % classes.size()].count;
+        rest /= classes.size();
+      }
+      at.push_back(channel);
+      const region::Interval input = Around(SumAt(p, at, patterns[0], patterns[1]), 1024);
+      for (int64_t piece = row * pieces; piece < (row + 1) * pieces; ++piece)
+        alike.push_back({count, piece * positions, input});
+    }
+    host.AddSums(check, row, channel, alike);
+  }
   return check;
 }
 

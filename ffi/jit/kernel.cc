@@ -8,7 +8,7 @@
 namespace jcc::jit {
 namespace {
 
-constexpr size_t kMaxArguments = 16;
+constexpr size_t kMaxArguments = 24;
 
 union Value {
   void* address;

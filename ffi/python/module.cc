@@ -3,13 +3,14 @@
 
 #include "base/interruption.h"
 #include "conv/cudnn/engines.h"
+#include "conv/cudnn/epilogue.h"
 #include "conv/cudnn/library.h"
 #include "conv/families.h"
 #include "conv/operation.h"
 #include "cuda/driver.h"
 #include "jit/compilation.h"
-#include "norm/operation.h"
 #include "python/conversions.h"
+#include "region/operation.h"
 #include "runtime/disk/directory.h"
 #include "runtime/disk/entry.h"
 #include "runtime/plan_cache.h"
@@ -33,17 +34,32 @@ constexpr CustomCall kCustomCall{read, InstantiateFor<read>};
 // Every operation, by the name of its custom call.
 const std::map<std::string, CustomCall> kOperations = {
     {"jax_cudnn_conv", kCustomCall<ReadConvolution>},
-    {"jax_cudnn_conv_norm_sums", kCustomCall<ReadNormSums>},
+    {"jax_cudnn_conv_norm_sums", kCustomCall<region::ReadOperation>},
 };
 
 nb::tuple Estimate(const nb::dict& attributes, int capability, const std::string& engine) {
   const Problem problem = ReadProblem(PythonAttributes(attributes));
   nb::list kernels;
-  for (const auto& [family, support] : FindContenders(problem, {capability, 0}, engine)) {
+  for (const auto& [family, support, halves] : FindContenders(problem, {capability, 0}, engine)) {
     kernels.append(nb::make_tuple(family->name, support.microseconds, support.least_workspace,
                                   support.is_favourite));
   }
   return nb::make_tuple(cudnn::Microseconds(problem), kernels);
+}
+
+// The workspace in which any engine can run the call's region, or None if none gains from having it.
+std::optional<int64_t> RegionWorkspace(const nb::dict& attributes, int capability,
+                                       const std::string& engine) {
+  const Problem p = ReadProblem(PythonAttributes(attributes));
+  const std::vector<Contender> contenders = FindContenders(p, {capability, 0}, engine);
+  const auto halves = SplitAtStore(p.region);
+  const bool suits_cudnn = p.pass == Pass::kFprop && halves && cudnn::EpilogueOf(p.With(halves->head)) &&
+                           p.outputs() * ByteWidth(p.dtype) % kTensorAlignment == 0;
+  if (contenders.empty() && !suits_cudnn) return std::nullopt;
+  int64_t bytes = Workspace(p.Then(p.region));
+  if (halves) bytes = std::max(bytes, Workspace(p.Then(halves->tail)));
+  for (const Contender& c : contenders) bytes = std::max(bytes, c.support.least_workspace);
+  return bytes;
 }
 
 nb::dict SummariseCacheFile(const nb::bytes& path) {
@@ -85,8 +101,10 @@ NB_MODULE(_native, m) {
     return SpecificWorkspace(ReadProblem(PythonAttributes(attributes)),
                              {capability, multiprocessors});
   });
-  m.def("norm_sums_workspace",
-        [](const nb::dict& attributes) { return NormSumsWorkspace(PythonAttributes(attributes)); });
+  m.def("region_workspace", &RegionWorkspace);
+  m.def("separate_workspace", [](const nb::dict& attributes) {
+    return Workspace(region::ReadSeparate(PythonAttributes(attributes)));
+  });
   m.def("set_cache_dir", [](const std::string& token, const nb::bytes& path) {
     disk::SetDirectory(token, AsString(path));
   });

@@ -13,10 +13,11 @@
 
 namespace jcc {
 
-constexpr size_t kSlots = 12;
+constexpr size_t kSlots = 20;
 constexpr int64_t kTensorAlignment = 16, kWorkspaceAlignment = 256;
 
-// Device pointers, aligned as the engine asks. A result overlaps no other tensor.
+// Device pointers, aligned as the engine asks. A result overlaps no other tensor, unless its
+// `TensorSpec` says that it may.
 struct Buffers {
   std::array<void*, kSlots> tensors;  // Null where the operation has none.
   void* workspace;

@@ -122,6 +122,12 @@ struct CallBuffers {
   }
 };
 
+Sizes Squeezed(const auto& shape) {
+  Sizes sizes(shape.begin(), shape.end());
+  std::erase(sizes, 1);
+  return sizes;
+}
+
 // Throws unless the call's buffers are what its attributes say. They are the same for every
 // execution, and so are checked once, before anything is tuned for them.
 void CheckBuffers(const CallSite& site, const CallBuffers& buffers) {
@@ -136,10 +142,10 @@ void CheckBuffers(const CallSite& site, const CallBuffers& buffers) {
   const int64_t workspace = buffers[tensors.size()].size_bytes();
   Require(workspace / request.operation->lanes() >= request.policy.workspace_bytes,
           "the workspace buffer is smaller than its attribute says");
-  constexpr ffi::DataType kTypes[] = {ffi::F16, ffi::BF16, ffi::F32, ffi::F64};
+  constexpr ffi::DataType kTypes[] = {ffi::F16, ffi::BF16, ffi::F32, ffi::F64, ffi::PRED};
   for (size_t i = 0; i < tensors.size(); ++i) {
     if (buffers[i].element_type() != kTypes[static_cast<int>(tensors[i].dtype)] ||
-        !std::ranges::equal(buffers[i].dimensions(), tensors[i].shape)) {
+        !std::ranges::equal(Squeezed(buffers[i].dimensions()), Squeezed(tensors[i].shape))) {
       throw InvalidArgument(
           Concat("the buffer for ", tensors[i].name, " has another shape or dtype"));
     }

@@ -20,6 +20,7 @@ struct TensorSpec {
   DType dtype;
   Sizes shape;
   bool is_result;
+  unsigned may_overwrite = 0;  // A bit for the slot of each operand whose very memory it may have.
 
   int64_t bytes() const { return Elements(shape) * ByteWidth(dtype); }
 };
@@ -54,6 +55,8 @@ class Operation {
 
   // What an engine must pass before it may run.
   virtual ReferenceCheck Check() const = 0;
+  // For sums that the host can work out only on simpler operands.
+  virtual std::optional<ReferenceCheck> SumsCheck() const { return std::nullopt; }
   // For an operation with long sums: operands of one sign, and one sample that shows what they
   // lose.
   virtual std::optional<ReferenceCheck> DriftCheck() const { return std::nullopt; }

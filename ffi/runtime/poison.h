@@ -1,6 +1,7 @@
 // Fills with NaNs what an engine must write before it reads: the results and the workspace.
 #pragma once
 
+#include <algorithm>
 #include <span>
 
 #include "cuda/driver.h"
@@ -14,7 +15,8 @@ inline void Poison(std::span<const TensorSpec> tensors, const Buffers& buffers,
     if (bytes > 0) JCC_CUDA(MemsetAsync, cuda::Address(buffer), 0xff, bytes, stream);
   };
   for (const TensorSpec& tensor : tensors) {
-    if (tensor.is_result) fill(buffers.tensors[tensor.slot], tensor.bytes());
+    const bool is_operand = std::ranges::count(buffers.tensors, buffers.tensors[tensor.slot]) > 1;
+    if (tensor.is_result && !is_operand) fill(buffers.tensors[tensor.slot], tensor.bytes());
   }
   fill(buffers.workspace, workspace_bytes);
 }

@@ -38,6 +38,8 @@ Staging::Tensors Staging::Misplaced(const Buffers& buffers) const {
   for (size_t t = 0; t < tensors_.size(); ++t) {
     if (start(t) % alignment_[t] != 0) misplaced |= 1 << t;
     for (size_t other = 0; other < t && tensors_[t].is_result; ++other) {
+      const bool is_allowed = tensors_[t].may_overwrite >> tensors_[other].slot & 1;
+      if (is_allowed && start(other) == start(t)) continue;
       if (start(other) < start(t) + bytes_[t] && start(t) < start(other) + bytes_[other]) {
         misplaced |= 1 << t;
       }

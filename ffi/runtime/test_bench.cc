@@ -30,6 +30,7 @@ TestBench::TestBench(const Operation& operation, int64_t workspace_bytes, Device
                      const Allocate& allocate)
     : tensors_(operation.Tensors()),
       check_(operation.Check()),
+      sums_check_(operation.SumsCheck()),
       drift_check_(operation.DriftCheck()),
       workspace_bytes_(workspace_bytes),
       stream_(device.tuning_stream.get()) {
@@ -91,14 +92,24 @@ void TestBench::TryCapture(const Engine& engine) const {
 
 void TestBench::Poison() const { jcc::Poison(tensors_, buffers_, workspace_bytes_, stream_); }
 
-std::optional<std::string> TestBench::FindMistake() const {
-  const std::vector<double> actual = Fetch(check_.samples);
+std::optional<std::string> TestBench::FindMistake(const ReferenceCheck& check) const {
+  const std::vector<double> actual = Fetch(check.samples);
   for (size_t i = 0; i < actual.size(); ++i) {
-    if (const Sample& sample = check_.samples[i]; !sample.Matches(actual[i])) {
+    if (const Sample& sample = check.samples[i]; !sample.Matches(actual[i])) {
       return Concat(actual[i], " instead of ", sample.expected, " at element ", sample.index);
     }
   }
   return std::nullopt;
+}
+
+std::optional<std::string> TestBench::FindMistakeInSums(const Engine& engine) const {
+  if (!sums_check_) return std::nullopt;
+  Fill(*sums_check_);
+  Poison();
+  Run(engine);
+  const auto mistake = FindMistake(*sums_check_);
+  Fill(check_);
+  return mistake ? std::optional(*mistake + " of a sum") : mistake;
 }
 
 double TestBench::Drift(const Engine& engine) const {

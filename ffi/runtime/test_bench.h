@@ -30,7 +30,9 @@ class TestBench {
   void Poison() const;
   // What is wrong with the last launch's result at the samples that the host has worked out, if
   // any.
-  std::optional<std::string> FindMistake() const;
+  std::optional<std::string> FindMistake() const { return FindMistake(check_); }
+  // Likewise, for a launch on the operands that its sums are checked with.
+  std::optional<std::string> FindMistakeInSums(const Engine& engine) const;
 
   // The share of a long sum that is lost beyond the result's rounding.
   double Drift(const Engine& engine) const;
@@ -44,12 +46,13 @@ class TestBench {
  private:
   void EnqueueTimed(const Engine& engine, int launches) const;
   double Microseconds() const;
+  std::optional<std::string> FindMistake(const ReferenceCheck& check) const;
   void Fill(const ReferenceCheck& check) const;
   std::vector<double> Fetch(const std::vector<Sample>& samples) const;
 
   std::vector<TensorSpec> tensors_;
   ReferenceCheck check_;
-  std::optional<ReferenceCheck> drift_check_;
+  std::optional<ReferenceCheck> sums_check_, drift_check_;
   int64_t workspace_bytes_;
   CUstream stream_;
   std::shared_ptr<void> memory_;

@@ -28,7 +28,8 @@ class BenchReferee : public Referee {
     }
     bench_.Poison();
     const double time = bench_.Run(EngineAt(engine));
-    const auto mistake = bench_.FindMistake();
+    auto mistake = bench_.FindMistake();
+    if (!mistake) mistake = bench_.FindMistakeInSums(EngineAt(engine));
     if (!mistake) return {time, std::nullopt};
     Warn(Concat("dropped the engine ", engines_[engine]->name(),
                 ", which gave a wrong result for the ", operation_.Describe(), ": ", *mistake));

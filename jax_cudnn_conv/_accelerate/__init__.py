@@ -1,46 +1,71 @@
-"""`accelerate`: traces a function, and runs the trace with our convolutions in place of lax's."""
+"""`accelerate`: runs a function under the mark that `_passes` looks for, and does nothing else."""
 
 import functools
+import inspect
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-import jax
-
-from .._runtime.jax_private import is_of_current_trace
-from .escapes import Store, find_escapes
-from .interpreter import call
+from .._runtime.marks import marked
 from .modules import keeping_parameters
-from .nnx_state import call_with_state
 
 _Callable = TypeVar("_Callable", bound=Callable[..., Any])
 
+# One for each function, or whatever holds a new one would be traced again. A wrapper keeps its
+# function alive, and so its key unique.
+_wrappers: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
+
 
 def _run(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    def trace(function: Callable[[], Any]) -> Any:
-        stores: list[Store] = []
+    with marked():
+        return fn(*args, **kwargs)
 
-        def with_escapes() -> tuple[Any, list[Any]]:
-            result = function()
-            roots = [[fn, args, kwargs], *jax.tree.leaves(result)]
-            escapes = find_escapes(roots, is_of_current_trace)
-            stores.extend(store for store, _ in escapes)
-            return result, [value for _, value in escapes]
 
-        result, values = call(with_escapes)
-        for store, value in zip(stores, values, strict=True):
-            store(value)
-        return result
+class _Calls:
+    """A model that is no pytree, or any other object that can be called."""
 
-    return call_with_state(trace, fn, args, kwargs)
+    def __init__(self, model: Any) -> None:
+        functools.update_wrapper(self, model, updated=())
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return _run(vars(self)["__wrapped__"], args, kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(
+            f"accelerate(model) can only be called, and has no attribute {name!r}. Keep the model "
+            f"as it is, and wrap the method that runs it: accelerate(model.apply) in linen, or "
+            f"accelerate(model.fit) in Keras."
+        )
+
+
+def _wrap(fn: Any) -> Any:
+    if not inspect.isroutine(fn) and not hasattr(fn, "__wrapped__"):
+        return _Calls(fn)
+
+    # Frameworks tell a method by its being a function, and keep their flags in its dictionary.
+    @functools.wraps(fn, updated=("__dict__",) if inspect.isfunction(fn) else ())
+    def accelerated(*args: Any, **kwargs: Any) -> Any:
+        return _run(fn, args, kwargs)
+
+    return accelerated
+
+
+def _key(fn: Any) -> Any:
+    return (id(fn.__self__), id(fn.__func__)) if inspect.ismethod(fn) else id(fn)
+
+
+def accelerated_by(wrapper: Any) -> Any:
+    """The function that it was made from, or None if it is no wrapper of ours."""
+    fn = getattr(wrapper, "__wrapped__", None)
+    return fn if _wrappers.get(_key(fn)) is wrapper else None
 
 
 def accelerate(fn: _Callable) -> _Callable:
     """Returns `fn` with every `lax.conv_general_dilated` in it run by this library.
 
-    It also takes in the biases, residuals, activations, norms, padding, upsampling and pooling
-    around them, for which it should be inside `jax.grad`. The arguments reach `fn` as they are.
-    Its body is traced on every call, so put `jax.jit` around the result.
-    An Equinox or nnx module comes back as a module with the same parameters.
+    The pointwise operations, sums, padding, upsampling and pooling around them are taken in too.
+    It may stand inside or outside of `jax.jit`, `jax.grad` and `jax.vmap`, and calls `fn` just as
+    its caller would. An Equinox or nnx module comes back as a module with the same parameters.
 
     Example:
       >>> def model(x, w):
@@ -58,9 +83,4 @@ def accelerate(fn: _Callable) -> _Callable:
         )
     if (model := keeping_parameters(fn, _run)) is not None:
         return model
-
-    @functools.wraps(fn, updated=())
-    def accelerated(*args: Any, **kwargs: Any) -> Any:
-        return _run(fn, args, kwargs)
-
-    return cast(_Callable, accelerated)
+    return cast(_Callable, _wrappers.setdefault(_key(fn), _wrap(fn)))

@@ -10,8 +10,9 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from .._conv.problem import resolve_precision
-from .._fusion.activations import Activation
+from .._runtime.marks import marked
 from . import geometry
+from .activations import Activation
 from .arguments import Sizes, per_axis, result_dtype
 from .layout import Layout
 from .padding import PaddingLike, parse_padding
@@ -37,6 +38,10 @@ class _Arguments:
     out_sharding: NamedSharding | PartitionSpec | None
 
     def convolve(self, rank: int, transposed: bool = False) -> jax.Array:
+        with marked():
+            return self._convolve(rank, transposed)
+
+    def _convolve(self, rank: int, transposed: bool) -> jax.Array:
         caller = f"cudnn_conv{'_transpose' if transposed else ''}{rank}d"
         extra = self.output_padding
         if extra is not None:
@@ -58,7 +63,13 @@ class _Arguments:
                 geometry.forward, factors=per_axis(caller, "upsample", self.upsample, rank)
             )
         y = arrays.activations_out(run(layer, arrays.activations_in(x), arrays.kernel_in(w)))
-        y = y.reshard(self.out_sharding, arrays.channel_axis)
+        # Nothing is fused across a change of sharding, so none is asked for in vain.
+        reshard = partial(jax.sharding.reshard, out_shardings=self.out_sharding)
+        if (
+            self.out_sharding is not None
+            and jax.eval_shape(reshard, y).sharding != jax.typeof(y).sharding
+        ):
+            y = reshard(y)
         return check_and_finish(
             caller, y, self.bias, self.residual, self.activation,
             channel_axis=arrays.channel_axis, operand_dtype=x.dtype,
@@ -125,8 +136,7 @@ def cudnn_conv2d(
       upsample: How often each position of x is repeated first, before any padding: an int, or one
         for each spatial axis. Where that pays, the repeats are never made.
       activation: "relu", "relu6", "leaky_relu", "elu", "sigmoid", "tanh", "silu", "gelu" (the
-        tanh form), "gelu_exact", "hard_sigmoid", "hard_swish", or a function. These, by name or
-        from `jax.nn`, can be fused.
+        tanh form), "gelu_exact", "hard_sigmoid", "hard_swish", or a function.
       residual: An array of the result's shape.
       layout: "NHWC" for channels last with an HWIO kernel, as in Flax, or "NCHW" for channels
         first with an OIHW kernel, as in PyTorch and Equinox.

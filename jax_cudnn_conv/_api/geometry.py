@@ -7,10 +7,10 @@ import jax
 import numpy as np
 from jax import core
 
+from .._conv.primitives import bind
 from .._conv.problem import Pass, Shape, extent, make_problem
-from .._fusion.deferred import Deferred, computed, defer
-from .._fusion.prologue import Prologue, repeat
-from .padding import COPIED, FOLDED, Padding, Pairs, resolve_padding
+from .._passes.views import repeat
+from .padding import Padding, Pairs, resolve_padding
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -30,17 +30,15 @@ def window_extents(w: jax.Array, dilation: Shape) -> list[int]:
     return [extent(window, d) for window, d in zip(w.shape[:-2], dilation, strict=True)]
 
 
-def forward(layer: Layer, x: jax.Array, w: jax.Array, factors: Shape) -> Deferred:
+def forward(layer: Layer, x: jax.Array, w: jax.Array, factors: Shape) -> jax.Array:
     """x is upsampled by the `factors` first."""
     caller, padding, strides, dilation = layer.caller, layer.padding, layer.strides, layer.dilation
     extents = window_extents(w, dilation)
-    nothing = Prologue.empty(len(strides))
-    prologue, reason = Prologue(factors, nothing.zeros), ""
-    pads = resolve_padding(padding, prologue.sizes_of(x.shape[1:-1]), extents, strides)
+    x = repeat(x, (1, *factors, 1))
+    pads = resolve_padding(padding, x.shape[1:-1], extents, strides)
     if pads.mode:
-        x, pads = pads.copy(repeat(x, (1, *factors, 1))), Padding(nothing.zeros)
-        prologue, reason = nothing, COPIED * prologue.upsamples
-    sizes = tuple(prologue.sizes_of(x.shape[1:-1]))
+        x, pads = pads.copy(x), Padding(((0, 0),) * len(strides))
+    sizes = x.shape[1:-1]
     padded = [size + low + high for size, (low, high) in zip(sizes, pads.pairs, strict=True)]
     if any(isinstance(size, int) and size < 0 for size in padded):
         raise ValueError(f"{caller}: padding {pads.pairs} removes more than x's size, {sizes}.")
@@ -52,10 +50,10 @@ def forward(layer: Layer, x: jax.Array, w: jax.Array, factors: Shape) -> Deferre
         x.shape[0], w.shape, layer.groups, layer.precision,
         size=sizes, out=out, stride=strides, dilation=dilation, low=[low for low, _ in pads.pairs],
     )  # fmt: skip
-    return prologue.defer("x", Pass.FPROP, problem, layer.dtype, x=x, w=w).noting(left_out=reason)
+    return bind(Pass.FPROP, problem, layer.dtype, x=x, w=w)
 
 
-def adjoint(layer: Layer, y: jax.Array, w: jax.Array, output_padding: Shape | None) -> Deferred:
+def adjoint(layer: Layer, y: jax.Array, w: jax.Array, output_padding: Shape | None) -> jax.Array:
     caller, padding, strides, dilation = layer.caller, layer.padding, layer.strides, layer.dilation
     extents, out = window_extents(w, dilation), y.shape[1:-1]
     # `stride` input sizes lead to each output size, and output_padding counts from the smallest.
@@ -83,5 +81,5 @@ def adjoint(layer: Layer, y: jax.Array, w: jax.Array, output_padding: Shape | No
         y.shape[0], w.shape, layer.groups, layer.precision,
         size=sizes, out=out, stride=strides, dilation=dilation, low=low,
     )  # fmt: skip
-    x = defer(Pass.DGRAD, problem, layer.dtype, y=y, w=w)
-    return computed(pads.fold(x.value(FOLDED))) if pads.mode and 0 not in out else x
+    x = bind(Pass.DGRAD, problem, layer.dtype, y=y, w=w)
+    return pads.fold(x) if pads.mode and 0 not in out else x

@@ -7,14 +7,13 @@ import jax.numpy as jnp
 
 from .._conv.problem import Shape
 from .._conv.xla import channels_last
-from .._fusion.activations import resolve_activation
-from .._fusion.deferred import Deferred, computed
-from .._fusion.prologue import Prologue, repeat
+from .._passes.views import repeat
+from .activations import resolve_activation
 from .arguments import as_int, per_axis
-from .drop_ins import defer_general_dilated, defer_transpose
+from .drop_ins import conv_general_dilated, conv_transpose
 from .geometry import window_extents
 from .layout import one_batch_axis
-from .padding import COPIED, FOLDED, LAX_NAMES, Padding, parse_padding, resolve_padding
+from .padding import LAX_NAMES, Padding, parse_padding, resolve_padding
 from .terms import check_and_finish
 
 
@@ -54,7 +53,7 @@ def masked(layer: Any, kernel: jax.Array) -> jax.Array:
     return kernel * layer.mask
 
 
-def finish(layer: Any, y: Deferred, bias: jax.Array | None, residual: Any) -> jax.Array:
+def finish(layer: Any, y: jax.Array, bias: jax.Array | None, residual: Any) -> jax.Array:
     """Like the inputs, the bias and the residual are cast to the dtype that the layer computes."""
     bias, residual = (None if a is None else jnp.asarray(a, y.dtype) for a in (bias, residual))
     return check_and_finish(
@@ -81,36 +80,30 @@ def _steps(layer: Any, field: str) -> Shape:
 
 
 def upsampled(layer: Any, x: jax.Array) -> jax.Array:
-    """For a convolution that is not ours."""
     factors = (*_steps(layer, "upsample"), 1)
     return repeat(x, (1,) * (x.ndim - len(factors)) + factors)
 
 
-def convolve(layer: Any, x: jax.Array, kernel: jax.Array, out_sharding: Any = None) -> Deferred:
+def convolve(layer: Any, x: jax.Array, kernel: jax.Array, out_sharding: Any = None) -> jax.Array:
     rank = kernel.ndim - 2
-    x, batch_shape = one_batch_axis(x, rank)
+    x, batch_shape = one_batch_axis(upsampled(layer, x), rank)
     strides, dilation = _steps(layer, "strides"), _steps(layer, "kernel_dilation")
     spread = _steps(layer, "input_dilation")
     padding = parse_padding(type(layer).__name__, layer.padding, rank)
-    prologue, reason = Prologue(_steps(layer, "upsample"), Prologue.empty(rank).zeros), ""
     if padding not in LAX_NAMES:
-        sizes = prologue.sizes_of(x.shape[1:-1])
-        pads = resolve_padding(padding, sizes, window_extents(kernel, dilation), strides)
-        padding = "VALID" if pads.mode else pads.pairs
-        if pads.mode:
-            x = pads.copy(repeat(x, (1, *prologue.factors, 1)))
-            prologue, reason = Prologue.empty(rank), COPIED * prologue.upsamples
-    y = defer_general_dilated(
+        pads = resolve_padding(padding, x.shape[1:-1], window_extents(kernel, dilation), strides)
+        x, padding = (pads.copy(x), "VALID") if pads.mode else (x, pads.pairs)
+    y = conv_general_dilated(
         x, kernel, strides, padding, spread, dilation, channels_last(rank),
         layer.feature_group_count,
         precision=layer.precision,
         preferred_element_type=getattr(layer, "preferred_element_type", None),
-        out_sharding=out_sharding, prologue=prologue,
+        out_sharding=out_sharding,
     )  # fmt: skip
-    return y.noting(left_out=reason).reshape((*batch_shape, *y.shape[1:]))
+    return y.reshape((*batch_shape, *y.shape[1:]))
 
 
-def convolve_transposed(layer: Any, x: jax.Array, kernel: jax.Array) -> Deferred:
+def convolve_transposed(layer: Any, x: jax.Array, kernel: jax.Array) -> jax.Array:
     caller, rank = type(layer).__name__, kernel.ndim - 2
     x, batch_shape = one_batch_axis(x, rank)
     strides = _steps(layer, "strides")
@@ -119,7 +112,7 @@ def convolve_transposed(layer: Any, x: jax.Array, kernel: jax.Array) -> Deferred
         raise ValueError(
             f"{caller}: padding must be SAME, VALID, CIRCULAR or explicit. Got {layer.padding!r}."
         )
-    y = defer_transpose(
+    y = conv_transpose(
         x, kernel, strides, "VALID" if padding == "CIRCULAR" else padding,
         _steps(layer, "kernel_dilation"), channels_last(rank), layer.transpose_kernel,
         layer.precision, layer.preferred_element_type,
@@ -130,5 +123,5 @@ def convolve_transposed(layer: Any, x: jax.Array, kernel: jax.Array) -> Deferred
         overhang = [y.shape[1 + i] - x.shape[1 + i] * strides[i] for i in range(rank)]
         lows = [(total + bool(layer.transpose_kernel)) // 2 for total in overhang]
         pairs = tuple((low, total - low) for low, total in zip(lows, overhang, strict=True))
-        y = computed(Padding(pairs, "wrap").fold(y.value(FOLDED)))
+        y = Padding(pairs, "wrap").fold(y)
     return y.reshape((*batch_shape, *y.shape[1:]))

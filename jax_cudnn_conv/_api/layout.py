@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 
 from .._conv.problem import Shape
-from .._fusion.deferred import Deferred
 from .arguments import as_int
 
 # By rank. "NHWC" and "NCHW" stand for their family at any rank.
@@ -54,11 +53,8 @@ class Layout:
     def activations_in(self, x: jax.Array) -> jax.Array:
         return one_batch_axis(jnp.moveaxis(x, self.channel_axis, -1), self._rank)[0]
 
-    def activations_out(self, y: Deferred) -> Deferred:
-        y = y.reshape((*self._batch_shape, *y.shape[1:]))
-        *order, channels = range(len(y.shape))
-        order.insert(self.channel_axis % len(y.shape), channels)
-        return y.transpose(order)
+    def activations_out(self, y: jax.Array) -> jax.Array:
+        return jnp.moveaxis(y.reshape(*self._batch_shape, *y.shape[1:]), -1, self.channel_axis)
 
     def kernel_in(self, w: jax.Array) -> jax.Array:
         return w.transpose(self._to_hwio) if self._channels_first else w

@@ -8,16 +8,17 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from .._fusion.activations import Activation, Fusable, resolve_activation
-from .._norm.primitives import Ends
-from .._norm.reduction import Reduction, can_fuse_derivative, small_dtype
-from .._runtime.findings import Finding, reporting
-from .._runtime.options import current_options
+from .._accelerate import accelerate
+from .._region.region import wide_dtype
+from .activations import Activation, resolve_activation
 from .arguments import as_int
 from .layout import is_channels_first
 
-# From each row's and channel's own mean and variance to those that it is normalised by.
-_Pool = Callable[[jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
+
+def _moments(x: jax.Array, mean_of: Callable[[jax.Array], jax.Array]) -> list[jax.Array]:
+    """The variance is taken about the mean, or its terms would cancel."""
+    mean = mean_of(x)
+    return [mean, mean_of(jnp.square(x - mean))]
 
 
 class _Norm:
@@ -36,7 +37,8 @@ class _Norm:
         if jnp.ndim(epsilon) or not (isinstance(epsilon, jax.core.Tracer) or epsilon >= 0):
             raise ValueError(f"{caller}: epsilon must be a number of at least 0. Got {epsilon!r}.")
         self.axis = 1 if is_channels_first(caller, layout, (1, 2, 3)) else -1
-        self.shape, self.x = x.shape, jnp.moveaxis(x, self.axis, -1)
+        self.shape, self.dtype = x.shape, x.dtype
+        self.x = jnp.moveaxis(x, self.axis, -1).astype(wide_dtype(x.dtype))
 
     def vector(self, name: str, value: ArrayLike) -> jax.Array:
         value, shape = jnp.asarray(value), self.x.shape[-1:]
@@ -45,21 +47,7 @@ class _Norm:
                 f"{self.caller}: {name} must have shape {shape}, one value for each channel on "
                 f"axis {self.axis} of x, but has {value.shape}."
             )
-        return value.astype(small_dtype(self.x))
-
-    def run(
-        self, rows: int, pool: _Pool, scale: Any, bias: Any, activation: Activation, residual: Any
-    ) -> tuple[jax.Array, jax.Array, jax.Array]:
-        options, x = current_options(), self.x
-        how = "" if options.norms else "the option norms is off"
-        with reporting(
-            Finding(self.caller.replace("_", " "), f"{x.dtype} {self.shape}", not how, how)
-        ):
-            ends = None if how else Ends(x, rows, options)
-            both = ends.moments() if ends else Reduction(rows).moments(x)
-            mean, variance = pool(*jnp.unstack(both, axis=-2)[:2])
-            y = self.finish(mean, variance, scale, bias, activation, residual, ends)
-        return y, mean, variance
+        return value.astype(self.x.dtype)
 
     def finish(
         self,
@@ -69,7 +57,6 @@ class _Norm:
         bias: Any,
         activation: Activation,
         residual: Any,
-        ends: Ends | None,
     ) -> jax.Array:
         x, function = self.x, resolve_activation(self.caller, activation)
         if residual is not None:
@@ -78,33 +65,20 @@ class _Norm:
                     f"{self.caller}: residual must have x's shape, {self.shape}, but has "
                     f"{residual.shape}."
                 )
-            if residual.dtype != x.dtype:
+            if residual.dtype != self.dtype:
                 raise TypeError(
-                    f"{self.caller}: residual is {residual.dtype} but x is {x.dtype}. Cast it with "
-                    f"residual.astype(x.dtype)."
+                    f"{self.caller}: residual is {residual.dtype} but x is {self.dtype}. Cast it "
+                    f"with residual.astype(x.dtype)."
                 )
-            residual = jnp.moveaxis(residual, self.axis, -1)
         with jax.numpy_rank_promotion("allow"):
             factor = lax.rsqrt(variance + jnp.asarray(self.epsilon, variance.dtype))
-            factor = factor if scale is None else factor * self.vector("scale", scale)
-            shift = jnp.zeros_like(mean) + (0 if bias is None else self.vector("bias", bias))
-        if (
-            ends
-            and isinstance(function, Fusable)
-            and can_fuse_derivative(function, residual is not None)
-        ):
-            y = ends.affine((mean, factor, shift), function, residual, x.dtype)
-            return jnp.moveaxis(y, -1, self.axis)
-        if ends:
-            y = ends.affine((mean, factor, shift), Fusable(), None, x.dtype)
-        else:
-            spread = [
-                jnp.expand_dims(a, range(a.ndim - 1, x.ndim - 1)) for a in (mean, factor, shift)
-            ]
-            y = ((x.astype(mean.dtype) - spread[0]) * spread[1] + spread[2]).astype(x.dtype)
-        return function(jnp.moveaxis(y if residual is None else y + residual, -1, self.axis))
+            z = (x - mean) * (factor if scale is None else factor * self.vector("scale", scale))
+            z = jnp.moveaxis(z if bias is None else z + self.vector("bias", bias), -1, self.axis)
+        y = function(z if residual is None else z + residual.astype(z.dtype))
+        return y.astype(self.dtype) if y.dtype == z.dtype else y
 
 
+@accelerate
 def batch_norm(
     x: ArrayLike,
     scale: ArrayLike | None = None,
@@ -140,19 +114,23 @@ def batch_norm(
     norm = _Norm("batch_norm", x, layout, epsilon)
     if mean is not None and variance is not None:
         given = norm.vector("mean", mean), norm.vector("variance", variance)
-        return norm.finish(*given, scale, bias, activation, residual, None), *given
+        return norm.finish(*given, scale, bias, activation, residual), *given
     if mean is not None or variance is not None:
         raise ValueError("batch_norm: give both mean and variance, or neither.")
 
-    def pool(own: jax.Array, variance: jax.Array) -> tuple[jax.Array, jax.Array]:
-        if axis_name is None:
-            return own, variance
-        mean = lax.pmean(own, axis_name)
-        return mean, lax.pmean(variance + (own - mean) ** 2, axis_name)
+    def mean_of(terms: jax.Array) -> jax.Array:
+        own = terms.mean(range(terms.ndim - 1), keepdims=True)
+        return own if axis_name is None else lax.pmean(own, axis_name)
 
-    return norm.run(0, pool, scale, bias, activation, residual)
+    mean, variance = _moments(norm.x, mean_of)
+    return (
+        norm.finish(mean, variance, scale, bias, activation, residual),
+        mean.ravel(),
+        variance.ravel(),
+    )
 
 
+@accelerate
 def group_norm(
     x: ArrayLike,
     scale: ArrayLike | None = None,
@@ -180,10 +158,10 @@ def group_norm(
             f"{norm.axis} of x. Got {groups!r}."
         )
 
-    def pool(*own: jax.Array) -> tuple[jax.Array, jax.Array]:
-        means, variances = (a.reshape(len(a), count, channels // count) for a in own)
-        pooled = means.mean(2, keepdims=True), (variances.mean(2) + means.var(2))[..., None]
-        mean, variance = (jnp.broadcast_to(a, means.shape).reshape(own[0].shape) for a in pooled)
-        return mean, variance
+    def mean_of(terms: jax.Array) -> jax.Array:
+        own = terms.mean(range(1, terms.ndim - 1), keepdims=True)
+        groups = own.reshape(*own.shape[:-1], count, channels // count)
+        return jnp.broadcast_to(groups.mean(-1, keepdims=True), groups.shape).reshape(own.shape)
 
-    return norm.run(1, pool, scale, bias, activation, residual)[0]
+    mean, variance = _moments(norm.x, mean_of)
+    return norm.finish(mean, variance, scale, bias, activation, residual)

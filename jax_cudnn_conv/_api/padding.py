@@ -18,8 +18,6 @@ LAX_NAMES = ("SAME", "SAME_LOWER", "VALID")
 _NAMES = (*LAX_NAMES, "CAUSAL", "CIRCULAR", "REFLECT", "EDGE")
 _MODES = {"CIRCULAR": "wrap", "REFLECT": "reflect", "EDGE": "edge"}
 _ALIASES = {"REPLICATE": "EDGE"}  # As PyTorch calls it.
-COPIED = "nearest upsampling: the padding after it is a copy"
-FOLDED = "nothing joins a transposed layer whose borders are yet to be added back"
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Checks the bias, the residual and the activation that a user passes, and joins them."""
+"""Checks the bias, the residual and the activation that a user passes, and applies them."""
 
 import jax
 import jax.numpy as jnp
@@ -6,14 +6,12 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from .._conv.problem import Shape
-from .._fusion.activations import Activation, Fusable, resolve_activation
-from .._fusion.deferred import Deferred
-from .._fusion.epilogue import Epilogue
+from .activations import Activation, resolve_activation
 
 
 def check_and_finish(
     caller: str,
-    y: Deferred,
+    y: jax.Array,
     bias: ArrayLike | None,
     residual: ArrayLike | None,
     activation: Activation,
@@ -43,8 +41,11 @@ def check_and_finish(
     bias = term("bias", bias, (y.shape[channel_axis],), "one value for each output channel")
     residual = term("residual", residual, y.shape, "that of the result")
     function = resolve_activation(caller, activation)
-    if isinstance(function, Fusable):
-        return y.finish(Epilogue(bias, residual, function, y.dtype))
-    name = getattr(function, "__name__", "the activation")
-    reason = f"{name} is none of the activations of jax.nn that the kernels know"
-    return function(y.finish(Epilogue(bias, residual, dtype=y.dtype, left_out=(reason,))))
+    z = y
+    if bias is not None:
+        others = [axis for axis in range(y.ndim) if axis != channel_axis % y.ndim]
+        z = (y if bias.dtype == y.dtype else y.astype(bias.dtype)) + jnp.expand_dims(bias, others)
+    if residual is not None:
+        z = z + (residual if residual.dtype == z.dtype else residual.astype(z.dtype))
+    result = function(z)
+    return result.astype(y.dtype) if z.dtype != y.dtype and result.dtype == z.dtype else result

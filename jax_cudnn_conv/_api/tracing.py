@@ -1,19 +1,21 @@
 """Traces any call that a user could make, on copies of what it is given."""
 
 import contextlib
+import inspect
 import operator
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr
 
-from .._accelerate.escapes import find_escapes, undoing_escapes
-from .._accelerate.nnx_state import unwrapped
+from .._accelerate import accelerate, accelerated_by
 from .._runtime.jax_private import is_of_current_trace
 from .._runtime.library import default_device
+from .escapes import find_escapes, undoing_escapes
 
 
 def _is_numeric(value: Any) -> bool:
@@ -105,7 +107,7 @@ def _trace(call: Any, bound: int, is_traced: Callable[[Any], bool]) -> TracedCal
         given = set(map(id, arrays))
         made += [(_place(path, bound), x) for path, x in _opened(copies)[0] if id(x) not in given]
         escapes = find_escapes([leaf for _, leaf in made], is_of_current_trace)
-        made += [(Place("state", ""), x) for x in jax.tree.leaves([value for _, value in escapes])]
+        made += [(Place("state", ""), x) for x in jax.tree.leaves(escapes)]
         made = [
             (place, leaf) for place, leaf in made if is_of_current_trace(leaf) and _is_value(leaf)
         ]
@@ -118,9 +120,23 @@ def _trace(call: Any, bound: int, is_traced: Callable[[Any], bool]) -> TracedCal
         return TracedCall(jax.make_jaxpr(run)(*arrays), arrays, places, result_places)
 
 
+def _unwrapped(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any, Any]:
+    """The same call, with the arguments that `fn` has bound made explicit."""
+    while True:
+        if inspect.ismethod(fn):
+            fn, args = fn.__func__, (fn.__self__, *args)
+        elif type(fn) in (partial, jax.tree_util.Partial):
+            fn, args, kwargs = fn.func, (*fn.args, *args), fn.keywords | kwargs
+        elif (plain := accelerated_by(fn)) is not None and not inspect.isfunction(plain):
+            inner, args, kwargs = _unwrapped(plain, args, kwargs)
+            return accelerate(inner), args, kwargs
+        else:
+            return fn, args, kwargs
+
+
 def trace_call(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> TracedCall:
     """The call may work directly, or only under `jit`."""
-    call = unwrapped(fn, args, kwargs)
+    call = _unwrapped(fn, args, kwargs)
     bound = len(call[1]) - len(args)
     try:
         return _trace(call, bound, _is_data)

@@ -8,8 +8,8 @@ from typing import Any
 
 import jax
 
+from .._api.activations import NAMES
 from .._conv.plan import NATIVE_DTYPES
-from .._fusion.activations import NAMES
 from .._runtime.options import Options, current_options, options
 from .._version import __version__
 from . import cache, check, reports, values

@@ -13,9 +13,8 @@ from jax import lax
 from .._api import functions
 from .._api.arguments import Sizes, per_axis
 from .._api.padding import PaddingLike, parse_padding, resolve_padding
+from .._api.terms import check_and_finish
 from .._conv.problem import Shape, extent
-from .._fusion.activations import resolve_activation
-from .._fusion.epilogue import Epilogue
 
 PASSES = ("forward", "input gradient", "weight gradient")
 
@@ -112,8 +111,11 @@ class Layer:
             (y,) = jax.linear_transpose(forward, jax.ShapeDtypeStruct(self._y, x.dtype))(x)
         else:
             y = self._convolve_in_lax(x, w)
-        y = Epilogue(terms.get("bias"), terms.get("residual")).apply(y, self._channel_axis)
-        return resolve_activation("layer", self.activation if fused else None)(y)
+        activation = self.activation if fused else None
+        return check_and_finish(
+            "layer", y, terms.get("bias"), terms.get("residual"), activation,
+            channel_axis=self._channel_axis, operand_dtype=x.dtype,
+        )  # fmt: skip
 
     def _convolve_in_lax(self, x: jax.Array, w: jax.Array) -> jax.Array:
         rank, first = self._rank, self.layout == "NCHW"

@@ -7,9 +7,9 @@ from argparse import ArgumentTypeError
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from .._api.activations import ALIASES, NAMES
 from .._conv.plan import NATIVE_DTYPES
 from .._conv.problem import Shape
-from .._fusion.activations import ALIASES, NAMES
 
 _NUMBER = r"[-+]?[0-9]+(?:_[0-9]+)*"
 _SEPARATORS = {"x": "x", "\N{MULTIPLICATION SIGN}": "x", "*": "x", ",": ",", ";": ";", "": " "}

@@ -11,14 +11,9 @@ def attributes(plan: NativePlan) -> custom_call.Attributes:
     call = plan.call
     return {
         **kernels.describe(call.pass_, plan.rewrite.inner, plan.operand_dtype, plan.result_dtype),
-        **(
-            call.epilogue.attributes(call.problem.batch)
-            if call.epilogue and plan.takes_epilogue
-            else {}
-        ),
         **custom_call.policy(call.options, plan.engines.engine, plan.workspace.each),
         "outputs_last": int(plan.outputs_last),
         "members": plan.rewrite.stack,
         "lanes": plan.workspace.lanes,
-        **dict(plan.reduction),
+        **dict(plan.region),
     }

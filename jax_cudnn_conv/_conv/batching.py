@@ -56,14 +56,6 @@ class Fold:
             array = array.reshape(*before, outer, size // outer, *after).swapaxes(axis, axis + 1)
         return array.reshape(self.problem.shape(role))
 
-    def merge_rows(self, bias: jax.Array, mapped_axis: int | None) -> jax.Array:
-        """Where the batch grows: a row of the bias for each of its examples."""
-        rows = bias[None] if mapped_axis is None else jnp.moveaxis(bias, mapped_axis, 0)
-        rows = rows if rows.ndim == 3 else rows[:, None]
-        rows = jnp.broadcast_to(rows, (self._size, self._inner.batch, rows.shape[-1]))
-        rows = rows.swapaxes(0, 1) if self._goes_inside else rows
-        return rows.reshape(self.problem.batch, rows.shape[-1])
-
     def split(self, role: Role, array: jax.Array) -> tuple[jax.Array, int]:
         """The inverse of `merge`, with where it leaves the mapped axis."""
         axis, outer, shape = self._axis(role), self._outer(role), self._inner.shape(role)

@@ -17,7 +17,6 @@ _OVERLAP = 3.0  # What a stack's member hides of its start behind the others.
 # XLA's copies of 16-bit tensors are limited by their index arithmetic.
 _COPIED_ELEMENTS_PER_US, _COPIED_BYTES_PER_US = 7.5e5, 1.9e6
 _FEW_TAPS = 32  # The most that cuDNN's newest engines take well.
-_LEAST_HOOKED_BYTES = 8 << 20  # Smaller layers stay with us, to run in a CUDA graph.
 _AMPERE = 80
 
 
@@ -93,19 +92,6 @@ def _against_cudnn(pass_: Pass, problem: Problem, dtype: np.dtype) -> tuple[floa
     return better, "no kernel or rewrite of ours helps with such groups"
 
 
-def _hides_a_bias(call: Call, problem: Problem, dtype: np.dtype) -> bool:
-    return (
-        problem.hooked
-        and call.pass_ is Pass.FPROP
-        and call.dtype == dtype
-        and problem.elements("y") * dtype.itemsize >= _LEAST_HOOKED_BYTES
-        and problem.rank <= 2
-        and problem.groups == 1
-        and all(axis.low == axis.high for axis in problem.axes)
-        and problem.uses_tensor_cores(dtype)
-    )
-
-
 def of_xla(call: Call, problem: Problem, dtype: np.dtype, engines: Engines) -> Estimate:
     if engines.target.capability < _AMPERE and not problem.is_depthwise:
         return Estimate(0, "before compute capability 8.0, only depthwise layers gain")
@@ -122,7 +108,4 @@ def of_xla(call: Call, problem: Problem, dtype: np.dtype, engines: Engines) -> E
     # XLA keeps 3-D layers channels-first. It is only for tensor cores that cuDNN transposes them.
     if problem.transposes and problem.rank == 3 and not problem.uses_tensor_cores(dtype):
         return Estimate(time, reason)
-    if _hides_a_bias(call, problem, dtype):
-        time -= _copy(problem.elements("y"), dtype)
-        reason = "XLA has a good kernel, and can fuse a bias that a drop-in cannot see"
     return Estimate(time + _transposes(problem, dtype), reason or "it should be faster there")

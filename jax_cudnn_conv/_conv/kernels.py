@@ -11,8 +11,7 @@ from .._runtime.library import native
 from .._runtime.target import Target
 from .problem import ROLES, Pass, Problem, Role, Shape
 
-_VERSION = 6  # ffi/conv/problem.h says what each added.
-_NO_EPILOGUE = {"bias": 0, "residual": 0, "activation": "none", "slope": 0.0}
+_VERSION = 7  # ffi/conv/problem.h says what each added.
 
 
 class Kernel(NamedTuple):
@@ -30,9 +29,8 @@ def outputs_first(problem: Problem, role: Role) -> Shape:
 
 
 def describe(pass_: Pass, problem: Problem, dtype: np.dtype, result_dtype: np.dtype) -> Attributes:
-    """A pass as the native module reads it: with w as our kernels want it, and no epilogue."""
+    """A pass as the native module reads it: with w as our kernels want it, and no region."""
     return {
-        **_NO_EPILOGUE,
         "version": _VERSION,
         "pass": str(pass_),
         "dtype": dtype.name,
@@ -54,15 +52,22 @@ class Engines:
     target: Target
     engine: str = "auto"
 
+    @property
+    def _source(self) -> str:
+        # A cuDNN engine that is named must get the plan under which `explain` printed it.
+        return "auto" if "/eng" in self.engine else self.engine
+
     def estimate(self, attributes: Attributes) -> tuple[float, list[Kernel]]:
         """cuDNN's microseconds, and our families that have a chance, the fastest first."""
-        # A cuDNN engine that is named must get the plan under which `explain` printed it.
-        engine = "auto" if "/eng" in self.engine else self.engine
         try:
-            cudnn, kernels = native().estimate(attributes, self.target.capability, engine)
+            cudnn, kernels = native().estimate(attributes, self.target.capability, self._source)
         except ValueError:  # It is past the limits. If the plan comes to that, the call says so.
             return 0.0, []
         return cudnn, [Kernel(*kernel) for kernel in kernels]
+
+    def region_workspace(self, attributes: Attributes) -> int | None:
+        """What the engines need to run the call's region. None if they gain nothing by it."""
+        return native().region_workspace(attributes, self.target.capability, self._source)
 
     def field(
         self, pass_: Pass, problem: Problem, dtype: np.dtype, result_dtype: np.dtype | None = None

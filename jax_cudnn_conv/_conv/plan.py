@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._runtime.custom_call import VECTOR_BYTES
 from .._runtime.options import Options
 from .._runtime.target import local_target
 from .._sharding.mode import Mode
@@ -47,14 +46,9 @@ class NativePlan:
     operand_dtype: np.dtype  # These two are the handler's.
     result_dtype: np.dtype
     dtype_reason: str  # Why they are not the call's, if so.
-    fusion_obstacle: str  # Why XLA applies the epilogue, if it does.
     workspace: Workspace
     outputs_last: bool  # cuDNN's fast engines want w's output channels first, and our kernels last.
-    reduction: tuple[tuple[str, Any], ...] = ()  # The attributes of a norm's sums, if it takes any.
-
-    @property
-    def takes_epilogue(self) -> bool:
-        return self.call.epilogue is not None and not self.fusion_obstacle
+    region: tuple[tuple[str, Any], ...] = ()  # The attributes of its region, if it takes one.
 
 
 Plan = NativePlan | OtherPlan
@@ -155,30 +149,6 @@ def _form(call: Call, engines: Engines, problem: Problem) -> _Form:
     )
 
 
-def _fusion_obstacle(call: Call, cut: Cut, form: _Form, has_kernels: bool) -> str:
-    """The handler takes an epilogue only if it can hope to save a pass over the result. Otherwise
-    XLA applies it, and can often join it to a neighbouring operation."""
-    if call.epilogue is None:
-        return ""
-    if call.epilogue.dtype != call.dtype:
-        return f"it is not cast back to {call.dtype}, and a {call.epilogue.dtype} result costs more"
-    if form.result_dtype != call.dtype:
-        return f"it converts the result to {call.dtype} anyway"
-    if call.pass_.result == "x" and any(map(any, cut)):
-        return "it pads the result anyway"
-    if not form.rewrite.keeps(call.pass_.result):
-        return "it rearranges the result anyway, for the rewrite"
-    if has_kernels:
-        return ""
-    if call.pass_ is not Pass.FPROP:
-        return "cuDNN fuses nothing into an input gradient, which is how this layer runs"
-    if not form.rewrite.inner.uses_tensor_cores(form.operand_dtype):
-        return "cuDNN fuses only on tensor cores, which this dtype or precision rules out"
-    if form.rewrite.inner.out_channels * form.operand_dtype.itemsize % VECTOR_BYTES:
-        return f"cuDNN fuses only for output channels in multiples of {VECTOR_BYTES} bytes"
-    return ""
-
-
 def _native_plan(call: Call, problem: Problem, cut: Cut) -> NativePlan:
     engines = _engines(call, problem)
     form = _form(call, engines, problem)
@@ -193,7 +163,6 @@ def _native_plan(call: Call, problem: Problem, cut: Cut) -> NativePlan:
         engines=engines,
         cut=cut,
         **form._asdict(),
-        fusion_obstacle=_fusion_obstacle(call, cut, form, ours_run),
         workspace=scratch,
         outputs_last=ours_run and field.outputs_last,
     )
@@ -228,11 +197,17 @@ def _obstacle(call: Call) -> str:
     return ""
 
 
-def make_plan(call: Call, mode: Mode = Mode.WHOLE) -> Plan:
+def plan_if_left(call: Call, mode: Mode, obstacle: str = "") -> OtherPlan | None:
+    """If the handler cannot run the call, whatever its shape."""
     if call.problem.is_empty:
         return OtherPlan(call, "zeros", "a tensor is empty")
-    if obstacle := _obstacle(call) or mode.obstacle or local_target().obstacle:
-        return OtherPlan(call, "xla", obstacle)
+    obstacle = _obstacle(call) or mode.obstacle or obstacle or local_target().obstacle
+    return OtherPlan(call, "xla", obstacle) if obstacle else None
+
+
+def make_plan(call: Call, mode: Mode = Mode.WHOLE) -> Plan:
+    if left := plan_if_left(call, mode):
+        return left
     problem, cut = trim(call.problem)
     if problem.is_empty:
         return OtherPlan(call, "zeros", "the windows cover nothing but padding")

@@ -1,6 +1,6 @@
 """The primitives fprop, dgrad and wgrad.
 
-They are the three derivatives of one trilinear form (see `_problem`), so each one's tangents and
+They are the three derivatives of one trilinear form (see `problem.py`), so each one's tangents and
 transposes are again these three. That gives forward mode, reverse mode and every higher order.
 """
 
@@ -10,16 +10,22 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental import jet
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching
+from jax.interpreters import ad, batching, mlir
 
-from .._runtime.jax_private import align_varying_axes, apply_primitive
+from .._runtime.jax_private import (
+    align_varying_axes,
+    apply_primitive,
+    bilinear_taylor_rule,
+    check_for_nans,
+)
+from .._runtime.marks import marked
 from .._runtime.options import Options, current_options
-from .._runtime.slices import steady
 from .._runtime.x64 import x64_for
-from .._sharding.explicit import reshard_like
-from . import lowering
+from .._sharding.explicit import reshard_like, with_automatic_axes
 from .batching import Fold
+from .call import Call
 from .problem import Pass, Problem, Role
 from .split import result_sharding
 
@@ -36,11 +42,22 @@ def bind(
     """Computes one of x, w and y, in `dtype`, from the other two, which are given by name."""
     # Under shard_map this marks a replicated operand as varying. The mark's transpose is the psum
     # that its gradient needs.
-    a, b = align_varying_axes(*steady(*(tensors[role] for role in pass_.operands)))
+    a, b = align_varying_axes(*(tensors[role] for role in pass_.operands))
     problem = problem.as_precise_as_xla(a.dtype)
-    return PRIMITIVES[pass_].bind(
-        a, b, problem=problem, dtype=np.dtype(dtype), options=options or current_options()
-    )
+    with marked():
+        return PRIMITIVES[pass_].bind(
+            a, b, problem=problem, dtype=np.dtype(dtype), options=options or current_options()
+        )
+
+
+def pass_of(primitive: Any) -> Pass | None:
+    """The pass that it runs, if it is one of ours."""
+    return next((pass_ for pass_, known in PRIMITIVES.items() if known is primitive), None)
+
+
+def is_convolution(primitive: Primitive) -> bool:
+    """Ours or lax's."""
+    return primitive is jax.lax.conv_general_dilated_p or pass_of(primitive) is not None
 
 
 def _abstract_eval(
@@ -56,7 +73,7 @@ def _abstract_eval(
 
 
 # The cotangent stands in for the result, and the pass that computes the unknown operand runs.
-def transpose(
+def _transpose(
     pass_: Pass,
     unknown: Role,
     cotangent: jax.Array,
@@ -91,12 +108,22 @@ def _batch(
     return fold.split(pass_.result, bind(pass_, fold.problem, dtype, options, **tensors))
 
 
+def _lower(pass_: Pass, ctx: Any, *operands: Any, **params: Any) -> Any:
+    """With lax. In a program for CUDA, `_passes` has taken those that the handler can run."""
+    call = Call(pass_, operand_dtype=ctx.avals_in[0].dtype, **params)
+    run = with_automatic_axes(call.run_in_xla, ctx.avals_out[0])
+    with x64_for(*ctx.avals_in, *ctx.avals_out):
+        return mlir.lower_fun(run, multiple_results=False)(ctx, *operands)
+
+
 def _register(pass_: Pass, primitive: Primitive) -> None:
     primitive.def_impl(partial(apply_primitive, primitive))
     primitive.def_abstract_eval(partial(_abstract_eval, pass_))
-    ad.defbilinear(primitive, *(partial(transpose, pass_, role) for role in pass_.operands))
+    ad.defbilinear(primitive, *(partial(_transpose, pass_, role) for role in pass_.operands))
     batching.primitive_batchers[primitive] = partial(_batch, pass_)
-    lowering.register(primitive, pass_=pass_)
+    mlir.register_lowering(primitive, partial(_lower, pass_))
+    jet.jet_rules[primitive] = partial(bilinear_taylor_rule, primitive)  # type: ignore[assignment]
+    check_for_nans(primitive)
 
 
 for _pass, _primitive in PRIMITIVES.items():

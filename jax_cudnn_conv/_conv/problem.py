@@ -99,7 +99,6 @@ class Problem:
     axes: tuple[Axis, ...]
     precision: Any  # in lax's canonical form
     members: int = 1  # how many equal runs of the groups stand for the members of a `vmap`
-    hooked: bool = False  # whether a bias and an activation may follow, which we cannot see
     transposes: bool = False  # whether x and y are transposed for it alone, from channels-first
 
     def shape(self, role: Role) -> Shape:

@@ -1,7 +1,7 @@
 """Which sizes of a problem are divided among the devices, given how its tensors are."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jax.sharding import NamedSharding
@@ -55,7 +55,7 @@ class Split:
 
     @property
     def has_whole_result(self) -> bool:
-        """Whether the local pass leaves nothing to add, so that an epilogue can follow at once."""
+        """Whether the local pass leaves nothing to add, so that a region can follow at once."""
         return not self.summed and not (self.borders and self.pass_ is Pass.DGRAD)
 
 
@@ -116,7 +116,34 @@ def choose_split(
     return Split(pass_, problem, shard, chosen)
 
 
-def explicit_split(pass_: Pass, problem: Problem, a: Any, b: Any) -> Split:
+def factors_of(
+    pass_: Pass, problem: Problem
+) -> tuple[list[Sequence[str]], list[str], dict[str, int]]:
+    """For `Operation.factors`: the operands' axes, the result's, and the sizes."""
+    sizes: dict[str, int] = {}
+
+    def of_axis(role: Role, axis: int, field: Field, size: int) -> str:
+        if isinstance(field, int):
+            along = problem.axes[field]
+            name, shared = f"out{field}", along.out * (along.size == along.out * along.stride)
+        else:
+            name, shared = str(field), getattr(problem, field) if field else 0
+        own = f"{role}{axis}"
+        if shared <= 1:
+            return own
+        if shared == size:
+            return name
+        sizes.update({name: shared, own: size // shared})
+        return f"({name} {own})"
+
+    def axes(role: Role) -> list[str]:
+        pairs = zip(fields(problem, role), problem.shape(role), strict=True)
+        return [of_axis(role, axis, *pair) for axis, pair in enumerate(pairs)]
+
+    return [*map(axes, pass_.operands)], axes(pass_.result), sizes
+
+
+def _explicit_split(pass_: Pass, problem: Problem, a: Any, b: Any) -> Split:
     given = dict(zip(pass_.operands, map(explicit.cuts_of, (a, b)), strict=True))
     return choose_split(pass_, problem, given, explicit.parts_of(explicit.mesh_of(a, b)))
 
@@ -129,5 +156,5 @@ def result_sharding(pass_: Pass, problem: Problem, a: Any, b: Any) -> NamedShard
             f" Complete its sum first, with jax.sharding.reshard."
         )
     mesh = explicit.mesh_of(a, b)
-    cuts = explicit_split(pass_, problem, a, b).along(pass_.result) if mesh.explicit_axes else []
+    cuts = _explicit_split(pass_, problem, a, b).along(pass_.result) if mesh.explicit_axes else []
     return NamedSharding(mesh, explicit.spec_of(cuts))

@@ -1,5 +1,6 @@
 """The three passes in terms of XLA's own convolution."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -28,18 +29,31 @@ def adjoint_kernel(w: jax.Array, groups: int) -> jax.Array:
     return jnp.swapaxes(w, -1, -3).reshape(*window, outputs // groups, groups * inputs)
 
 
+def is_lopsided(low: Any, high: Any) -> bool:
+    """On an axis that is cropped at one end and padded at the other, XLA's CPU convolution reads
+    out of bounds."""
+    return not jax.export.is_symbolic_dim(low * high) and low * high < 0
+
+
 def _resize_first(
-    lhs: jax.Array, padding: _Padding, spread: Shape
+    lhs: jax.Array, padding: _Padding, spread: Shape, axes: Sequence[int]
 ) -> tuple[jax.Array, _Padding, Shape]:
-    """Applies the padding of axes that are cropped at one end and padded at the other, on which
-    XLA's CPU convolution reads out of bounds. Returns what is left to do."""
+    """Applies the padding of those spatial axes that are lopsided. Returns what is left to do."""
     edges, padding, steps = [(0, 0, 0)] * lhs.ndim, list(padding), list(spread)
     for i, (low, high) in enumerate(padding):
-        if not jax.export.is_symbolic_dim(low * high) and low * high < 0:
-            edges[i + 1], padding[i], steps[i] = (low, high, spread[i] - 1), (0, 0), 1
+        if is_lopsided(low, high):
+            edges[axes[i]], padding[i], steps[i] = (low, high, spread[i] - 1), (0, 0), 1
     if any(map(any, edges)):
         lhs = lax.pad(lhs, np.zeros((), lhs.dtype), edges)
     return lhs, padding, tuple(steps)
+
+
+def within_bounds(lhs: jax.Array, rhs: jax.Array, **params: Any) -> jax.Array:
+    """lax's primitive, with its parameters, and safe from that fault."""
+    axes = params["dimension_numbers"].lhs_spec[2:]
+    lhs, padding, spread = _resize_first(lhs, params["padding"], params["lhs_dilation"], axes)
+    params |= {"padding": tuple(padding), "lhs_dilation": spread}
+    return lax.conv_general_dilated_p.bind(lhs, rhs, **params)
 
 
 def run(pass_: Pass, problem: Problem, a: jax.Array, b: jax.Array, dtype: np.dtype) -> jax.Array:
@@ -50,7 +64,7 @@ def run(pass_: Pass, problem: Problem, a: jax.Array, b: jax.Array, dtype: np.dty
     def conv(
         lhs: jax.Array, rhs: jax.Array, steps: Shape, padding: _Padding, spread: Shape, *rest: Any
     ) -> jax.Array:
-        lhs, padding, spread = _resize_first(lhs, padding, spread)
+        lhs, padding, spread = _resize_first(lhs, padding, spread, layout.lhs_spec[2:])
         return lax.conv_general_dilated(lhs, rhs, steps, padding, spread, *rest, **common)
 
     if pass_ is Pass.FPROP:

@@ -53,8 +53,9 @@ def call(
     operands: Sequence[jax.Array],
     results: Sequence[jax.ShapeDtypeStruct],
     workspace_bytes: int,
+    aliases: dict[int, int] | None = None,
 ) -> list[jax.Array]:
-    """XLA plans the workspace, as one more result."""
+    """XLA plans the workspace, as one more result. `aliases` go from operands to results."""
     native().check_call(target, attributes)  # So that it is refused before any compiling.
     if is_cuda(device := default_device()):
         native().anticipate(target, device.local_hardware_id, attributes)
@@ -62,4 +63,8 @@ def call(
     watch_for_interruption()
     workspace = jax.ShapeDtypeStruct((workspace_bytes,), np.uint8)
     encoded = {name: encode(value) for name, value in attributes.items()}
-    return list(jax.ffi.ffi_call(target, (*results, workspace))(*operands, **encoded)[:-1])
+    return list(
+        jax.ffi.ffi_call(target, (*results, workspace), input_output_aliases=aliases)(
+            *operands, **encoded
+        )[:-1]
+    )

@@ -1,48 +1,42 @@
 """Everything that we use of JAX's private API, so that a JAX upgrade breaks one file at most."""
 
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import partial, update_wrapper
 from typing import Any
 
 import jax
 import numpy as np
 from jax._src import checkify
-from jax._src.ad_util import add_any_p
-from jax._src.config import compute_on_context_manager
 from jax._src.core import auto_insert_reshard as align_varying_axes
 from jax._src.core import trace_ctx
 from jax._src.dispatch import apply_primitive
-from jax._src.interpreters.partial_eval import DynamicJaxprTrace, DynamicJaxprTracer, dce_jaxpr
+from jax._src.interpreters import mlir
 from jax._src.lax.lax import canonicalize_precision
 from jax._src.lib import xla_client
 from jax._src.sharding_impls import GSPMDSharding, ShardingContext, UnspecifiedValue
-from jax._src.source_info_util import Scope, Transform, user_context
+from jax._src.source_info_util import Scope, Transform
 from jax.experimental.jet import _bilinear_taylor_rule as bilinear_taylor_rule
-
-from .marks import marking, marks_of
+from jax.extend.core import Jaxpr
 
 __all__ = [
-    "COMPILER_OPTIONS",
-    "add_any_p",
     "align_varying_axes",
     "apply_primitive",
-    "as_if_traced_with",
     "bilinear_taylor_rule",
     "canonicalize_precision",
-    "check_for_nans",
-    "dce_jaxpr",
-    "equation_of",
-    "is_backward",
-    "is_of_current_trace",
-    "is_plain_call",
-    "mark_compiler_options",
-    "producer_of",
-    "scopes_of",
-    "sharding_from_tiles",
-    "tiles_of",
-    "with_numbered_devices",
 ]
 
-COMPILER_OPTIONS = "compiler_options_kvs"  # A parameter of `jit`.
+_CALLS = ("closed_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call")
+
+
+def wrap_jaxpr_lowering(wrapper: Callable[..., Any]) -> None:
+    """Has JAX lower every jaxpr through `wrapper`, which gets JAX's own function first."""
+    plainly = getattr(mlir, "jaxpr_subcomp", None)
+    if plainly is None or "jaxpr_subcomp" not in mlir.lower_jaxpr_to_fun.__code__.co_names:
+        raise ImportError(
+            f"jax_cudnn_conv cannot follow the lowering of JAX {jax.__version__}, which no longer "
+            f"goes through `jaxpr_subcomp`. Upgrade jax_cudnn_conv, or install an older JAX."
+        )
+    mlir.jaxpr_subcomp = update_wrapper(partial(wrapper, plainly), plainly)
 
 
 def check_for_nans(primitive: Any) -> None:
@@ -53,20 +47,33 @@ def is_of_current_trace(value: Any) -> bool:
     return isinstance(value, jax.core.Tracer) and value._trace is trace_ctx.trace
 
 
-def is_plain_call(jit: Any) -> bool:
-    """Whether the equation means no more than its body does."""
-    params = jit.params
-    with jit.ctx.manager:  # Where the context keeps this differs between JAX releases.
-        compute_type = compute_on_context_manager.value
-    shardings = (*params["in_shardings"], *params["out_shardings"])
-    return all(isinstance(sharding, UnspecifiedValue) for sharding in shardings) and not (
-        any((*params["in_layouts"], *params["out_layouts"], *params["donated_invars"]))
-        or params[COMPILER_OPTIONS]
-        or marks_of(jit, COMPILER_OPTIONS)
-        or jit.effects
-        or compute_type
-        or jit.ctx.xla_metadata
-    )
+def opened(jaxpr: Any) -> tuple[Jaxpr, Sequence[Any]]:
+    """A jaxpr, closed or not, and its constants."""
+    return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+
+
+def has_own_context(equation: Any) -> bool:
+    """Whether it is meant for another device, or has metadata that is not ours."""
+    metadata = equation.ctx.xla_metadata or ()
+    is_foreign = any(not key.startswith("jax_cudnn_conv") for key in metadata)
+    return is_foreign or bool(equation.ctx.compute_type)
+
+
+def body_of_plain_call(equation: Any) -> Any:
+    """Its jaxpr if, once nothing will differentiate it, the equation means no more than that."""
+    name, params = equation.primitive.name, equation.params
+    if name == "jit":
+        shardings = (*params["in_shardings"], *params["out_shardings"])
+        is_plain = all(isinstance(sharding, UnspecifiedValue) for sharding in shardings) and not (
+            any((*params["in_layouts"], *params["out_layouts"])) or params["compiler_options_kvs"]
+        )
+    elif name == "remat2":
+        is_plain = not (params["differentiated"] and np.any(params["prevent_cse"]))
+    else:
+        is_plain = name in _CALLS
+    if not is_plain or has_own_context(equation):
+        return None
+    return params["call_jaxpr" if "call_jaxpr" in params else "jaxpr"]
 
 
 def scopes_of(equation: Any) -> list[str]:
@@ -77,44 +84,6 @@ def scopes_of(equation: Any) -> list[str]:
 def is_backward(equation: Any) -> bool:
     stack = equation.source_info.name_stack.stack
     return any(isinstance(part, Transform) and part.name == "transpose" for part in stack)
-
-
-def producer_of(value: Any) -> tuple[Any, list[Any]]:
-    """The primitive that made a value of the jaxpr being traced, and its operands; or None."""
-    equation = value.parent if isinstance(value, DynamicJaxprTracer) else None
-    return (equation.primitive, equation.in_tracers) if equation else (None, [])
-
-
-def equation_of(value: Any) -> Any:
-    """The equation that made a value of the current trace, with tracers as `invars`; or None."""
-    return (
-        value.parent
-        if isinstance(value, DynamicJaxprTracer) and is_of_current_trace(value)
-        else None
-    )
-
-
-def as_if_traced_with(equation: Any) -> Any:
-    """With its source line and its name."""
-    return user_context(equation.source_info.traceback, name_stack=equation.source_info.name_stack)
-
-
-class _MarkingTrace(DynamicJaxprTrace):
-    __slots__ = ()
-
-    def process_primitive(self, primitive: Any, tracers: Any, params: Any, /) -> Any:
-        if not params.get(COMPILER_OPTIONS):
-            return super().process_primitive(primitive, tracers, params)
-        with marking(COMPILER_OPTIONS, params[COMPILER_OPTIONS]):
-            return super().process_primitive(primitive, tracers, params | {COMPILER_OPTIONS: ()})
-
-
-def mark_compiler_options() -> None:
-    """Lets the current trace, which must be our own `make_jaxpr`, take a `jit` that has some.
-
-    JAX refuses that, since it takes the jaxpr for a part of a larger program. Ours is run instead.
-    """
-    trace_ctx.trace.__class__ = _MarkingTrace
 
 
 class _Callbacks(list[Any]):

@@ -1,46 +1,30 @@
-"""Notes on the equations that are traced within a block, for `accelerate` and `explain` to read.
+"""The mark that asks for an equation to be accelerated, and the options that go with it.
 
-An equation keeps the name stack that it was traced under, through JAX's caches and transformations.
-A mark lies on that stack, but shows in no name.
+Both are XLA metadata, which an equation keeps through every transformation, and which is part of
+`jit`'s cache key. They never reach XLA: `_passes/hook.py` takes them off.
 """
 
 import contextlib
-import dataclasses
-from collections.abc import Hashable
-from typing import Any, TypeVar
+from typing import Any
 
-from jax.extend import source_info_util
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import JaxprEqn
 
-_Value = TypeVar("_Value")
+from .options import OPTIONS_KEY, Options, current_options
+
+_MARK_KEY = "jax_cudnn_conv"
+KEYS = frozenset((_MARK_KEY, OPTIONS_KEY))
 
 
-@dataclasses.dataclass(frozen=True)
-class _Mark:
-    name: str
-    value: Any
-
-    def wrap(self, names: list[str]) -> None:
-        """Where JAX's own scopes add their names."""
+def marked() -> contextlib.AbstractContextManager[Any]:
+    return set_xla_metadata(**{_MARK_KEY: True, OPTIONS_KEY: current_options()})
 
 
-def marking(name: str, value: Hashable) -> contextlib.AbstractContextManager[Any]:
-    stack: Any = (*source_info_util.current_name_stack().stack, _Mark(name, value))
-    return source_info_util.set_name_stack(source_info_util.NameStack(stack))
+def unmarked() -> contextlib.AbstractContextManager[Any]:
+    return set_xla_metadata(**dict.fromkeys(KEYS))
 
 
-def marks_of(equation: JaxprEqn, name: str) -> list[Any]:
-    """From the outermost in. A jaxpr's equations lack the marks of the equation that calls it."""
-    return _marks_in(equation.source_info.name_stack, name)
-
-
-def current_marks(name: str) -> list[Any]:
-    return _marks_in(source_info_util.current_name_stack(), name)
-
-
-def _marks_in(names: Any, name: str) -> list[Any]:
-    return [scope.value for scope in names.stack if isinstance(scope, _Mark) and scope.name == name]
-
-
-def mark_of(equation: JaxprEqn, name: str, default: _Value) -> _Value:
-    return [default, *marks_of(equation, name)][-1]
+def options_of(equation: JaxprEqn) -> Options | None:
+    """Those under which it was traced, if it is marked."""
+    metadata = equation.ctx.xla_metadata or {}
+    return metadata[OPTIONS_KEY] if _MARK_KEY in metadata else None

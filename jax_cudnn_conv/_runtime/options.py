@@ -10,11 +10,11 @@ from typing import Any, Literal, TypedDict, Unpack
 
 import jax
 import numpy as np
-from jax.extend.core import JaxprEqn
+from jax.experimental.xla_metadata import set_xla_metadata
 
 from .library import set_default_cache_dir
-from .marks import mark_of, marking
 
+OPTIONS_KEY = "jax_cudnn_conv_options"  # In an equation's metadata; see `marks.py`.
 _ENGINE = re.compile(r"auto|cudnn|kernel|(fprop|dgrad|wgrad)/\S+")
 
 
@@ -105,17 +105,6 @@ def current_options() -> Options:
 
 
 @contextlib.contextmanager
-def using(chosen: Options) -> Iterator[None]:
-    with _state(chosen), marking("options", chosen):
-        yield
-
-
-def options_of(equation: JaxprEqn, outer: Options) -> Options:
-    """Those under which it was traced, if its jaxpr was traced under `outer`."""
-    return mark_of(equation, "options", outer)
-
-
-@contextlib.contextmanager
 def options(**changes: Unpack[OptionChanges]) -> Iterator[None]:
     """Changes options inside a `with` block, in this thread only.
 
@@ -134,10 +123,10 @@ def options(**changes: Unpack[OptionChanges]) -> Iterator[None]:
         would only get for want of a gain runs on the handler under "error".
       rewrites: Whether patch embeddings, ragged channels and the like may run in another shape.
         That is faster, but may take copies.
-      fusion: Whether a bias, a residual and an activation may run in the convolution's kernel. If
-        False, XLA applies them.
-      norms: Whether batch, group and instance norms are restated, with their sums in our kernels.
-        If False, XLA runs them as they are written.
+      fusion: Whether the operations that follow a convolution may run in its kernel. If False,
+        XLA runs them.
+      norms: Whether our kernels take sums over positions, as norms and the gradients of biases
+        have them. If False, XLA does.
       deterministic: Whether to give the same bits in every process on one GPU model, and not
         only in every call. Engines are then chosen by rule instead of by timing.
       cache_dir: Where engine choices and compiled kernels are kept between processes, or None for
@@ -147,7 +136,8 @@ def options(**changes: Unpack[OptionChanges]) -> Iterator[None]:
       >>> with options(autotune=False, fallback="error"):
       ...     pass
     """
-    with using(current_options().updated(changes)):
+    chosen = current_options().updated(changes)
+    with _state(chosen), set_xla_metadata(**{OPTIONS_KEY: chosen}):
         yield
 
 

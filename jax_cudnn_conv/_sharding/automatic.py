@@ -75,31 +75,31 @@ class _InTeams:
 
 
 def _partition(
-    operation: Operation, mesh: Any, arguments: Sequence[Any], result: Any
+    operation: Operation, mesh: Any, arguments: Sequence[Any], results: Sequence[Any]
 ) -> tuple[Any, ...]:
     (digest, *operands), devices = arguments, mesh.size
     given = [_cuts_of(operand) for operand in operands]
-    division = operation.divide(given, _cuts_of(result), partial(_parts, devices=devices))
-    placements = (*division.operands, division.result)
+    division = operation.divide(given, [*map(_cuts_of, results)], partial(_parts, devices=devices))
+    placements = (*division.operands, *division.results)
     used = tuple(dict.fromkeys(cut for axes in placements for cuts in axes for cut in cuts))
 
-    def local(_: jax.Array, *shards: jax.Array) -> jax.Array:
-        return division.run(_InTeams(used, mesh), *shards)
+    def local(_: jax.Array, *shards: jax.Array) -> tuple[jax.Array, ...]:
+        return tuple(division.run(_InTeams(used, mesh), *shards))
 
     place = partial(_sharding, devices=devices)
     shardings = (place(digest, [()]), *map(place, operands, division.operands))
-    return mesh, local, place(result, division.result), shardings
+    return mesh, local, tuple(map(place, results, division.results)), shardings
 
 
-def run_on_shards(operation: Operation, *operands: jax.Array) -> jax.Array:
+def run_on_shards(operation: Operation, *operands: jax.Array) -> list[jax.Array]:
     @custom_partitioning
-    def whole(_: jax.Array, *operands: jax.Array) -> jax.Array:
-        return operation.run_whole(*operands)
+    def whole(_: jax.Array, *operands: jax.Array) -> tuple[jax.Array, ...]:
+        return tuple(operation.run_whole(*operands))
 
-    inputs, result, sizes = operation.factors()
-    rule = f"digest, {', '.join(map(' '.join, inputs))} -> {' '.join(result)}"
+    inputs, results, sizes = operation.factors()
+    rule = f"digest, {', '.join(map(' '.join, inputs))} -> {', '.join(map(' '.join, results))}"
     # Shardy refuses the size of a factor that it can read off an axis.
-    bare = {name for names in (*inputs, result) for name in names}
+    bare = {name for names in (*inputs, *results) for name in names}
     sizes = {name: size for name, size in sizes.items() if name not in bare}
     whole.def_partition(
         partial(_partition, operation), decode_shardings=False, sharding_rule=rule, **sizes
@@ -107,4 +107,4 @@ def run_on_shards(operation: Operation, *operands: jax.Array) -> jax.Array:
     # The program shows only the address of the callback, which the key of JAX's compilation cache
     # can be told to leave out. Without this operand, two paddings would then share a program.
     text = f"{__version__} {operation.identity()}"
-    return whole(np.frombuffer(hashlib.sha256(text.encode()).digest(), "<u4"), *operands)
+    return list(whole(np.frombuffer(hashlib.sha256(text.encode()).digest(), "<u4"), *operands))

@@ -1,7 +1,7 @@
 """Explicit mesh axes, where an array's type says how it is split."""
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any
 
@@ -35,21 +35,10 @@ def parts_of(mesh: Any) -> Parts:
     return parts
 
 
-def fits(term: Any, wanted: Placement) -> bool:
-    """Whether adding a bias or a residual leaves a result with those cuts split as it is."""
-    return all(own in ((), cuts) for own, cuts in zip(cuts_of(term), wanted, strict=True))
-
-
 def reshard_like(array: jax.Array, aval: Any) -> jax.Array:
     if jax.typeof(array).sharding.spec == aval.sharding.spec:
         return array
     return jax.sharding.reshard(array, aval.sharding)
-
-
-def broadcast_like(array: jax.Array, aval: Any) -> jax.Array:
-    """Were the result whole on every device, the transpose would gather before it sums."""
-    sharding = aval.sharding if aval.sharding.mesh.explicit_axes else None
-    return jax.numpy.broadcast_to(array, aval.shape, out_sharding=sharding)
 
 
 def with_automatic_axes(run: Callable[..., jax.Array], result: Any) -> Callable[..., jax.Array]:
@@ -76,16 +65,17 @@ class _AlongMeshAxes:
         return jax.lax.ppermute(array, cut, [(i, i + step) for i in places if i + step in places])
 
 
-def run_on_shards(operation: Operation, *operands: jax.Array) -> jax.Array:
-    avals = [jax.typeof(operand) for operand in operands]
-    mesh = mesh_of(*avals)
-    division = operation.divide([cuts_of(aval) for aval in avals], None, parts_of(mesh))
+def run_on_shards(
+    operation: Operation, mesh: Any, given: Sequence[Placement], *operands: jax.Array
+) -> list[jax.Array]:
+    """`given` has the cuts of the operands that decide."""
+    division = operation.divide(given, (), parts_of(mesh))
     specs = tuple(map(spec_of, division.operands))
     with jax.sharding.use_abstract_mesh(mesh):
         return jax.shard_map(
             partial(division.run, _AlongMeshAxes()),
             in_specs=specs,
-            out_specs=spec_of(division.result),
+            out_specs=list(map(spec_of, division.results)),
             axis_names={*mesh.axis_names} - {*mesh.manual_axes},
             check_vma=False,
         )(*map(jax.sharding.reshard, operands, specs))

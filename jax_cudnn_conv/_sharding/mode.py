@@ -45,15 +45,15 @@ def _automatic(is_partly_manual: bool) -> Mode:
     return Mode.AUTOMATIC if getattr(jax.config, "jax_use_shardy_partitioner", True) else Mode.GSPMD
 
 
-def mode_of_lowering(ctx: mlir.LoweringRuleContext) -> Mode:
-    context: Any = ctx.module_context.axis_context
+def mode_in_module(module: Any, *avals: Any) -> Mode:
+    context = module.axis_context
     is_mapped = isinstance(context, mlir.SPMDAxisContext)
     if not (
         _free_axes(context.mesh, context.manual_axes) if is_mapped else context.num_devices > 1
     ):
         return Mode.WHOLE
-    mode = mode_by_types(*ctx.avals_in[:2])
+    mode = mode_by_types(*avals)
     if mode is Mode.WHOLE:
         mode = _automatic(is_mapped)
-    is_exported = ctx.module_context.lowering_parameters.for_export
+    is_exported = module.lowering_parameters.for_export
     return Mode.EXPORTED if mode is Mode.AUTOMATIC and is_exported else mode

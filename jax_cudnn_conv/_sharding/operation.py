@@ -27,23 +27,23 @@ class Division(Protocol):
     def operands(self) -> Sequence[Placement]: ...
 
     @property
-    def result(self) -> Placement: ...
+    def results(self) -> Sequence[Placement]: ...
 
-    def run(self, devices: Collectives, *shards: jax.Array) -> jax.Array:
+    def run(self, devices: Collectives, *shards: jax.Array) -> list[jax.Array]:
         """What one device does."""
 
 
 class Operation(Protocol):
     def divide(
-        self, operands: Sequence[Placement], result: Placement | None, parts: Parts
+        self, operands: Sequence[Placement], results: Sequence[Placement], parts: Parts
     ) -> Division:
         """From how the tensors lie now, or are wanted to."""
 
-    def factors(self) -> tuple[list[Sequence[str]], list[str], dict[str, int]]:
-        """Which axes go together, in the notation of Shardy: each operand's, the result's, and the
+    def factors(self) -> tuple[list[Sequence[str]], list[Sequence[str]], dict[str, int]]:
+        """Which axes go together, in the notation of Shardy: each operand's, each result's, and the
         sizes of the factors that make up only a part of an axis."""
 
-    def run_whole(self, *operands: jax.Array) -> jax.Array:
+    def run_whole(self, *operands: jax.Array) -> list[jax.Array]:
         """In plain JAX."""
 
     def identity(self) -> str:

@@ -18,7 +18,14 @@ from jax_cudnn_conv import accelerate
 
 from ..helpers.random_cases import random_case
 from ..helpers.reference import Conv
-from ..helpers.support import ACTIVATIONS, assert_close, lower_for_cuda, normal, on_cpu, run
+from ..helpers.support import (
+    assert_close,
+    lower_for_cuda,
+    normal,
+    on_cpu,
+    passes_in,
+    run,
+)
 from ..helpers.sweeps import grid, seeds
 
 pytestmark = pytest.mark.usefixtures("exact")
@@ -154,7 +161,7 @@ def test_shard_map(data, axis_type, check_vma):
 
     with jax.set_mesh(mesh):
         placed = jax.device_put(data, specs)
-        assert check(fn, *placed)[0].epilogue == "bias, residual, elu(1)"
+        assert check(fn, *placed)[0].epilogue == "bias, residual, elu"
         check(fn, *placed, transform=gradient)
         check(gradient(fn), *placed)
 
@@ -224,22 +231,8 @@ def test_around_vmap_and_grad(rng, axes, groups):
 
 def test_members_of_an_inner_vmap_are_never_merged():
     x, w = (jax.ShapeDtypeStruct(s, "bfloat16") for s in ((32, 64, 56, 56, 4), (32, 3, 3, 4, 4)))
-    jaxpr = jax.make_jaxpr(accelerate(gradient(jax.vmap(conv))))(x, w)
-    assert [e.params["problem"].members for e in jaxpr.eqns if "problem" in e.params] == [32] * 3
-
-
-@pytest.mark.parametrize("mapped", [False, True])
-@pytest.mark.parametrize("name", ACTIVATIONS)
-def test_every_activation_is_folded(data, name, mapped):
-    def block(x, w):
-        return ACTIVATIONS[name](x + conv(x, w) + w[:1, :1, :1])
-
-    x, w = data
-    fn, x = (jax.vmap(block, (0, None)), x[:, None]) if mapped else (block, x)
-    (entry,) = check(fn, x, w)
-    assert entry.epilogue.startswith(f"bias, residual, {name.split(' ')[0]}")
-    if not mapped:
-        check(fn, x, w, transform=gradient)
+    passes = passes_in(accelerate(gradient(jax.vmap(conv))), x, w)
+    assert [problem.members for _, problem in passes] == [32] * 3
 
 
 @jax.custom_jvp
@@ -251,43 +244,45 @@ relu.defjvp(lambda p, t: (relu(*p), t[0]))
 
 
 @pytest.mark.parametrize(
-    ("after", "folded"),
+    ("after", "joined"),
     [
-        (lambda y, x, b: (jax.nn.relu(y + b), y), [""]),
-        (lambda y, x, b: (lambda z: jax.nn.relu(z) * z)(y + b), ["bias"]),
-        (lambda y, x, b: (lambda z: (z, jax.nn.silu(z)))(y + b), ["bias"]),
-        (lambda y, x, b: (lambda z: z * jax.nn.sigmoid(z))(y + b), ["bias, silu"]),
-        (lambda y, x, b: jax.nn.relu(y + b) + x, ["bias, relu"]),
-        (lambda y, x, b: relu(y + b), ["bias"]),
-        (lambda y, x, b: jnp.maximum(y + b, 0), ["bias, relu"]),
-        (lambda y, x, b: jax.nn.leaky_relu(y + b, b.sum()), ["bias"]),
-        (lambda y, x, b: jax.nn.leaky_relu(y + b, 0.0), ["bias"]),
-        (lambda y, x, b: y + y, [""]),
-        (lambda y, x, b: y + 1, [""]),
+        (lambda y, x, b: (jax.nn.relu(y + b), y), ["bias, relu"]),
+        (lambda y, x, b: (lambda z: (z, jax.nn.silu(z)))(y + b), ["bias, silu"]),
+        (lambda y, x, b: (lambda z: z * jax.nn.sigmoid(z))(y + b), ["bias, logistic, mul"]),
+        (lambda y, x, b: jax.nn.relu(y + b) + x, ["bias, relu, residual"]),
+        (lambda y, x, b: relu(y + b), ["bias, max"]),
+        (lambda y, x, b: jax.nn.leaky_relu(y + b, b.sum()), ["bias, leaky_relu"]),
+        (lambda y, x, b: y + y, ["add"]),
         (lambda y, x, b: y + b.reshape(4, 1, 1, 1), ["bias for each example"]),
         (
             lambda y, x, b: y + jnp.broadcast_to(b.reshape(4, 1, 1, 1), y.shape),
             ["bias for each example"],
         ),
         (lambda y, x, b: y + jnp.broadcast_to(b.ravel(), y.shape), ["bias"]),
-        (lambda y, x, b: y.reshape(4, 6, 4, 7) + b.reshape(1, 1, 4, 1), [""]),
+        (lambda y, x, b: y.reshape(4, 6, 4, 7) + b.reshape(1, 1, 4, 1), ["residual"]),
         (lambda y, x, b: y.swapaxes(0, 3) + b, ["bias for each example"]),
-        (lambda y, x, b: (y + x).swapaxes(0, 3) + b.reshape(4, 1, 1, 1), ["bias, residual"]),
-        (lambda y, x, b: jnp.tanh(lax.broadcast_in_dim(y, (4, 1, 6, 7, 4), (4, 2, 3, 0))), [""]),
+        (lambda y, x, b: (y + x).swapaxes(0, 3) + b.reshape(4, 1, 1, 1), ["residual, bias"]),
+        (
+            lambda y, x, b: jnp.tanh(lax.broadcast_in_dim(y, (4, 1, 6, 7, 4), (4, 2, 3, 0))),
+            ["tanh"],
+        ),
         (lambda y, x, b: y[None] + jnp.stack([x, -x]), [""]),
-        (lambda y, x, b: jnp.tanh(y + b + conv(x, b * b.mT)), ["bias", "bias, residual, tanh"]),
+        (lambda y, x, b: jnp.tanh(y + b + conv(x, b * b.mT)), ["bias", "residual, tanh"]),
     ],
 )
-def test_only_what_nothing_else_uses_is_folded(data, after, folded):
+def test_what_follows_a_layer_joins_it(calls, data, after, joined):
+    """The channels are as many as the examples, so that a wrong axis still fits."""
+
     def block(x, w):
         return after(conv(x, w), x, w[:1, :1, :1])
 
-    assert [entry.epilogue for entry in check(block, *data)] == folded
-    check(
-        lambda *a: sum(jnp.mean(r**2) / 9 for r in jax.tree.leaves(block(*a))),
-        *data,
-        transform=gradient,
-    )
+    def loss(*args):
+        return sum(jnp.mean(r**2) / 9 for r in jax.tree.leaves(block(*args)))
+
+    with jcc.options(fallback="error"):
+        assert [entry.epilogue for entry in check(block, *data)] == joined
+        check(loss, *data, transform=gradient)
+    assert calls
 
 
 def test_arguments_and_results_pass_as_they_are(data):
@@ -309,7 +304,7 @@ def test_arguments_and_results_pass_as_they_are(data):
         accelerate({})
 
 
-def test_it_patches_nothing_and_compiles_an_inner_jit_once(data):
+def test_an_inner_jit_is_traced_once_and_stays_plain_for_others(data):
     inner = jax.jit(conv)
 
     def called_jaxpr():
@@ -378,7 +373,7 @@ def test_an_equinox_model(data):
         check(mapped(one), layers, data[0]),
         check(one, layers, data[0], transform=mapped),
     ):
-        assert [entry.epilogue for entry in report] == ["bias, elu(1)", "bias"]
+        assert [entry.epilogue for entry in report] == ["bias, elu", "bias"]
     check(gradient(mapped(one)), layers, data[0])
 
 

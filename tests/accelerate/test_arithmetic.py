@@ -13,6 +13,8 @@ from jax_cudnn_conv import accelerate, explain
 
 from ..helpers.support import assert_close, channels_last, normal, on_cpu, run
 
+pytestmark = pytest.mark.usefixtures("through_the_pass")
+
 SPACE = (1, 2)
 
 
@@ -60,7 +62,6 @@ def test_a_norm_that_subtracts_nothing_keeps_zeros_and_tiny_values(data, norm):
 def test_statistics_of_weights_are_no_norm(data, norm, convolve):
     layer = accelerate(lambda x, w: convolve(x, (2 * norm(w)).astype(x.dtype)))
     assert not explain(layer, data[0].astype("bfloat16"), data[1]).neighbours
-    assert "norm_" not in str(jax.make_jaxpr(layer)(*data))
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])

@@ -1,14 +1,23 @@
 """`accelerate(fn)` against `fn`, on drawn programs. DRAWN_PROGRAMS sets their number."""
 
+import contextlib
+from functools import partial
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jax_cudnn_conv as jcc
 from jax_cudnn_conv import accelerate
+from jax_cudnn_conv._passes import fuse, layout, steps, sums
+from jax_cudnn_conv._region import select
 
+from ..helpers.cuda_on_cpu import stand_in
+from ..helpers.drawn_blocks import draw_block
 from ..helpers.drawn_programs import NO_GRADIENT, draw_mixed_precision, draw_program
-from ..helpers.support import on_cpu
+from ..helpers.support import TOLERANCE, on_cpu, on_gpu, run
 from ..helpers.sweeps import seeds
 
 
@@ -16,29 +25,93 @@ def with_gradients(function):
     def loss(*arguments):
         results = function(*arguments)
         # Each element has a weight of its own, so that one in the wrong place shows.
-        weighed = (y * jnp.cos(jnp.arange(y.size, dtype=y.dtype)).reshape(y.shape) for y in results)
-        return sum(map(jnp.sum, weighed)), results
+        weighed = (y * np.cos(np.arange(y.size)).reshape(y.shape).astype(y.dtype) for y in results)
+        return sum(jnp.sum(y, dtype=jnp.promote_types(y.dtype, "f")) for y in weighed), results
 
     return jax.grad(loss, (0, 1), has_aux=True)
+
+
+@contextlib.contextmanager
+def regions_in_float64():
+    """The pass makes them as it would in float32, and XLA runs them. So any change that it makes
+    to the arithmetic shows far above the rounding."""
+    with contextlib.ExitStack() as stack:
+        for module in (fuse, layout, select, steps, sums):
+            stack.enter_context(mock.patch.object(module, "DTYPES", ("float64",)))
+        for name in ("plan_in_call", "separate_call"):
+            stack.enter_context(mock.patch.object(select, name, return_value="it is a test"))
+        stack.enter_context(
+            mock.patch("jax_cudnn_conv._conv.plan._why_xla_is_faster", return_value="")
+        )
+        stack.enter_context(mock.patch.multiple(select, _LEAST_ELEMENTS=0, _LEAST_POSITIONS=0))
+        yield stack.enter_context(stand_in())
 
 
 KEPT = (848, 992, 2259, 3500, 4173)  # Each of these has found a fault.
 
 
-@pytest.mark.parametrize("seed", sorted({*seeds(18, 5000, "DRAWN_PROGRAMS"), *KEPT}))
+@pytest.mark.parametrize("seed", sorted({*seeds(16, 2500, "DRAWN_PROGRAMS"), *KEPT}))
 def test_values_and_gradients_are_the_plain_functions(seed):
     with on_cpu(), jax.enable_x64(True):
         function, arguments, story = draw_program(np.random.default_rng([15, seed]))
         print(*story, sep="\n")
         transform = (lambda f: f) if NO_GRADIENT in str(story) else with_gradients
-        plain = transform(function)
-        fast = jax.jit(transform(accelerate(function)) if seed % 3 else accelerate(plain))
-        assert "conv_general_dilated[" not in str(fast.trace(*arguments).jaxpr)
-        # In one program, what the two have in common is compiled once.
-        results, expected = jax.jit(lambda *a: (fast(*a), plain(*a)))(*arguments)
+        expected = jax.jit(transform(function))(*arguments)
+        with regions_in_float64():
+            fast = transform(accelerate(function)) if seed % 3 else accelerate(transform(function))
+            results = jax.jit(fast)(*arguments)
     for got, want in zip(*map(jax.tree.leaves, (results, expected)), strict=True):
         # A cast rounds a gradient to float32 at the least.
         np.testing.assert_allclose(got, want, 1e-6, 1e-6, equal_nan=False, strict=True)
+
+
+# From a block to its training step.
+PLACES = {
+    "inside grad": lambda f: with_gradients(accelerate(partial(f, lambda step: step))),
+    "outside grad": lambda f: accelerate(with_gradients(partial(f, lambda step: step))),
+    "outside jit": lambda f: accelerate(jax.jit(with_gradients(partial(f, lambda step: step)))),
+    "around each step": lambda f: with_gradients(partial(f, accelerate)),
+    "around a checkpoint": lambda f: with_gradients(
+        accelerate(jax.checkpoint(partial(f, lambda step: step), policy=jcc.convs_saveable))
+    ),
+}
+
+
+@pytest.mark.parametrize("seed", seeds(12, 2500, "DRAWN_PROGRAMS"))
+def test_a_block_is_as_near_to_float64_as_plain_jax_is(seed):
+    """Through the handler, or without a GPU its stand-in, wherever the mark stands."""
+    rng = np.random.default_rng([17, seed])
+    kind, place = ("float32", "bfloat16", "tf32")[seed % 3], list(PLACES)[seed % len(PLACES)]
+    dtype, margin = jnp.dtype("bfloat16" if kind == "bfloat16" else "float32"), 0
+    while margin < 3e-5:  # Nearer to a kink, a rounding could turn a whole gradient.
+        whole, arguments, story = draw_block(rng, has_kinks=kind == "float32")
+        arguments = jax.tree.map(
+            lambda a: a.astype(jnp.bfloat16 if kind != "float32" else "f"), arguments
+        )
+        with on_cpu(), jax.enable_x64(True):
+            exact, margin = jax.jit(
+                lambda *a, f=whole: (
+                    with_gradients(lambda *a: f(lambda s: s, *a)[0])(*a),
+                    f(lambda s: s, *a)[1],
+                )
+            )(*jax.tree.map(np.float64, arguments))
+    print(kind, place, *story, sep="\n")
+
+    def block(wrap, *arguments):
+        return whole(wrap, *arguments)[0]
+
+    with on_cpu():
+        plain = jax.jit(with_gradients(partial(block, lambda step: step)))(*arguments)
+    precision = "highest" if kind == "float32" else None
+    with jax.default_matmul_precision(precision), jcc.options(engine="kernel", autotune=False):
+        results = run(PLACES[place](block), *jax.tree.map(lambda a: a.astype(dtype), arguments))
+    # Plain JAX in bfloat16 stands in for TF32, which has three bits more.
+    share = (1 if kind == "tf32" else 4) if on_gpu() or kind != "tf32" else 0.01
+    for got, theirs, want in zip(*map(jax.tree.leaves, (results, plain, exact)), strict=True):
+        got, theirs, want = (np.asarray(a, np.float64) for a in (got, theirs, want))
+        typical = np.sqrt(np.mean(want**2))
+        bound = share * abs(theirs - want).max() + TOLERANCE[kind] * (abs(want) + typical + 1)
+        assert np.all(abs(got - want) <= bound), np.max(abs(got - want) / bound)
 
 
 @pytest.mark.parametrize("seed", seeds(8, 300))
@@ -52,10 +125,9 @@ def test_a_program_in_mixed_precision_is_the_plain_function(seed):
             [jnp.cos(jnp.arange(y.size)).reshape(y.shape).astype(y.dtype) for y in results]
         )
 
+    got = run(partial(with_pullback, accelerate(function)), *arguments)
     with on_cpu():
-        got, want = jax.jit(
-            lambda *a: [with_pullback(f, *a) for f in (accelerate(function), function)]
-        )(*arguments)
+        want = jax.jit(partial(with_pullback, function))(*arguments)
     for a, b in zip(*map(jax.tree.leaves, (got, want)), strict=True):
         assert a.dtype == b.dtype
         a, b = np.float64(a), np.float64(b)

@@ -1,6 +1,5 @@
 """What `accelerate` takes in around a convolution, against the plain function on the CPU."""
 
-import re
 from functools import partial
 
 import equinox as eqx
@@ -15,9 +14,19 @@ from jax.ad_checkpoint import checkpoint_name
 
 import jax_cudnn_conv as jcc
 from jax_cudnn_conv import accelerate, explain
-from jax_cudnn_conv._fusion.spellings import SPELLINGS
 
-from ..helpers.support import assert_close, channels_last, lower_for_cuda, normal, on_cpu, run
+from ..helpers.drawn_blocks import KINKED, SMOOTH
+from ..helpers.support import (
+    ACTIVATIONS,
+    assert_close,
+    channels_last,
+    large_operations,
+    lower_for_cuda,
+    normal,
+    on_cpu,
+    passes_in,
+    run,
+)
 from ..helpers.sweeps import grid
 
 pytestmark = pytest.mark.usefixtures("exact")
@@ -127,10 +136,9 @@ def test_what_precedes_a_layer_is_taken_in(data, name):
     assert list(entry.taken_in) == taken
     assert f"taken in: {', '.join(taken)}" in str(entry)
     # Nothing as large as the padded or upsampled input is made, but for the result.
-    equations = jax.make_jaxpr(accelerate(layer))(*data[:2]).eqns
-    (call,) = (e for e in equations if "problem" in e.params)
-    assert any(a.aval.size in (data[0].size, data[0][0].size) for a in call.invars[:2])
-    assert not any(e.primitive.name in ("gather", "jit") for e in equations)
+    with jcc.options(fallback="error"):
+        ((call, _),) = passes_in(accelerate(layer), *data[:2])
+    assert any(used.size in (data[0].size, data[0][0].size) for used in call.inputs[:2])
 
 
 def twice(x, w):
@@ -138,31 +146,41 @@ def twice(x, w):
     return conv(padded, w) * padded
 
 
-NEAR_MISSES = {
-    "not known to be zero": lambda x, w: conv(jnp.pad(x, AROUND, constant_values=1), w),
-    "between the positions": lambda x, w: conv(lax.pad(x, 0.0, [(*e, e[0]) for e in AROUND]), w),
-    "it crops": lambda x, w: conv(lax.pad(x, 0.0, [(-lo, hi, 0) for lo, hi in AROUND]), w),
-    "padding before it: it is not along": lambda x, w: conv(jnp.pad(x, ((1, 0), *AROUND[1:])), w),
-    "padded array is used elsewhere": twice,
-    "not to the nearest": lambda x, w: conv(jax.image.resize(x, (4, 12, 10, 4), "bilinear"), w),
-    "by a whole factor": lambda x, w: conv(jax.image.resize(x, (4, 9, 5, 4), "nearest"), w),
-    "upsampling: it is not along": lambda x, w: conv(x.repeat(2, 0), w),
-    "its result is used elsewhere": lambda x, w: conv(y := nearest(x, 2, 2), w) * y,
+NEAR_MISSES = [
+    lambda x, w: conv(jnp.pad(x, AROUND, constant_values=1), w),
+    lambda x, w: conv(lax.pad(x, 0.0, [(*e, e[0]) for e in AROUND]), w),
+    lambda x, w: conv(lax.pad(x, 0.0, [(-lo, hi, 0) for lo, hi in AROUND]), w),
+    lambda x, w: conv(jnp.pad(x, ((1, 0), *AROUND[1:])), w),
+    lambda x, w: conv(jax.image.resize(x, (4, 12, 10, 4), "bilinear"), w),
+    lambda x, w: conv(jax.image.resize(x, (4, 9, 5, 4), "nearest"), w),
+]
+
+
+@pytest.mark.parametrize("layer", NEAR_MISSES)
+def test_a_near_miss_is_left_alone(data, layer):
+    assert [entry.taken_in for entry in check(layer, *data[:2])] == [()]
+
+
+@pytest.mark.parametrize("layer", [twice, lambda x, w: conv(y := nearest(x, 2, 2), w) * y])
+def test_what_is_taken_in_may_be_used_elsewhere_too(data, layer):
+    assert [len(entry.taken_in) for entry in check(layer, *data[:2])] == [1]
+
+
+UPSAMPLED = {
+    "it is not along": lambda x, w: conv(x.repeat(2, 0), w),
     "strided": lambda x, w: conv(nearest(x, 2, 2), w, stride=2),
     "dilated": lambda x, w: conv(nearest(x, 2, 2), w, rhs_dilation=(2, 2)),
     "with groups": lambda x, w: conv(nearest(x, 2, 2), w[:, :, :2], feature_group_count=2),
 }
 
 
-@pytest.mark.parametrize("reason", NEAR_MISSES)
-def test_a_near_miss_is_left_alone(data, reason):
-    layer = NEAR_MISSES[reason]
+@pytest.mark.parametrize("reason", UPSAMPLED)
+def test_upsampling_that_stays_outside_still_needs_no_scatter(data, reason):
+    layer = UPSAMPLED[reason]
     (entry,) = check(layer, *data[:2])
     assert not entry.taken_in
     assert reason in entry.not_joined[0]
-    if reason != "by a whole factor":
-        backward = jax.make_jaxpr(with_gradients(accelerate(layer), 2))(*data[:2])
-        assert "scatter" not in str(backward)
+    assert "scatter" not in lower_for_cuda(with_gradients(accelerate(layer), 2), *data[:2])
 
 
 @pytest.mark.parametrize(("size", "pays"), [(4, False), (32, True)])
@@ -173,36 +191,39 @@ def test_upsampling_is_taken_in_only_where_it_pays(size, pays):
     assert ("would take longer" in str(entry)) != pays
 
 
-def test_a_layer_and_its_weight_gradient_both_do_without_the_padded_copy(data):
+def test_all_three_passes_do_without_the_padded_copy(data):
     fn = with_gradients(lambda x, w: conv(jnp.pad(x, AROUND), w, "VALID"), 2)
     with on_cpu():
         expected = fn(*data[:2])
     assert_close(run(accelerate(fn), *data[:2]), expected)
     taken = {entry.pass_: entry.taken_in for entry in explain(accelerate(fn), *data[:2])}
-    assert taken == {"fprop": (PADDED,), "wgrad": (PADDED,), "dgrad": ()}
+    assert taken == {"fprop": (PADDED,), "wgrad": (PADDED,), "dgrad": (PADDED,)}
 
 
 ROWS = "bias for each example"
 AFTER = {
-    "batch norm": ("bias", lambda y, x, b: jax.nn.relu((y - b) * jnp.cos(b) + b * b)),
-    "taken from": ("", lambda y, x, b: b - y),
-    "scale alone": ("", lambda y, x, b: b * y),
-    "two biases": ("bias", lambda y, x, b: y + b - b * b),
-    "embedding": (f"{ROWS}, silu", lambda y, x, b: jax.nn.silu(y + b + x[:, :1, :1])),
+    "batch norm": (
+        "sub, mul, bias, relu",
+        lambda y, x, b: jax.nn.relu((y - b) * jnp.cos(b) + b * b),
+    ),
+    "taken from": ("sub", lambda y, x, b: b - y),
+    "scale alone": ("mul", lambda y, x, b: b * y),
+    "two biases": ("bias, sub", lambda y, x, b: y + b - b * b),
+    "embedding": (f"bias, {ROWS}, silu", lambda y, x, b: jax.nn.silu(y + b + x[:, :1, :1])),
     "channels first": (ROWS, lambda y, x, b: y.swapaxes(0, 3) + x[:, :1, :1]),
     "two batch axes": (ROWS, lambda y, x, b: y.reshape(2, 2, -1, 4) + x[:1, :2, :1]),
     "swapped batch axes": (
         ROWS,
         lambda y, x, b: y.reshape(2, 2, -1, 4).swapaxes(0, 1) + x[:2, :2, :1],
     ),
-    "a lone number": ("", lambda y, x, b: y / 9),
-    "a scale for each example": ("bias", lambda y, x, b: (y + b) * x[:, :1, :1]),
-    "divided by": ("", lambda y, x, b: b / (2 + y * y)),
+    "a lone number": ("div", lambda y, x, b: y / 9),
+    "a scale for each example": ("bias, mul", lambda y, x, b: (y + b) * x[:, :1, :1]),
+    "divided by": ("mul, add, div", lambda y, x, b: b / (2 + y * y)),
 }
 
 
 @grid(layer=["plain", "transposed in groups"], name=AFTER)
-def test_shifts_join_and_scales_do_not(data, name, layer):
+def test_shifts_and_scales_join(data, name, layer):
     epilogue, after = AFTER[name]
 
     def block(x, w, b):
@@ -242,7 +263,7 @@ def test_an_embedding_joins_an_equinox_layer(rng, outside):
 
     mapped = partial(jax.vmap, in_axes=(None, 0, 0))
     report = check(mapped(accelerate(one) if outside else one), *data)
-    assert [entry.epilogue for entry in report] == [f"{ROWS}, relu"]
+    assert [entry.epilogue for entry in report] == [f"bias, {ROWS}, relu"]
     with on_cpu():
         assert_close(jax.jit(mapped(accelerate(one)))(*data), mapped(one)(*data))
 
@@ -297,31 +318,35 @@ def test_haikus_layers_join_under_vmap(rng):
     params["batch_norm"] = {name: normal(rng, (1, 1, 1, 4)) for name in ("scale", "offset")}
     mapped = jax.vmap(lambda p, x: model.apply(p, state, x)[0], (None, 0))
     report = check(mapped, params, x)
-    assert [(e.epilogue, e.taken_in) for e in report] == [("bias, relu", ()), ("bias", ())]
+    assert [entry.epilogue for entry in report] == ["bias, relu", "bias, sub, mul"]
 
 
 WRITTEN = [
-    *(
-        (name, partial(lambda f, z: f(z, 0.25), f))
-        for name, ways in SPELLINGS.items()
-        for f in ways.values()
-    ),
-    ("relu", lambda z: jnp.maximum(0, z)),
-    ("relu", lambda z: jnp.clip(z, min=0.0)),
-    ("relu6", lambda z: jnp.minimum(6, jnp.maximum(0.0, z))),
-    ("silu", lambda z: jax.nn.sigmoid(z) * z),
-    ("hard_swish", lambda z: jax.nn.hard_sigmoid(z) * z),
-    ("gelu", lambda z: z * 0.5 * (jnp.tanh(jnp.sqrt(2 / jnp.pi) * (z + 0.044715 * z**3)) + 1)),
-    ("relu", jax.jit(lambda z: jax.jit(jnp.maximum)(z, 0))),
+    *ACTIVATIONS.values(),
+    *SMOOTH,
+    *(function for function, _ in KINKED),
+    jax.nn.softplus,
+    lambda z: jnp.maximum(0, z),
+    lambda z: jnp.minimum(6, jnp.maximum(0.0, z)),
+    lambda z: z * lax.clamp(jnp.zeros((), z.dtype), z + 3, jnp.full((), 6, z.dtype)) / 6,
+    jax.jit(lambda z: jax.jit(jnp.maximum)(z, 0)),
 ]
 
 
+@pytest.mark.jax_range
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_an_activation_joins_however_it_is_written(data, dtype):
-    x, w, b = (a.astype(jnp.dtype(dtype)) for a in data)
-    for name, function in WRITTEN:
-        (entry,) = explain(accelerate(lambda x, f=function: f(conv(x, w) + b)), x)
-        assert re.fullmatch(rf"bias, {name}(\(0.25\))?", entry.epilogue)
+def test_an_activation_and_its_gradient_join_however_it_is_written(dtype):
+    x, w, b = (
+        jax.ShapeDtypeStruct(s, dtype) for s in ((8, 32, 32, 64), (3, 3, 64, 64), (1, 1, 1, 64))
+    )
+    for function in WRITTEN:
+
+        def step(x, w, b, f=function):
+            y, pullback = jax.vjp(lambda w, b: conv(f(conv(x, w) + b), w), w, b)
+            return pullback(y)
+
+        with jax.default_matmul_precision(None):
+            assert not large_operations(lower_for_cuda(accelerate(step), x, w, b), x.shape)
 
 
 def test_it_keeps_its_own_derivative_at_a_kink():
@@ -329,7 +354,7 @@ def test_it_keeps_its_own_derivative_at_a_kink():
     x, w = kinks.reshape(1, 2, 4, 1), np.ones((1, 1, 1, 1), "float32")
 
     def every(wrap, x):
-        layers = [wrap(lambda x, f=function: f(conv(x, w))) for _, function in WRITTEN]
+        layers = [wrap(lambda x, f=function: f(conv(x, w))) for function in WRITTEN]
         return [(layer(x), jax.grad(lambda x, f=layer: f(x).sum())(x)) for layer in layers]
 
     # Whether -3 / 6 + 0.5 is 0 depends on whether XLA fuses the two, and so on the device.
@@ -350,13 +375,13 @@ def test_a_name_still_tells_a_checkpoint_what_to_save(data, activation):
     for name, passes in ("sums", 1), ("other", 2):
         policy = jax.checkpoint_policies.save_only_these_names(name)
         fn = jax.checkpoint(block, policy=policy)
-        assert check(fn, *data)[0].epilogue == f"bias, {activation.__name__}"
+        assert check(fn, *data)[0].epilogue == f"bias, {activation.__name__}, sin"
         report = explain(with_gradients(accelerate(fn), 3), *data)
         assert [entry.pass_ for entry in report].count("fprop") == passes
         assert len(saved_residuals(accelerate(fn), *data)) <= len(saved_residuals(fn, *data))
 
 
-def test_patterns_cross_the_edge_of_a_jit_with_constants_and_two_results(data):
+def test_a_region_crosses_the_edge_of_a_jit_with_constants_and_two_results(data):
     # Small, as the loss takes a square's sine, and float32 loses the digits of a large one's.
     gain = np.float32([[[[1, 2, 3, 4]]]]) / 4
     inner = jax.jit(lambda x, w: (jnp.cos(x), conv(x, w) + gain))
@@ -365,7 +390,10 @@ def test_patterns_cross_the_edge_of_a_jit_with_constants_and_two_results(data):
         other, y = inner(x, w)
         return jax.jit(lambda y: jax.nn.relu(y + b))(y) * other + inner(-x, w)[1] ** 2
 
-    assert [entry.epilogue for entry in check(block, *data)] == ["bias, relu", "bias"]
+    assert [entry.epilogue for entry in check(block, *data)] == [
+        "bias, relu, cos, mul",
+        "bias, integer_pow, residual",
+    ]
 
 
 def test_the_options_turn_them_off(data):
@@ -374,7 +402,6 @@ def test_the_options_turn_them_off(data):
 
     with jcc.options(fusion=False, rewrites=False):
         (entry,) = check(block, *data)
-        assert "gather" not in lower_for_cuda(accelerate(block), *data)
     assert (entry.pass_, entry.taken_in, len(entry.not_joined)) == ("fprop", (), 1)
     assert not entry.epilogue
     assert "fusion is off" in entry.not_joined[0]

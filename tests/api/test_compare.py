@@ -323,7 +323,7 @@ def test_the_verdict_and_the_text(call):
 
 def test_a_profile_is_read_by_kind_with_overlaps_counted_once():
     kernels = [
-        ("hopper_fprop_dgrad", 0, 4), ("reduction_total", 3, 2),
+        ("hopper_fprop_dgrad", 0, 4), ("region_total", 3, 2),
         ("input_add_reduce_fusion_3", 10, 3),
         ("loop_convert_fusion", 20, 5), ("wrapped_transpose_1", 30, 6), ("nvjet_sm90_tst", 40, 7),
         ("sm90_xmma_wgrad_indexed_implicit_gemm_bf16", 50, 8),
@@ -340,7 +340,8 @@ def test_a_profile_is_read_by_kind_with_overlaps_counted_once():
     text = f'planes {{ name: "/device:GPU:0" {lines} {known} }}'
     assert read_profile(jax.profiler.ProfileData.from_text_proto(text), 1) == {
         "cuDNN": 8, "matrix products": 7, "copies and transposes": 6, "our convolutions": 4,
-        "XLA's element-wise kernels": 5, "XLA's reductions": 3, "our sums for norms": 1,
+        "XLA's element-wise kernels": 5, "XLA's reductions": 3,
+        "our separate sums and epilogues": 1,
     }  # fmt: skip
 
 

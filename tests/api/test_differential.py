@@ -30,9 +30,8 @@ def check(trial, rng, capfd):
             enter(drawn_rewrites(lambda _: True, trial.rewrite))
         if not on_gpu():
             enter(cuda_lowering_on_the_cpu())
-        traced = jax.jit(trial.ours()).trace(*arguments)
-        results = jax.device_get(traced.lower().compile()(*arguments))
-    assert "conv_general_dilated[" not in str(traced.jaxpr)
+        results = jax.device_get(jax.jit(trial.ours())(*arguments))
+        assert "lax" not in [entry.pass_ for entry in jcc.explain(trial.ours(), *arguments)]
     assert_agrees_with_lax(rng, trial, arguments, results)
     # The tuner hides a wrong engine. One of ours is a fault, and one of cuDNN's is worth a ban.
     dropped = re.findall("dropped the engine .*", capfd.readouterr().err)

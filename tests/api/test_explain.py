@@ -25,6 +25,7 @@ from ..helpers.support import (
     handler_calls,
     lower_for_cuda,
     on_cpu,
+    regions,
     tensors,
     three_passes,
 )
@@ -74,7 +75,7 @@ def test_keywords_flags_and_other_objects_reach_the_function_as_they_are():
     settings = {"strides": 2, "activation": jax.nn.relu}
     (entry,) = explain(model, X, W, "fast", 2, train=False, settings=settings)
     assert "stride=(2, 2)" in entry.shapes
-    assert entry.epilogue == "bias, relu"
+    assert entry.epilogue == "relu"
 
 
 def test_a_result_may_lie_in_an_object_that_is_no_pytree():
@@ -173,8 +174,9 @@ def test_the_table_groups_equal_layers_and_adds_up(training):
     assert sum("Net/Conv_0 and 2 more" in line for line in lines) == 1
     rows = [re.fullmatch(r"  (\w+) .* (\d+) +~(\d+) +(\d+)%", line) for line in lines]
     passes, runs, times, shares = zip(*(row.groups() for row in rows if row), strict=True)
-    assert passes == ("fprop", "wgrad", "fprop", "dgrad", "wgrad")
-    assert runs == ("1", "1", "3", "3", "3")
+    # The last layer's forward pass and the first one's input gradient have epilogues of their own.
+    assert passes == ("fprop", "wgrad", "fprop", "fprop", "dgrad", "dgrad", "wgrad")
+    assert sorted(runs) == ["1", "1", "1", "1", "2", "2", "3"]
     assert sum(map(int, shares)) == pytest.approx(100, abs=2)
     assert sum(map(int, times)) == pytest.approx(training.microseconds, abs=3)
     assert re.search(rf"^total, .* 11 +~{training.microseconds:.0f} +100%$", str(training), re.M)
@@ -221,7 +223,7 @@ def test_without_a_gpu_it_shows_the_program_for_cuda(name, limit):
         plan = entry.on_cuda
         assert (entry.route, plan.route) == ("xla", "native")
         assert f"tensor<{plan.workspace_bytes}xui8>" in call
-        assert plan.takes_epilogue == ('activation = "relu"' in call)
+        assert plan.takes_epilogue == ("region = " in call)
         assert bool(plan.fusion_reason) == (bool(entry.epilogue) and not plan.takes_epilogue)
         assert plan.dtypes == tuple(re.findall(r'\b(?:result_)?dtype = "(\w+)"', call))
         assert plan.rewrite_reason
@@ -249,25 +251,10 @@ def without_fusion(x, w, b):
         return cudnn_conv2d(x, w, b.ravel())
 
 
-def with_silu(x, w, b):
-    return cudnn_conv2d(x, w, activation="silu").sum()
-
-
 LEFT_OUT = {
-    "used elsewhere too, and so": accelerate(lambda x, w, b: ((y := conv(x, w)) + b, y)),
-    "the input of relu is used": accelerate(lambda x, w, b: (jax.nn.relu(y := conv(x, w)), y * x)),
-    "a residual: it has one already": accelerate(lambda x, w, b: conv(x, w) + x + x),
-    "added after the activation": accelerate(lambda x, w, b: jax.nn.relu(conv(x, w)) + x),
-    "neither one value for each channel": accelerate(lambda x, w, b: conv(x, w) + x[:, :, :1]),
-    "known activation: sin": accelerate(lambda x, w, b: jnp.sin(conv(x, w) + b)),
-    "mixes the channels": accelerate(lambda x, w, b: jax.nn.relu(conv(x, w).reshape(2, -1))),
-    "lies outside the jit": accelerate(lambda x, w, b: jax.checkpoint(conv)(x, w) + b),
-    "a bias, relu: applied outside": lambda x, w, b: jax.nn.relu(cudnn_conv2d(x, w) + b),
-    "sin is none of the activations": lambda x, w, b: cudnn_conv2d(x, w, activation=jnp.sin),
     "the option fusion is off": without_fusion,
-    "gradient of silu needs its input": jax.grad(with_silu),
-    "a vmap maps": lambda x, w, b: jax.vmap(partial(cudnn_conv2d, x, w))(b[0, 0]),
-}  # fmt: skip
+    "upsampling: the layer is strided": lambda x, w, b: cudnn_conv2d(x, w, upsample=2, strides=2),
+}
 
 
 @pytest.mark.parametrize("reason", LEFT_OUT)
@@ -324,4 +311,4 @@ def test_xla_applies_the_epilogue_while_it_copies_a_rewrites_result():
     x, w = (jax.ShapeDtypeStruct(s, "bfloat16") for s in ((32, 56, 56, 250), (3, 3, 250, 250)))
     layer = partial(cudnn_conv2d, activation="relu")
     assert "rearranges the result anyway" in explain(layer, x, w)[0].on_cuda.fusion_reason
-    assert 'activation = "relu"' not in lower_for_cuda(layer, x, w)
+    assert not regions(layer, x, w)

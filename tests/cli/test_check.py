@@ -41,7 +41,7 @@ def test_it_passes_through_the_cuda_lowering(command, calls):
     status, out, _ = command("check --seed 2 --cases 2")
     assert (status, "PASSED: 2 of 2" in out, "check --seed 2 --cases 2" in out) == (0, True, True)
     assert any("pass" in call for call in calls)
-    assert any("tally" in call for call in calls)
+    assert any("moments" in call.get("region", "") for call in calls)
 
 
 def one_wrong_element(y):

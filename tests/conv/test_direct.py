@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from jax_cudnn_conv._fusion.activations import NAMES
+from jax_cudnn_conv._api.activations import NAMES
 
 from ..helpers.handler_model import RESULT, WIDENED, call_handler, epilogue_of, plan_report
 from ..helpers.random_cases import random_direct_case

@@ -44,7 +44,7 @@ def test_it_stays_forbidden_with_an_epilogue_and_when_vmap_makes_more_channels()
     assert forbids_tf32(lambda x, w: jcc.cudnn_conv2d(x, w, activation="relu"), case.x, case.w) == [
         True
     ]
-    assert forbids_tf32(jax.vmap(drop_in(case), (None, 0)), case.x, (16, *case.w)) == [True]
+    assert forbids_tf32(jax.vmap(jcc.cudnn_conv2d, (None, 0)), case.x, (16, *case.w)) == [True]
 
 
 def test_nvidias_switch_forbids_it_everywhere(monkeypatch):

@@ -10,7 +10,7 @@ import pytest
 
 import jax_cudnn_conv as jcc
 from jax_cudnn_conv import _native
-from jax_cudnn_conv._fusion.activations import NAMES
+from jax_cudnn_conv._api.activations import NAMES
 
 from ..helpers.handler_model import RESULT, WIDENED, epilogue_of
 from ..helpers.random_cases import random_hopper_case

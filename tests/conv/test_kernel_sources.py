@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jax_cudnn_conv as jcc
-from jax_cudnn_conv._fusion.activations import NAMES
+from jax_cudnn_conv._api.activations import NAMES
 from jax_cudnn_conv._native import hooks
 
 from ..helpers.handler_model import (
@@ -60,7 +60,7 @@ def test_nvrtc_compiles_the_copies_for_cudnn(dtype):
 def test_nvrtc_compiles_each_epilogue(index):
     dtype, case = SPREAD[index % len(SPREAD)]
     attributes, (kernel, *_) = kernels(case, "fprop", dtype, **epilogue_of(NAMES[index], index % 2))
-    for recipe in (kernel, hooks.epilogue_sources(attributes)):
+    for recipe in (kernel, hooks.following_recipe(attributes)):
         check_compiles(recipe, ARCHITECTURES[index % 3])
 
 

@@ -213,19 +213,10 @@ def test_a_huge_step_is_refused_by_name(name, size):
         lower_for_cuda(partial(jcc.cudnn_conv1d, **{name: size}), x, w)
 
 
-def test_the_drop_in_leaves_only_a_large_plain_forward_pass_to_xla():
-    def native_passes(case, wrap=lambda f: f):
-        shapes = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in (case.x, case.w, case.y))
-        program = lower_for_cuda(three_passes(wrap(drop_in(case))), *shapes)
-        return 3 - program.count("stablehlo.convolution")
-
-    plain = Conv((32, 56, 56, 128), (3, 3, 128, 128), None, ((1, 1), (1, 1)))
-    assert native_passes(plain) == 2
-    assert native_passes(plain, jcc.accelerate) == 3
-    assert native_passes(Conv((1, *plain.x[1:]), plain.w)) == 3
-    assert native_passes(Conv(plain.x, plain.w, None, ((2, 0), (1, 1)))) == 3
-    with jcc.options(fallback="error"):
-        assert native_passes(plain) == 3
+def test_the_drop_in_gets_our_forward_pass_too():
+    case = Conv((32, 56, 56, 128), (3, 3, 128, 128), None, ((1, 1), (1, 1)))
+    shapes = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in (case.x, case.w, case.y))
+    assert lower_for_cuda(three_passes(drop_in(case)), *shapes).count("@jax_cudnn_conv(") == 3
 
 
 def test_a_library_that_fails_to_load_is_reported_on_cuda_only():

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from jax_cudnn_conv import _native
-from jax_cudnn_conv._fusion.activations import NAMES
+from jax_cudnn_conv._api.activations import NAMES
 from jax_cudnn_conv._native import hooks
 
 from ..helpers.handler_model import (
@@ -55,12 +55,11 @@ def test_a_valid_request_that_never_ran_has_no_plan(change):
         (STACK | {"workspace_bytes": 100}, "must be aligned"),
         (STACK | {"dtype": "float16"}, "must be aligned"),
         (FUSED | {"activation": "mish"}, "unknown activation 'mish'"),
-        (FUSED | {"bias": 0}, "must have a bias"),
         (FUSED | {"slope": float("nan")}, "slope must be finite"),
-        (FUSED | {"pass": "wgrad"}, "take no epilogue"),
+        (FUSED | {"pass": "wgrad"}, "takes no region"),
         (WIDE | {"outputs_last": 0}, "must have its outputs last"),
         (WIDE | {"result_dtype": "float64"}, "only 16-bit operands"),
-        (FUSED | {"bias_dtype": "float16"}, "only 16-bit operands"),
+        (FUSED | {"bias_dtype": "int8"}, "unknown dtype 'int8'"),
         ({"pass": "sideways"}, "unknown pass 'sideways'"),
         ({"dtype": "int8"}, "unknown dtype 'int8'"),
         ({"strides": []}, "1 to 3 spatial axes"),
@@ -85,7 +84,7 @@ def passes_reference_check(attributes, spoil=lambda result: result, **changes):
             )
             for pattern, role in zip(patterns, operand_roles(attributes), strict=True)
         )
-        return spoil(compute(attributes | changes, *operands)).tobytes()
+        return [spoil(compute(attributes | changes, *operands)).tobytes()]
 
     return hooks.passes_reference_check(attributes, engine)
 

@@ -24,6 +24,8 @@ from ..helpers.support import (
     check_passes,
     drop_in,
     lower_for_cuda,
+    passes_in,
+    regions,
     run,
     tensors,
     three_passes,
@@ -90,7 +92,7 @@ def test_an_epilogue_stays_in_the_call_unless_the_result_is_cropped(force, rng, 
     assert chosen
     assert all(chosen)
     with jcc.options(fallback="error"):
-        assert ('activation = "relu"' in lower_for_cuda(layer, x, w, residual)) == is_fused
+        assert bool(regions(layer, x, w, residual)) == is_fused
 
 
 @grid(whole_mesh=[True, False], kind=[*KINDS, "stack"])
@@ -299,8 +301,9 @@ def test_accelerate_tells_the_members_of_a_vmap_from_a_layers_own_groups(axes, m
     for axis, size in zip(axes, (3, 5, 7), strict=False):
         layer = jax.vmap(layer, (0, axis))
         x, w = jnp.stack([x] * size), w if axis is None else jnp.stack([w] * size)
-    equations = jax.make_jaxpr(jcc.accelerate(layer))(x, w).eqns
-    assert [e.params["problem"].members for e in equations if "problem" in e.params] == [members]
+    with jcc.options(fallback="error"):
+        passes = passes_in(jcc.accelerate(layer), x, w)
+    assert [problem.members for _, problem in passes] == [members]
 
 
 def test_many_taps_in_3d_run_as_a_stack_since_cudnn_takes_such_groups_slowly():

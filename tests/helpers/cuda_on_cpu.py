@@ -11,15 +11,13 @@ import numpy as np
 from jax import lax
 from jax._src.interpreters import mlir
 
-from jax_cudnn_conv._conv import lowering, xla
-from jax_cudnn_conv._conv.primitives import PRIMITIVES
+from jax_cudnn_conv._conv import xla
 from jax_cudnn_conv._conv.problem import Pass, make_problem
-from jax_cudnn_conv._fusion.activations import Fusable
-from jax_cudnn_conv._fusion.epilogue import Epilogue
-from jax_cudnn_conv._fusion.primitive import CARRIERS
-from jax_cudnn_conv._norm import fusing
-from jax_cudnn_conv._norm.primitives import GRADIENT_SUMS, MOMENTS
-from jax_cudnn_conv._norm.reduction import Reduction
+from jax_cudnn_conv._passes import emit, hook
+from jax_cudnn_conv._region import select
+from jax_cudnn_conv._region.primitive import FUSED
+
+from .region_model import operand_types, run_region
 
 
 def _convolve(pass_, problem, a, b):
@@ -32,7 +30,7 @@ def _convolve(pass_, problem, a, b):
     return jnp.moveaxis(dw, 0, -2).reshape(problem.shape("w"))
 
 
-def _member(call, a, b, *terms):
+def _member(call, a, b):
     pass_, x, (outputs, *kernel) = Pass[call["pass"].upper()], call["x"], call["w"]
     problem = make_problem(
         x[0], (*kernel, outputs), x[-1] // kernel[-1], lax.Precision.HIGHEST,
@@ -44,65 +42,40 @@ def _member(call, a, b, *terms):
         (jnp.moveaxis(array, outputs_axis, -1) if role == "w" else array).astype(wide)
         for role, array in zip(pass_.operands, (a, b), strict=True)
     ]
-    bias, residual, *_ = (*[None] * (not call["bias"]), *terms, None, None)
-    epilogue = Epilogue(bias, residual, Fusable(call["activation"], call["slope"]))
-    sums = _convolve(pass_, problem, *operands)
-    result = epilogue.apply(sums, keeping_sign=True).astype(call["result_dtype"])
+    result = _convolve(pass_, problem, *operands)
     return jnp.moveaxis(result, -1, outputs_axis) if pass_ is Pass.WGRAD else result
 
 
-def _reduction(call, values, *known):
-    def in_rows(array):
-        return array.reshape(call["tally_rows"], -1, values.shape[-1])
-
-    if call["tally"] == "moments":
-        assert not known
-        assert call["remainders"] == (values.dtype == "float32")
-        return values, *jnp.unstack(Reduction(1).moments(in_rows(values)), axis=1)
-    assert (len(known), known[0].dtype.name) == (4 + call["reads_output"], call["input_dtype"])
-    reduction = Reduction(1, Fusable(call["gate"], call["gate_slope"]), call["reads_output"])
-    operands = [
-        *map(in_rows, (values, known[0])),
-        jnp.stack(known[1:4], 1),
-        *map(in_rows, known[4:]),
-    ]
-    cotangent = reduction.times_derivative(*operands).astype(values.dtype).reshape(values.shape)
-    return cotangent, *jnp.unstack(reduction.sums(*operands), axis=1)
-
-
-def _norm_sums(call, values, *rest):
-    assert (list(values.shape), values.dtype.name) == (call["shape"], call["dtype"])
-    return _reduction(call, sum(rest[: call["other"]], values), *rest[call["other"] :])
+def _results(call, operands):
+    source, shape, dtype = None, call.get("shape"), call.get("result_dtype", call["dtype"])
+    if "pass" in call:
+        pair, operands, member = operands[:2], operands[2:], partial(_member, call)
+        assert [operand.dtype.name for operand in pair] == [call["dtype"]] * 2
+        source = (jax.vmap(member) if call["members"] > 1 else member)(*pair)
+        shape = source.shape
+    assert [(a.shape, a.dtype) for a in operands] == operand_types(call, shape)
+    if "region" not in call:
+        return [source.astype(dtype)]
+    return run_region(call, tuple(shape), dtype, source, operands, jnp)
 
 
 @contextlib.contextmanager
-def _stand_in():
+def stand_in():
     """For programs that JAX has not compiled before, and will not be asked for again."""
     calls = []
 
     def handler(results, *operands, **attributes):
         call = {name: np.asarray(value).tolist() for name, value in attributes.items()}
         calls.append(call)
-        if "pass" not in call:
-            return *_norm_sums(call, *operands)[-len(results) + 1 :], None
-        known = operands[2 + call["bias"] + call["residual"] :]
-        operands = operands[: len(operands) - len(known)]
-        names = ["dtype"] * 2 + [f"{term}_dtype" for term in ("bias", "residual") if call[term]]
-        assert [operand.dtype.name for operand in operands] == [call[name] for name in names]
-        assert not call["bias"] or operands[2].size == call["bias_rows"] * results[0].shape[-1]
-        member = partial(_member, call)
-        result = (jax.vmap(member) if call["members"] > 1 else member)(*operands)
-        assert (result.shape, result.dtype) == (results[0].shape, results[0].dtype)
-        return *(_reduction(call, result, *known) if "tally" in call else [result]), None
+        given = _results(call, operands)
+        assert [(a.size, a.dtype) for a in given] == [(r.size, r.dtype) for r in results[:-1]]
+        return *(a.reshape(result.shape) for a, result in zip(given, results, strict=False)), None
 
     rules = mlir._platform_specific_lowerings
-    ours = {
-        primitive: rules["cuda"][primitive]
-        for primitive in (*CARRIERS, *PRIMITIVES.values(), MOMENTS, GRADIENT_SUMS)
-    }
     with (
-        mock.patch.dict(rules["cpu"], ours),
-        mock.patch.object(jax.ffi, "ffi_call", lambda _, results: partial(handler, results)),
+        mock.patch.dict(rules["cpu"], {FUSED: rules["cuda"][FUSED]}),
+        mock.patch.object(hook, "is_for_cuda", return_value=True),
+        mock.patch.object(jax.ffi, "ffi_call", lambda _, results, **__: partial(handler, results)),
         jax.default_device(jax.local_devices(backend="cpu")[0]),
     ):
         yield calls
@@ -111,7 +84,7 @@ def _stand_in():
 @contextlib.contextmanager
 def cuda_lowering_on_the_cpu():
     """Yields a list that collects the attributes of the handler's calls as they are traced."""
-    with _stand_in() as calls:
+    with stand_in() as calls:
         jax.clear_caches()
         try:
             yield calls
@@ -121,20 +94,18 @@ def cuda_lowering_on_the_cpu():
 
 def run_as_on_cuda(fn, *args):
     """Proves that a call stood for each pass that is not all zeros. It keeps JAX's caches warm."""
-    plans, make_plan = [], lowering.make_plan
+    plans, make_plan = [], select.make_plan
 
     def record(*arguments):
         plans.append(make_plan(*arguments))
         return plans[-1]
 
     with (
-        _stand_in() as calls,
-        mock.patch.object(lowering, "make_plan", record),
-        mock.patch.object(fusing, "make_plan", record),
+        stand_in() as calls,
+        mock.patch.object(select, "make_plan", record),
+        mock.patch.object(emit, "refuse_fallback", plans.append),
     ):
-        traced = jax.jit(lambda *args: fn(*args)).trace(*args)
-        compiled = traced.lower().compile()
-    assert "conv_general_dilated[" not in str(traced.jaxpr)
+        compiled = jax.jit(lambda *args: fn(*args)).lower(*args).compile()
     assert {plan.route for plan in plans} in (
         [{"native"}, {"native", "zeros"}] if calls else [{"zeros"}]
     )

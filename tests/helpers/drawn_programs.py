@@ -1,5 +1,5 @@
 """Small programs drawn at random: convolutions among whatever `accelerate` could mistake for a part
-of one. A new pattern joins as a step in `STEPS`, together with its near misses.
+of one. A new rule joins as a step in `STEPS`, together with its near misses.
 
 Sizes are small and repeat, so that a wrong axis still gives the right shape.
 """
@@ -13,8 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import ad_checkpoint, lax
 
-from jax_cudnn_conv._fusion.spellings import SPELLINGS
-
+from .drawn_blocks import KINKED
 from .support import ACTIVATIONS
 
 MOST_ELEMENTS = 1500
@@ -358,9 +357,7 @@ def residual(p, shape):
 
 
 def activation(p, shape):
-    name = p.pick(*SPELLINGS)
-    spelled = partial(lambda f, z: f(z, 0.25), p.pick(*SPELLINGS[name].values()))
-    function = p.pick(p.pick(*ACTIVATIONS.values()), spelled)
+    function = p.pick(*ACTIVATIONS.values(), *(function for function, _ in KINKED))
     return lambda x, *_: function(x)
 
 
@@ -388,6 +385,33 @@ def almost_an_activation(p, shape):
         lambda z: z * jax.nn.relu6(z + 3) / 5,
     )
     return lambda x, *_: function(x)
+
+
+def reduction(p, shape):
+    """Along any axes, perhaps in two steps, of terms with factors that may or may not move out."""
+    usual = tuple(range(p.pick(0, 1), len(shape) - 1))
+    axes = p.pick(usual, usual, usual, tuple(_order(p, len(shape))[: p.pick(1, 2)]))
+    scale, untie = p.parameter(_thin(p, shape)), _untied(p, shape)
+    mean = partial(jnp.mean, axis=axes, keepdims=True)
+    total = p.pick(mean, lambda t: mean(t.mean(axes[0], keepdims=True)))
+    terms = p.pick(
+        lambda x, s: -(x * s), lambda x, s: (x / (1 + s * s)) ** 2, lambda x, s: (x - s) ** 2,
+        lambda x, s: (mean(x) - x) * s, lambda x, s: (s * (x - mean(x))) ** 2,
+        lambda x, s: (x * mean(x)) * (s * jnp.tanh(x)), lambda x, s: s / (1 + x * x),
+        lambda x, s: (x - mean(jnp.sin(x))) ** 2, lambda x, s: x == x.max(axes, keepdims=True),
+    )  # fmt: skip
+    return lambda x, parameters, _: x + mean(x) * total(terms(untie(x), scale(parameters)) * 1.0)
+
+
+def concatenate(p, shape):
+    axis = p.pick(-1, -1, 1, 0)
+    return lambda x, *_: jnp.concatenate([x, jnp.sin(x[..., ::-1])], axis)
+
+
+def crop(p, shape):
+    axes = [axis for axis in _some_axes(p, shape) if shape[axis] > 1]
+    ends = [p.pick(slice(1, None), slice(-1), slice(None, None, 2)) for _ in shape]
+    return lambda x, *_: x[tuple(end if i in axes else slice(None) for i, end in enumerate(ends))]
 
 
 def cast(p, shape):
@@ -443,6 +467,7 @@ STEPS = {
     activation: 3, almost_an_activation: 1, cast: 0.7, control_flow: 1.5,
     norm_in_inference: 1.5, norm: 2.5, pad: 0.7, upsample: 0.7, pool: 0.7,
     mask: 1, uncentred_norm: 1, masked_weight_norm: 0.5, stencil: 0.7, extreme_scale: 0.7,
+    reduction: 2.5, concatenate: 0.7, crop: 0.7,
 }  # fmt: skip
 
 

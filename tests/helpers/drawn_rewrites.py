@@ -6,18 +6,19 @@ from unittest import mock
 import jax
 import numpy as np
 
+import jax_cudnn_conv as jcc
 from jax_cudnn_conv._conv import choice
 from jax_cudnn_conv._conv.plan import trim
 from jax_cudnn_conv._conv.rewrites import Rewrite, Stack, can_stack, one_member
 
-from .support import drop_in
+from .support import drop_in, passes_in
 
 
 def problem_of(case, dtype):
     """As the rewrites get it."""
     shapes = (jax.ShapeDtypeStruct(shape, dtype) for shape in (case.x, case.w))
-    equations = jax.make_jaxpr(drop_in(case))(*shapes).eqns
-    (problem,) = (e.params["problem"] for e in equations if "problem" in e.params)
+    with jcc.options(fallback="error"):
+        ((_, problem),) = passes_in(drop_in(case), *shapes)
     return trim(problem)[0]
 
 

@@ -15,15 +15,19 @@ import numpy as np
 
 import jax_cudnn_conv as jcc
 from jax_cudnn_conv import _native
+from jax_cudnn_conv._passes import optimise
+from jax_cudnn_conv._region.primitive import FUSED
 from jax_cudnn_conv._runtime.library import compute_capability
+from jax_cudnn_conv._sharding.mode import mode_by_types
 
-from .cuda_on_cpu import run_as_on_cuda
+from .cuda_on_cpu import cuda_lowering_on_the_cpu, run_as_on_cuda
+
+_FFI_CALL = jax.ffi.ffi_call
 
 # Allowed error of any one element, as a share of its own size plus the tensor's typical size. For
 # 16-bit types that is two units in the last place.
 TOLERANCE = {"float64": 1e-12, "float32": 2e-5, "tf32": 4e-3, "float16": 2e-3, "bfloat16": 1.6e-2}
 
-# By the name that `explain` gives them.
 ACTIVATIONS = {
     **{
         name: getattr(jax.nn, name)
@@ -91,6 +95,11 @@ def run(fn, *args, engines=""):
     return result
 
 
+def as_on_cuda():
+    """For a program that may have no convolution. On a CPU, the pass runs only in here."""
+    return contextlib.nullcontext() if on_gpu() else cuda_lowering_on_the_cpu()
+
+
 def three_passes(conv):
     """From f(x, w) to (x, w, dy) -> (y, dx, dw)."""
 
@@ -132,13 +141,41 @@ def check_passes(rng, case, dtype="float32", conv=None, engines=""):
 def lower_for_cuda(fn, *args):
     """Afresh: JAX would answer for the same function from its cache."""
     traced = jax.jit(lambda *args: fn(*args)).trace(*args)
-    with mock.patch.object(_native, "anticipate"):  # It never runs, and so needs no kernels.
+    with (
+        mock.patch.object(_native, "anticipate"),  # It never runs, and so needs no kernels.
+        mock.patch.object(jax.ffi, "ffi_call", _FFI_CALL),  # Not even a stand-in for them.
+    ):
         return traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
 def handler_calls(fn, *args):
     """The lines of the program for CUDA that call our handler."""
     return [line for line in lower_for_cuda(fn, *args).splitlines() if "@jax_cudnn_conv(" in line]
+
+
+def regions(fn, *args):
+    """For each of our calls that has a region, the names of its instructions."""
+    found = re.findall(r'region = "(.*?)"', lower_for_cuda(fn, *args))
+    return [[line.split()[0] for line in region.split("; ")] for region in found]
+
+
+def passes_in(fn, *args):
+    """The nodes that the pass makes of the convolutions, with their problems."""
+    graph = optimise(jax.make_jaxpr(fn)(*args).jaxpr, mode_by_types)
+    calls = ((node, node.params["fused"].call) for node in graph.nodes if node.op is FUSED)
+    return [(node, call.problem) for node, call in calls if call]
+
+
+def large_operations(program, shape):
+    """The names of the operations that XLA has to run on arrays with as many elements or more."""
+    names = []
+    for name, line in re.findall(r"= \"?(?:stablehlo|chlo)\.(\w+)(.*)", program):
+        sizes = [
+            math.prod(map(int, found.split("x"))) for found in re.findall(r"<([\dx]+)x[a-z]", line)
+        ]
+        is_free = name in ("custom_call", "reshape", "optimization_barrier", "broadcast_in_dim")
+        names += [name] * (not is_free and max(sizes, default=0) >= math.prod(shape))
+    return names
 
 
 def collectives(compiled):

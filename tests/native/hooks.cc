@@ -14,8 +14,8 @@
 #include "conv/families.h"
 #include "conv/operation.h"
 #include "conv/reference.h"
-#include "norm/operation.h"
 #include "python/conversions.h"
+#include "region/operation.h"
 #include "runtime/compiling.h"
 #include "runtime/disk/directory.h"
 #include "runtime/disk/entry.h"
@@ -50,21 +50,29 @@ Request Read(const nb::dict& attributes) {
 
 nb::bytes AsBytes(const std::vector<char>& bytes) { return nb::bytes(bytes.data(), bytes.size()); }
 
-// Runs the tuner's check on a host function from the operands' patterns to the result's bytes.
+// Runs the tuner's checks on a host function from the operands' patterns to each result's bytes.
 bool PassesReferenceCheck(const nb::dict& attributes, const nb::callable& compute) {
-  const auto operation = Read(attributes).operation;
-  const ReferenceCheck check = operation->Check();
-  nb::list patterns;
-  for (const TensorSpec& tensor : operation->Tensors()) {
-    if (!tensor.is_result) patterns.append(AsBytes(check.operands[tensor.slot].pattern));
+  const PythonAttributes read(attributes);
+  const auto operation = read.Has("pass") ? ReadConvolution(read) : region::ReadOperation(read);
+  for (const auto& check : {std::optional(operation->Check()), operation->SumsCheck()}) {
+    if (!check) continue;
+    nb::list patterns;
+    for (const TensorSpec& tensor : operation->Tensors()) {
+      if (!tensor.is_result) patterns.append(AsBytes(check->operands[tensor.slot].pattern));
+    }
+    const auto results = nb::cast<nb::list>(compute(*patterns));
+    for (size_t i = 0; const TensorSpec& spec : operation->Tensors()) {
+      if (!spec.is_result) continue;
+      const auto result = nb::cast<nb::bytes>(results[i++]);
+      Require(std::cmp_equal(result.size(), spec.bytes()), "a result has the wrong size");
+      for (const Sample& sample : check->samples) {
+        if (sample.slot != spec.slot) continue;
+        const char* element = result.c_str() + sample.index * ByteWidth(spec.dtype);
+        if (!sample.Matches(ReadElement(element, spec.dtype))) return false;
+      }
+    }
   }
-  const TensorSpec spec = operation->Tensors().back();
-  const auto result = nb::cast<nb::bytes>(compute(*patterns));
-  Require(std::cmp_equal(result.size(), spec.bytes()), "the result has the wrong size");
-  return std::ranges::all_of(check.samples, [&](const Sample& sample) {
-    return sample.Matches(
-        ReadElement(result.c_str() + sample.index * ByteWidth(spec.dtype), spec.dtype));
-  });
+  return true;
 }
 
 struct AsTuple {
@@ -139,8 +147,8 @@ void DefineTestHooks(nb::module_& m) {
       "engine"_a, "attributes"_a, "capability"_a, "version"_a, "compiles"_a, "has_rivals"_a);
   m.def("label_ptx_for", &cuda::LabelPtxFor);
   m.def("suits_cuda_13", &cuda::SuitsCuda13, "driver_version"_a.none(), "capability"_a);
-  m.def("norm_sums_recipe", [](const nb::dict& attributes, int multiprocessors) {
-    return AsDict(NormSumsRecipe(PythonAttributes(attributes), multiprocessors));
+  m.def("separate_recipe", [](const nb::dict& attributes, int multiprocessors) {
+    return AsDict(RecipeOf(region::ReadSeparate(PythonAttributes(attributes)), multiprocessors));
   });
   m.def("example_recipes", [](const nb::dict& attributes) {
     return AsDicts(ReadExample(PythonAttributes(attributes))->Recipes({}, {}));
@@ -149,9 +157,9 @@ void DefineTestHooks(nb::module_& m) {
   m.def("example_plan_report", [](int ordinal, const nb::dict& attributes) {
     return PlanReport(ReadExample, ordinal, attributes);
   });
-  m.def("epilogue_sources", [](const nb::dict& attributes) {
-    const fusion::EpilogueSpec target = EpilogueSpecOf(ReadProblem(PythonAttributes(attributes)));
-    return AsDict(fusion::SeparateSource(target));
+  m.def("following_recipe", [](const nb::dict& attributes) {
+    const Problem problem = ReadProblem(PythonAttributes(attributes));
+    return AsDict(RecipeOf(problem.Then(problem.region), 2));
   });
   m.def("copy_kernels", [](const nb::dict& attributes) {
     return AsDict(cudnn::CopyKernels(ReadProblem(PythonAttributes(attributes))));

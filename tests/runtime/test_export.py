@@ -13,7 +13,7 @@ import jax_cudnn_conv as jcc
 from jax_cudnn_conv import _native
 from jax_cudnn_conv._conv.attributes import TARGET
 from jax_cudnn_conv._native import hooks
-from jax_cudnn_conv._norm.handler import TARGET as NORM_TARGET
+from jax_cudnn_conv._region.select import SEPARATE_TARGET as NORM_TARGET
 from jax_cudnn_conv._runtime.custom_call import encode
 
 from ..helpers.handler_model import attributes_of

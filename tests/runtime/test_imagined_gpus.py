@@ -47,7 +47,7 @@ def compile_a_training_step(capability):
     with mock.patch.object(_native, "check_call", wraps=_native.check_call) as check:
         text = jax.jit(step, in_shardings=place).lower(variables, x).compile().as_text()
     kernels = {
-        (recipe["family"], recipe["main"], attributes.get("tally")): recipe
+        (recipe["family"], recipe["main"], attributes.get("region")): recipe
         for target, attributes in (call.args for call in check.call_args_list)
         if target == TARGET
         for recipe in hooks.wanted_recipes(attributes, capability, GPUS[capability][2] << 10)

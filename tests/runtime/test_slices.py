@@ -1,6 +1,7 @@
 """XLA hands the handler slices where they lie, and has it write into larger arrays."""
 
 import math
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from jax.experimental import io_callback
 
 import jax_cudnn_conv as jcc
 from jax_cudnn_conv._native import hooks
+from jax_cudnn_conv._passes import slices
 
 from ..helpers.processes import in_a_new_process
 from ..helpers.reference import Conv
@@ -44,9 +46,15 @@ def case(request):
         yield LAYERS[request.param]
 
 
+def slices_hidden():
+    """As they are from the pass where our call is in an exported program, and they are not."""
+    return mock.patch.object(slices, "_may_slide_out_of_alignment", return_value=False)
+
+
 def in_place(function, *arguments, **settings):
     """Compiles it, and proves that XLA has fused a slice with our call."""
-    compiled = jax.jit(function, **settings).lower(*arguments).compile()
+    with slices_hidden():
+        compiled = jax.jit(function, **settings).lower(*arguments).compile()
     assert "dynamic_slice_fusion" in compiled.as_text()
     return compiled
 
@@ -124,8 +132,8 @@ def signal_and_kernel(rng, case):
     ("first", "hop", "hidden"), [(0, 3, False), (1, 7, True), (0, 8, True)], ids=str
 )
 def test_a_window_that_slides_in_a_cuda_graph(rng, case, first, hop, hidden):
-    """Only some of the slices are aligned. A `jit` hides from us that they are slices."""
-    conv = jax.jit(drop_in(case)) if hidden else drop_in(case)
+    """Only some of the slices are aligned."""
+    conv = jax.jit(drop_in(case))
     (function, expected), data = sliding(conv, case, first, hop), signal_and_kernel(rng, case)
     compiled = in_place(function, *data) if hidden else jax.jit(function)
     for _ in range(2):
@@ -146,7 +154,7 @@ def test_our_depthwise_kernels_start_at_any_pixel(rng, channels, outputs):
 def test_a_copy_that_a_graph_has_no_step_for_is_an_error_that_names_the_remedy(rng):
     case = LAYERS["cudnn"]
     function, _ = sliding(jax.jit(drop_in(case)), case, 0, 3)
-    with pytest.raises(jax.errors.JaxRuntimeError, match="optimization_barrier"):
+    with slices_hidden(), pytest.raises(jax.errors.JaxRuntimeError, match="optimization_barrier"):
         jax.block_until_ready(jax.jit(function)(*signal_and_kernel(rng, case)))
 
 
@@ -196,3 +204,20 @@ def test_only_a_window_that_may_slide_out_of_alignment_is_copied(
 
     text = lower_for_cuda(function, np.zeros(signal, "float16"), 0, np.zeros((3, 8, 8), "float16"))
     assert ("optimization_barrier" in text) == copied
+
+
+@pytest.mark.parametrize(
+    "around",
+    [
+        jax.jit,
+        jax.checkpoint,
+        lambda f: lambda x, w: lax.cond(w.sum() > 0, f, lambda *a: -f(*a), x, w),
+    ],
+)
+def test_no_call_hides_such_a_window(around):
+    def function(signal, start, w):
+        x = lax.dynamic_slice(signal, [start], (1024,)).reshape(-1, 8)
+        return around(jcc.cudnn_conv1d)(x, w)
+
+    text = lower_for_cuda(function, np.zeros(4096, "float16"), 0, np.zeros((3, 8, 8), "float16"))
+    assert "optimization_barrier" in text

@@ -44,7 +44,7 @@ def test_a_block_of_them_all(rng, kind, spec):
         assert_close(jax.device_get(compiled(*placed)), expected)
         report = explain(wrap(block), *placed)
     assert len(report[0].taken_in) == 2
-    assert report[0].epilogue == "bias for each example, relu"
+    assert report[0].epilogue == "bias, bias for each example, relu"
     assert [found.taken for found in report.neighbours] == [True]
     assert {kind for kind, _ in collectives(compiled)} <= {"all-reduce", "collective-permute"}
 
@@ -66,4 +66,4 @@ def test_upsampling_along_an_explicit_axis(rng, by_gather, stride):
     placed = place(mesh, data, (P("data") if by_gather else P(None, "data"), P()))
     with jax.set_mesh(mesh):
         assert_close(jax.device_get(jax.jit(accelerate(layer))(*placed)), expected)
-        assert bool(explain(accelerate(layer), *placed)[0].taken_in) == (stride == 1)
+        assert bool(explain(accelerate(layer), *placed)[0].taken_in) == (stride == 1 and by_gather)

@@ -1,5 +1,8 @@
 """Norms on meshes of CPU devices under the CUDA lowering, and exported."""
 
+import math
+import re
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -51,10 +54,8 @@ def test_only_small_arrays_are_exchanged(calls, data, kind, spec, layer):
             jax.jit(step(jcc.accelerate(lambda *a: block(layer, *a)))).lower(*placed).compile()
         )
         close(jax.device_get(compiled(*placed)), jax.device_get(expected), 1e-3)
-    sizes = {
-        call["tally"]: call["shape"][0] * call["shape"][1] for call in calls if "tally" in call
-    }
-    assert sizes == {"moments": 2 * 64 * 64, "gradient": 2 * 64 * 64}
+    summing = [call for call in calls if re.search("sum|moments", call.get("region", ""))]
+    assert {math.prod(call.get("shape") or call["y"]) for call in summing} == {data[0].size // 4}
     assert max(size for _, size in collectives(compiled)) <= 2 * 8 * 8
 
 
@@ -75,7 +76,8 @@ def test_a_group_may_span_sharded_channels(calls, data, kind):
             *place(mesh, (x, scale), (P(None, None, None, "data"), P("data")))
         )
     close(jax.device_get(got), jax.device_get(expected))
-    assert {call["tally"] for call in calls} == {"moments"}
+    assert calls
+    assert all("moments" in call["region"] for call in calls)
 
 
 def test_statistics_are_pooled_over_the_axis_of_a_shard_map(calls, data):
@@ -87,7 +89,7 @@ def test_statistics_are_pooled_over_the_axis_of_a_shard_map(calls, data):
     with jax.set_mesh(mesh):
         got = jax.jit(step(jcc.accelerate(mapped)))(*place(mesh, data, specs))
     close(jax.device_get(got), jax.device_get(expected), 1e-3)
-    assert {call["tally"] for call in calls if "tally" in call} == {"moments", "gradient"}
+    assert sum("sum" in call.get("region", "") for call in calls) >= 3
 
 
 @pytest.mark.parametrize("batch", ["8", "n"])

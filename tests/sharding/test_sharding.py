@@ -1,6 +1,7 @@
 """Meshes of CPU devices, under the CUDA lowering."""
 
 import math
+import re
 from functools import partial
 
 import jax
@@ -230,7 +231,7 @@ def test_a_fused_layer_stays_fused_and_split(rng, calls, kind, block):
         results, moved = run_sharded(step, make_mesh(kind, data=4), data, specs, (DATA, *specs))
     assert_close(results, fused_step(plain_block)(*data))
     assert moved == {("all-reduce", 3 * 3 * 16 * 16): 1, ("all-reduce", 16): 1}
-    assert any(c["x"][0] == 1 and c["residual"] and c["activation"] == "relu" for c in calls)
+    assert any(c["x"][0] == 1 and re.search("whole.*max", c.get("region", "")) for c in calls)
 
 
 @both_kinds

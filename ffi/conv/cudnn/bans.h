@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <string_view>
 
-#include "conv/problem.h"
+#include "conv/cudnn/epilogue.h"
 
 namespace jcc::cudnn {
 
@@ -27,12 +27,11 @@ inline bool HasUnevenPadding(const Circumstances& c) {
   return c.problem.pad_low != c.problem.pad_high;
 }
 inline bool Is16Bit(const Circumstances& c) { return ByteWidth(c.problem.dtype) == 2; }
-inline bool OnlyAdds(const Circumstances& c) {
-  return c.problem.epilogue.bias && c.problem.epilogue.activation == Activation::kNone;
-}
 inline bool Rectifies(const Circumstances& c) {
-  return c.problem.epilogue.activation == Activation::kRelu;
+  const auto epilogue = EpilogueOf(c.problem);
+  return epilogue && epilogue->rectifies;
 }
+inline bool OnlyAdds(const Circumstances& c) { return !c.problem.region.empty() && !Rectifies(c); }
 template <int capability>
 bool IsOn(const Circumstances& c) {
   return c.capability == capability;

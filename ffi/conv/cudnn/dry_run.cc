@@ -15,6 +15,7 @@ Problem WithFewGroups(Problem p) {
   p.x.back() = p.x.back() / groups * few;
   p.w.front() = p.y.back() = p.y.back() / groups * few;
   p.x.front() = p.y.front() = 1;
+  p.region.operand_rows = 1;
   return p;
 }
 

@@ -65,8 +65,8 @@ bool TakesSeconds(const Graph::Plan& plan, const Problem& p) {
 }
 
 // How many plans are worth compiling, at up to a second each. cuDNN ships kernels of older
-// architectures only for dilated layers, and none for a wider result, a term of another dtype, a
-// bias for each example, or any activation but relu.
+// architectures only for dilated layers, and none for a wider result, a term of another dtype, or a
+// bias for each example.
 int WorthCompiling(const Problem& p, bool timed) {
   constexpr double kLargeFlops = 1e10;
   constexpr int64_t kLargeBytes = 4 << 20;
@@ -74,9 +74,10 @@ int WorthCompiling(const Problem& p, bool timed) {
   // The heuristics rank these badly, and all the others are on float32 copies.
   if (p.widens()) return (is_large && !IsDepthwise(p)) * (timed ? 5 : 1);
   if (!timed) return 0;
-  if (IsDepthwise(p) && !p.epilogue.bias) return 1;  // Its only good one there.
-  const bool is_mixed = p.dtype_of(kBias) != p.dtype || p.dtype_of(kResidual) != p.dtype;
-  if (p.epilogue.activation > Activation::kRelu || is_mixed || p.epilogue.bias_rows > 1)
+  if (IsDepthwise(p) && p.region.empty()) return 1;  // Its only good one there.
+  auto is_mixed = [&](int operand) { return p.region.operands[operand].dtype != p.dtype; };
+  if (std::ranges::any_of(p.region.Reads(true), is_mixed) ||
+      std::ranges::any_of(p.region.Reads(false), is_mixed) || p.region.rows() > 1)
     return is_large * 2;
   return std::ranges::max(p.dilation) > 1 && Flops(p) > kLargeFlops;
 }
@@ -88,7 +89,7 @@ Problem Ordinary(Problem p) {
   p.w = {kChannels, kChannels};
   p.x.insert(p.x.begin() + 1, p.rank(), p.rank() == 1 ? 1024 : 32);
   p.y = p.x;
-  if (p.epilogue.bias_rows > 1) p.epilogue.bias_rows = p.x.front();
+  if (p.region.rows() > 1) p.region.operand_rows = p.x.front();
   p.w.insert(p.w.begin() + 1, p.rank(), 3);
   p.strides = p.dilation = p.pad_low = p.pad_high = Sizes(p.rank(), 1);
   return p;
@@ -122,7 +123,7 @@ Candidates FindEngines(const Query& query) {
   const auto graph = std::make_shared<Graph>(problem, device);
   std::vector<Graph::Plan> plans = graph->proposed();
   auto name_of = [&p = query.problem](const Graph::Plan& plan) {
-    return Concat(Name(p.pass), "/", plan.name, p.epilogue.bias ? "+fused" : "");
+    return Concat(Name(p.pass), "/", plan.name, p.region.empty() ? "" : "+fused");
   };
   const bool wants_more = by_name ? !std::ranges::count(plans, policy.engine, name_of) : wants_many;
   if (!plans.empty() && wants_more) {
@@ -149,7 +150,7 @@ Candidates FindEngines(const Query& query) {
         continue;
     }
     // The generic fused engine takes hundreds of times as long as the unfused form.
-    if (problem.epilogue.bias && !plan.tensor_cores) continue;
+    if (!problem.region.empty() && !plan.tensor_cores) continue;
     const std::string name = name_of(plan);
     if (!policy.Admits("cudnn", name)) continue;
     if (!plan.keeps_numerics) {

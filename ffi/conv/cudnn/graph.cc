@@ -36,9 +36,7 @@ Sizes AtLeast2D(Sizes spatial, int64_t fill) {
 
 // cuDNN lists axes channels-first and infers the layout from the strides. Those are always packed,
 // also on axes of size 1, where any other value makes it guess a wrong layout.
-void SetChannelsLast(fe::graph::Tensor_attributes& attributes, const Problem& p, Tensor tensor) {
-  Sizes shape = p.shape(tensor);
-  if (tensor == kBias) shape.insert(shape.end() - 1, p.rank() + 2 - shape.size(), 1);
+void SetChannelsLast(fe::graph::Tensor_attributes& attributes, const Sizes& shape) {
   Sizes dims = AtLeast2D({shape.begin() + 1, shape.end() - 1}, 1);
   dims.insert(dims.begin(), {shape.front(), shape.back()});
   Sizes strides(dims.size(), 1);
@@ -61,33 +59,8 @@ Attributes Geometry(const Problem& p) {
   return attributes;
 }
 
-fe::graph::Pointwise_attributes Pointwise(const Epilogue& epilogue) {
-  using Mode = fe::PointwiseMode_t;
-  fe::graph::Pointwise_attributes attributes;
-  switch (epilogue.activation) {
-    using enum Activation;
-    case kRelu:
-      return attributes.set_mode(Mode::RELU_FWD);
-    case kRelu6:
-      return attributes.set_mode(Mode::RELU_FWD).set_relu_upper_clip(6);
-    case kLeakyRelu:
-      return attributes.set_mode(Mode::RELU_FWD).set_relu_lower_clip_slope(epilogue.slope);
-    case kElu:
-      return attributes.set_mode(Mode::ELU_FWD).set_elu_alpha(epilogue.slope);
-    case kSigmoid:
-      return attributes.set_mode(Mode::SIGMOID_FWD);
-    case kTanh:
-      return attributes.set_mode(Mode::TANH_FWD);
-    case kSilu:
-      return attributes.set_mode(Mode::SWISH_FWD);
-    case kGelu:
-      return attributes.set_mode(Mode::GELU_APPROX_TANH_FWD);
-    case kGeluExact:
-      return attributes.set_mode(Mode::GELU_FWD);
-    default:
-      throw Failure("cuDNN has no such activation");
-  }
-}
+// Tensors are numbered by their places in a launch: x, w and y, and then these.
+constexpr size_t kBias = 3, kResidual = 4;
 
 }  // namespace
 
@@ -103,8 +76,8 @@ class Graph::Frontend : public fe::graph::Graph {
     set_sm_version(device.compute_capability);
 
     Value result = Convolve(p);
-    SetChannelsLast(*result, p, p.result());
-    if (p.epilogue.bias) result = Finish(p, result);
+    SetChannelsLast(*result, p.shape(p.result()));
+    if (!p.region.empty()) result = Finish(p, result);
     // A graph that cuDNN does not know goes to its general engines. For a float32 result, they take
     // little over half as long as the one that it has for a plain forward pass.
     if (p.widens() && p.pass == Pass::kFprop) {
@@ -112,8 +85,7 @@ class Graph::Frontend : public fe::graph::Graph {
                          fe::graph::Pointwise_attributes().set_mode(fe::PointwiseMode_t::IDENTITY));
     }
     SetChannelsLast(
-        result->set_output(true).set_uid(p.result() + 1).set_data_type(DataType(p.result_dtype)), p,
-        p.result());
+        result->set_output(true).set_uid(p.result() + 1).set_data_type(DataType(p.result_dtype)), p.shape(p.result()));
     Check(validate());
     const auto lease = Handles::Of(device.ordinal).tuning.Borrow(device.tuning_stream.get());
     Check(build_operation_graph(lease.handle));
@@ -125,12 +97,12 @@ class Graph::Frontend : public fe::graph::Graph {
  private:
   using Value = std::shared_ptr<fe::graph::Tensor_attributes>;
 
-  Value Input(const Problem& p, Tensor which) {
+  Value Input(size_t place, DType dtype, const Sizes& shape) {
     fe::graph::Tensor_attributes attributes;
-    SetChannelsLast(attributes.set_uid(which + 1).set_data_type(DataType(p.dtype_of(which))), p,
-                    which);
+    SetChannelsLast(attributes.set_uid(place + 1).set_data_type(DataType(dtype)), shape);
     return tensor(attributes);
   }
+  Value Input(const Problem& p, Tensor which) { return Input(which, p.dtype, p.shape(which)); }
 
   Value Convolve(const Problem& p) {
     using namespace fe::graph;
@@ -145,9 +117,15 @@ class Graph::Frontend : public fe::graph::Graph {
   // and no node for a missing activation.
   Value Finish(const Problem& p, Value sum) {
     const auto add = fe::graph::Pointwise_attributes().set_mode(fe::PointwiseMode_t::ADD);
-    if (p.epilogue.residual) sum = pointwise(sum, Input(p, kResidual), add);
-    sum = pointwise(sum, Input(p, kBias), add);
-    return p.epilogue.activation == Activation::kNone ? sum : pointwise(sum, Pointwise(p.epilogue));
+    const auto [bias, residual, rectifies] = EpilogueOf(p).value();
+    Sizes shape = p.shape(p.result());
+    if (residual)
+      sum = pointwise(sum, Input(kResidual, p.region.operands[*residual].dtype, shape), add);
+    std::fill(shape.begin(), shape.end() - 1, 1);
+    shape.front() = p.region.rows();
+    sum = pointwise(sum, Input(kBias, p.region.operands[bias].dtype, shape), add);
+    const auto relu = fe::graph::Pointwise_attributes().set_mode(fe::PointwiseMode_t::RELU_FWD);
+    return rectifies ? pointwise(sum, relu) : sum;
   }
 };
 
@@ -231,7 +209,12 @@ int64_t Graph::WorkspaceBytes(const Plan& plan) const {
 void Graph::Launch(const Plan& plan, CUstream stream, const Buffers& buffers) const {
   // The tensors that a problem lacks are the last ones.
   auto by_uid = buffers.tensors;
-  const int count = 3 + problem_.epilogue.bias.has_value() + problem_.epilogue.residual.has_value();
+  int count = kBias;
+  if (epilogue_) {
+    by_uid[count++] = buffers.tensors[region::kFirstOperandSlot + epilogue_->bias];
+    if (epilogue_->residual)
+      by_uid[count++] = buffers.tensors[region::kFirstOperandSlot + *epilogue_->residual];
+  }
   const auto lease = (TuningLock::IsMine() ? handles_.tuning : handles_.launch).Borrow(stream);
   Check(frontend_->execute_plan_at_index(lease.handle, by_uid.data(), count, buffers.workspace,
                                          plan.index));

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "conv/cudnn/library.h"
+#include "conv/cudnn/epilogue.h"
 #include "conv/problem.h"
 #include "runtime/device.h"
 #include "runtime/engine.h"
@@ -45,6 +46,7 @@ class Graph {
   int64_t WorkspaceBytes(const Plan& plan) const;
 
   const Problem problem_;
+  const std::optional<Epilogue> epilogue_ = EpilogueOf(problem_);
   Device& device_;
   Handles& handles_ = Handles::Of(device_.ordinal);
   const std::unique_ptr<Frontend> frontend_;

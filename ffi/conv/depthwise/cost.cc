@@ -148,12 +148,12 @@ int SweepRegisters(const Problem& p, const Schedule& s) {
 }
 
 // For what it has fetched, and for its coefficients and sums, which only a sweep keeps throughout.
-int ReductionRegisters(const Problem& p, const Schedule& s) {
-  const Reduction& reduction = p.epilogue.reduction;
-  if (!reduction) return 0;
+int RegionRegisters(const Problem& p, const Schedule& s) {
+  const region::Region& r = p.region;
+  if (r.sums.empty()) return 0;
   const int words = CeilDiv(s.vector * ByteWidth(p.result_dtype), 4);
-  return reduction.reads() * WorkOf(s).tile * words +
-         s.sweeps * (3 + 2 * reduction.is_gradient()) * s.vector;
+  return r.Reads(true).size() * WorkOf(s).tile * words +
+         s.sweeps * (r.Reads(false).size() + r.columns() + r.has_moments()) * s.vector;
 }
 
 }  // namespace
@@ -165,7 +165,7 @@ int RegisterLimit(int threads, int min_blocks) {
 
 int Registers(const Problem& p, const Schedule& s) {
   return (s.sweeps ? SweepRegisters(p, s) : UnrolledRegisters(p.pass, s)) +
-         ReductionRegisters(p, s);
+         RegionRegisters(p, s);
 }
 
 double BlockFootprint(Pass pass, const Schedule& s) {
@@ -197,7 +197,7 @@ double Cycles(const Problem& p, const Schedule& s, int multiprocessors) {
   const double run = s.lanes * s.vector * ByteWidth(p.dtype);
   const double positions = BlockFootprint(p.pass, s) + 1.0 * s.slots * d.tile * h.tile * w.tile;
   const double bytes =
-      p.bytes(kX) + p.bytes(kY) + p.epilogue.reduction.reads() * p.bytes(p.result());
+      p.bytes(kX) + p.bytes(kY) + FurtherBytes(p.region, p.result_dtype, p.shape(p.result()));
   const double dram_bytes =
       bytes / multiprocessors * (run < kLineBytes && s.lane_blocks() > 1 ? kPartialLinePenalty : 1);
   const double limits[] = {

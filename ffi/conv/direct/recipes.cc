@@ -27,7 +27,7 @@ bool CanRun(const Problem& p) {
         p.pad_low[i] + p.x[i + 1] + p.pad_high[i] > kMaxCount)
       return false;
   }
-  return p.dtype != DType::kF64 && !p.epilogue.reduction &&
+  return p.dtype != DType::kF64 && p.region.sums.empty() &&
          std::max({Elements(p.x) / p.x.back(), p.positions(), Elements(p.w)}) <= kMaxCount;
 }
 

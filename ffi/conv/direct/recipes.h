@@ -13,7 +13,7 @@ namespace jcc::direct {
 extern const Family kFamily;
 
 // Takes cuDNN's place where that has no engine for the dtype, or none that passes the tuner's
-// checks, whatever the layer's size. The problem has no reduction.
+// checks, whatever the layer's size. The problem has no sums.
 Candidates FallbackEngine(const Query& query);
 std::string FallbackName(const Problem& problem);
 

@@ -13,8 +13,7 @@ constexpr double kCyclesPerRow = 1.6, kCyclesPerBox = 50;
 constexpr double kCyclesPerByte = 0.002;  // What a load takes from the rest, even if it is in time.
 constexpr double kL2Latency = 1300, kMemoryLatency = 2000;
 constexpr double kPartialSumBytesPerCycle = 7.7;  // They are written, and read again.
-constexpr double kReductionPartBytes =
-    28;  // For each channel. Its 8 bytes go twice, and in pieces.
+constexpr double kPartTraffic = 3.5;  // The parts of a region's sums go twice, and in pieces.
 
 double Square(double x) { return x * x; }
 
@@ -40,12 +39,12 @@ double Finishing(const FpropDgrad& g, double multiplying) {
   const double stored = g.slices() * g.slice_bytes();
   double writing = 0.5 * g.team().accumulators * g.result_bytes + 75 * g.slices();
   double storing = 330 * g.slices() + stored / kL2BytesPerCycle;
-  if (!g.reduction_rows)
+  const double reads = g.rooms - 1 + 1.0 * g.masks / g.result_bytes;
+  if (!g.tail_rows && !reads)
     return g.slice_stages == 1 ? writing + storing : std::max(writing, storing);
-  // A warp reduces 16 channels of a slice, for long enough that both warpgroups are often at it.
-  writing += g.slices() * (500 + g.tiling.tile.volume() * (g.reduction_reads ? 12 : 8));
-  storing +=
-      (g.reduction_reads > 0) * g.slices() * 1080 + g.reduction_reads * stored / kL2BytesPerCycle;
+  // A warp's tail takes 16 channels of a slice, for long enough that both warpgroups are often at it.
+  if (g.tail_rows) writing += g.slices() * (500 + g.tiling.tile.volume() * (reads ? 12 : 8));
+  storing += (reads > 0) * g.slices() * 1080 + reads * stored / kL2BytesPerCycle;
   return std::max({(writing + storing) / g.slice_stages, (multiplying + writing) / 1.84, storing});
 }
 
@@ -105,8 +104,7 @@ double Cycles(const FpropDgrad& g, Load load, int multiprocessors) {
       0.6 * Pieces(g.rounds(), multiprocessors) + 0.4 * g.rounds() / multiprocessors;
   const double starting = g.patch_bytes() / kL2BytesPerCycle;
   // Memory reaches its full speed only with many bytes on their way.
-  const double parts =
-      1.0 * g.reduction_rows * g.parts_in_a_row() * g.outputs * kReductionPartBytes;
+  const double parts = kPartTraffic * g.parts() * g.outputs * g.part_bytes;
   const double bytes = (load.bytes + parts) / multiprocessors *
                        (1 + 1650.0 / (g.patch_stages - 1) / g.patch_bytes());
   return starting + WithMemory(rounds * g.phases_together * job, bytes) + 2 * finishing;

@@ -4,9 +4,11 @@
 #include "base/arithmetic.h"
 #include "conv/family.h"
 #include "conv/hopper/cost.h"
+#include "conv/hopper/epilogue.h"
 #include "conv/hopper/recipes.h"
 #include "conv/hopper/tma.h"
 #include "conv/tiling/shortlist.h"
+#include "region/source.h"
 
 namespace jcc::hopper {
 namespace {
@@ -49,8 +51,11 @@ FpropDgrad Untiled(const Problem& p, const Window& window) {
   g.phases_together = least.taps == most.taps ? 1 : g.phases;
   g.alike_taps = AlikeTaps(window);
   g.weights_across = HasWeightsAcross(p);
-  g.reduction_rows = p.epilogue.reduction ? p.epilogue.reduction.rows : 0;
-  g.reduction_reads = p.epilogue.reduction.reads();
+  const Epilogue epilogue = EpilogueOf(p).value();
+  g.tail_rows = epilogue.halves.tail.empty() ? 0 : epilogue.halves.tail.rows();
+  g.rooms = epilogue.rooms;
+  g.masks = epilogue.masks;
+  g.part_bytes = PartBytes(p.region, {1});
   return g;
 }
 
@@ -87,16 +92,15 @@ std::vector<Candidate> Tiled(const Problem& p, const Window& window) {
   FpropDgrad g = Untiled(p, window);
   Point size = g.result_size;
   for (int i = 0; i < kAxes; ++i) size.at[i] = Pieces(size.at[i], g.result_step.at[i]);
-  const Load whole =
-      LoadOf(g, window, p.bytes(kX) + p.bytes(kY) + g.reduction_reads * p.bytes(p.result()));
-  const int64_t most_parts =
-      ReductionBytes(p, kReductionPixels) / PartBytes(p.epilogue.reduction, p.shape(p.result()));
+  const int64_t further = FurtherBytes(p.region, p.result_dtype, p.shape(p.result()));
+  const Load whole = LoadOf(g, window, p.bytes(kX) + p.bytes(kY) + further);
+  const int64_t room_for_parts = RegionSumBytes(p, kSummedPixels);
   // Only dilation moves a patch far enough out for skipping to pay.
   const bool may_skip = std::ranges::max(p.dilation) > 1 && g.taps <= 64;
   Shortlist<Candidate> list;
   EachTiling(size, g.result_step, window, kMaxPositions, false, [&](const Tiling& tiling) {
-    if (g.reduction_rows > 1 && g.result_size.at[0] / g.reduction_rows % tiling.tile.at[0]) return;
-    if (g.reduction_rows && 1ll * tiling.counts.volume() * g.phases > most_parts) return;
+    if (g.tail_rows > 1 && g.result_size.at[0] / g.tail_rows % tiling.tile.at[0]) return;
+    if (1.0 * tiling.counts.volume() * g.phases * g.outputs * g.part_bytes > room_for_parts) return;
     g.tiling = tiling;
     g.skips = may_skip;
     Load load = may_skip ? LoadOf(g, window, whole.bytes) : whole;
@@ -121,7 +125,7 @@ std::vector<Candidate> Tiled(const Problem& p, const Window& window) {
 void EachStaging(FpropDgrad g, auto visit) {
   const int all_weights = g.chunks() * g.taps;
   const bool may_reside = g.channel_tiles() == 1 && all_weights <= kMaxResidentStages;
-  for (g.slice_stages = 1; g.slice_stages <= (g.reduction_rows ? 3 : 2); ++g.slice_stages) {
+  for (g.slice_stages = 1; g.slice_stages <= (g.tail_rows || g.rooms > 1 ? 3 : 2); ++g.slice_stages) {
     for (g.patch_stages = 2; g.patch_stages <= 8; ++g.patch_stages) {
       g.resident = true;
       g.weight_stages = all_weights;
@@ -178,31 +182,47 @@ std::string Constants(const FpropDgrad& g, const Window& window) {
                 DefineTable("Patch", "kPatches", patches), DefineTable("Tap", "kTaps", taps));
 }
 
+std::string EpilogueSource(const Problem& p, const FpropDgrad& g, const Epilogue& e) {
+  const int room = g.room(g.result_bytes);
+  std::string offsets;
+  for (int i = 0; const region::Operand& operand : p.region.operands) {
+    const int own = e.room_of[i++];
+    offsets += Concat(operand.dtype == DType::kBool ? g.rooms * room + own * g.room(1) : own * room, ", ");
+  }
+  return Concat(Functor("Head", e.halves.head), Functor("Tail", e.halves.tail),
+                "constexpr unsigned kRooms[] = {", offsets, "0}, kSecondRoom = ", e.second_room * room,
+                ", kTailCost = ", e.halves.tail.cost(), ";\n");
+}
+
 jit::Recipe RecipeOf(const Problem& p, const FpropDgrad& g, const Window& window) {
   const std::string settings =
       Concat(g.pixels_are_m ? "m" : "n", g.positions, "_t", Name(g.tiling.tile, p.rank()), "_p",
              Name(g.tiling.patch, p.rank()), "_c", g.channels, "_k", g.chunk, "_s", g.patch_stages,
              "x", g.resident ? 0 : g.weight_stages, "x", g.slice_stages, g.skips ? "_skips" : "");
-  jit::Recipe recipe = StartRecipe(p, "fprop_dgrad", settings, g.n(), Constants(g, window));
-  auto like_result = [&](size_t slot, bool exists) {
-    jit::TensorMap map = PixelMap(p, p.result(), g.result_block(), g.tiling.tile, g.result_step);
-    if (exists) map.slot = slot;
+  const Epilogue epilogue = EpilogueOf(p).value();
+  jit::Recipe recipe = StartRecipe(p, "fprop_dgrad", settings, g.n(),
+                                   Constants(g, window) + EpilogueSource(p, g, epilogue));
+  auto like_result = [&](size_t slot, DType dtype) {
+    jit::TensorMap map =
+        PixelMap(p, p.result(), g.result_block(), g.tiling.tile, g.result_step, dtype);
+    map.slot = slot;
     return map;
   };
+  const jit::TensorMap result = like_result(p.result(), p.result_dtype);
+  std::vector<jit::Argument> arguments = {
+      PixelMap(p, SourceOf(p), g.chunk, g.tiling.patch, g.source_step),
+      g.weights_across ? WeightMap(p, g.weight_block(), g.chunk) : WeightMap(p, g.chunk, g.channels),
+      result, p.region.stores[1] ? like_result(region::kSecondStoreSlot, p.result_dtype) : result};
+  for (int operand : epilogue.loaded) {
+    arguments.push_back(
+        like_result(region::kFirstOperandSlot + operand, p.region.operands[operand].dtype));
+  }
+  arguments.resize(4 + kMaxWholeOperands, result);
+  std::ranges::copy(Arguments(p.region), std::back_inserter(arguments));
+  arguments.push_back(jit::Splits{});
   recipe.launches = {
-      {"hopper_fprop_dgrad",
-       {1, g.team().threads(), g.shared_bytes()},
-       true,
-       {PixelMap(p, SourceOf(p), g.chunk, g.tiling.patch, g.source_step),
-        g.weights_across ? WeightMap(p, g.weight_block(), g.chunk)
-                         : WeightMap(p, g.chunk, g.channels),
-        like_result(p.result(), true), like_result(kResidual, p.epilogue.residual.has_value()),
-        like_result(kInputSlot, g.reduction_reads > 0),
-        like_result(kOutputSlot, g.reduction_reads > 1), jit::Address{kBias},
-        jit::Address{kCentreSlot}, jit::Address{kScaleSlot}, jit::Address{kShiftSlot},
-        jit::Workspace{}, jit::Splits{}}}};
-  if (g.reduction_rows)
-    AddTotal(recipe, p.epilogue.reduction, p.shape(p.result()), g.parts_in_a_row());
+      {"hopper_fprop_dgrad", {1, g.team().threads(), g.shared_bytes()}, true, arguments}};
+  if (g.part_bytes) AddTotal(recipe, p.region, p.shape(p.result()), g.parts());
   recipe.steps = g.rounds();
   return recipe;
 }

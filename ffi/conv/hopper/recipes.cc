@@ -4,6 +4,7 @@
 
 #include "base/arithmetic.h"
 #include "conv/families.h"
+#include "conv/hopper/epilogue.h"
 #include "conv/hopper/tma.h"
 #include "runtime/engine.h"
 
@@ -16,14 +17,11 @@ constexpr int64_t kMaxTaps = 1536, kMaxWgradTaps = 512;  // Their tables lie in 
 constexpr int64_t kMaxReach = 1 << 20, kMaxPixels = 1 << 29, kMaxWeights = 1 << 28;
 constexpr int64_t kMaxElements = int64_t{1} << 34;
 constexpr int64_t kSmallResult = 1 << 20, kLongSum = 4096;
+// With fewer, tiles that keep to one row would be too small for the tensor cores.
+constexpr int64_t kLeastRowPixels = 256;
 
 bool TakesTypes(const Problem& p) {
   if (p.dtype == DType::kF64 || p.exact) return false;
-  // The residual arrives in the memory through which the result leaves.
-  if (p.epilogue.residual && p.epilogue.residual != p.result_dtype) return false;
-  // So does what a reduction reads.
-  const Reduction& reduction = p.epilogue.reduction;
-  if (reduction.is_gradient() && reduction.input != p.result_dtype) return false;
   if (p.pass == Pass::kWgrad) return p.outputs_last;
   // The tensor cores read 32-bit operands only K-major. To pass the weights through registers
   // instead costs more than to have them transposed.
@@ -51,9 +49,8 @@ Problem Flattened(Problem p) {
   if (WindowOf(p).volume() > 1 || std::ranges::max(p.strides) > 1 ||
       p.positions() != Elements(p.x) / p.x.back())
     return p;
-  const Epilogue& e = p.epilogue;
-  const int64_t rows = e.reduction.rows, pixels = p.positions() / rows;
-  if (rows > 1 && e.bias_rows > rows) return p;
+  const int64_t rows = EpilogueOf(p)->halves.tail.rows(), pixels = p.positions() / rows;
+  if (rows > 1 && p.region.rows() > rows) return p;
   p.x = {rows, pixels, p.x.back()};
   p.y = {rows, pixels, p.y.back()};
   p.w = {p.w.front(), 1, p.w.back()};
@@ -75,23 +72,26 @@ double Microseconds(const Problem& p) {
 }
 
 std::optional<Support> SupportFor(const Problem& p) {
-  if (!TakesTypes(p) || !TakesShapes(p)) return std::nullopt;
+  const std::optional<Epilogue> epilogue = EpilogueOf(p);
+  if (!TakesTypes(p) || !TakesShapes(p) || !epilogue) return std::nullopt;
   // On other GPUs cuDNN runs, on a copy of the kernel.
   const int64_t copy = RoundUp(Elements(p.w) * ByteWidth(p.dtype), kWorkspaceAlignment);
   // Where a pass does little but write, cuDNN's best engine can be a tenth faster.
   const bool mostly_writes = WindowOf(p).volume() == 1 && p.pass != Pass::kWgrad &&
-                             !p.epilogue.reduction &&
+                             epilogue->halves.tail.empty() &&
                              2 * p.bytes(p.result()) > p.bytes(kX) + p.bytes(kY);
   // Some of its engines split long sums among the multiprocessors that a small result leaves idle.
   const Sizes& result = p.shape(p.result());
   const bool would_split = p.pass != Pass::kWgrad && Elements(result) < kSmallResult &&
                            Elements(p.w) / result.back() >= kLongSum;
+  const int64_t rows = epilogue->halves.tail.rows();
   return Support{.least_workspace = p.pass == Pass::kWgrad
                                         ? MostSplitBytes(p)
-                                        : std::max(copy, ReductionBytes(p, kReductionPixels)),
+                                        : std::max(copy, RegionSumBytes(p, kSummedPixels)),
                  .microseconds = Microseconds(p),
                  .architecture = kArchitecture,
-                 .is_favourite = !mostly_writes && !would_split};
+                 .is_favourite = !mostly_writes && !would_split,
+ .is_cramped = rows > 1 && Elements(result) / result.back() < rows * kLeastRowPixels};
 }
 
 std::vector<jit::Recipe> Propose(const Problem& p, const Target& target) {

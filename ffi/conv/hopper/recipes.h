@@ -29,8 +29,8 @@ int64_t MostSplitBytes(const Problem& problem);
 
 std::vector<jit::Recipe> ProposeWgrads(const Problem& problem, int multiprocessors);
 
-// Under a reduction, a large layer's tiles have at least this many pixels.
-constexpr int kReductionPixels = 48;
+// Under a region's sums, a large layer's tiles have at least this many pixels.
+constexpr int kSummedPixels = 48;
 
 // Whether neighbouring weights in memory are for neighbouring channels of the result.
 bool HasWeightsAcross(const Problem& problem);

@@ -1,4 +1,5 @@
 #include "conv/hopper/recipes.h"
+#include "region/source.h"
 
 namespace jcc::hopper {
 namespace {
@@ -32,7 +33,7 @@ jit::Recipe StartRecipe(const Problem& p, const std::string& kind, const std::st
           .main_file = Concat("conv/hopper/kernels/", kind, ".cu"),
           .specialisation = Concat("#include \"conv/hopper/kernels/", kind, "_schedule.h\"\n",
                                    WgmmaMacros(p.dtype, n),
-                                   Specialisation(p.epilogue, p.result_dtype, p.shape(p.result())),
+                                   Specialisation(p.region, p.result_dtype, p.shape(p.result())),
                                    "namespace jcc {\nusing Element = ", jit::TypeName(p.dtype),
                                    ";\nnamespace hopper {\n", constants, "}\n}\n"),
           .architecture = kArchitecture,

@@ -23,13 +23,13 @@ std::vector<int> TileLengths(int length, int most) {
   return {lengths.begin(), lengths.end()};
 }
 
-jit::TensorMap Map(const Problem& p, Tensor tensor, cuda::TensorLayout layout) {
-  layout.dtype = p.dtype_of(tensor);
+jit::TensorMap Map(const Problem& p, Tensor tensor, DType dtype, cuda::TensorLayout layout) {
+  layout.dtype = dtype;
   const int64_t width = ByteWidth(layout.dtype), row = layout.box.front() * width;
   for (int64_t& stride : layout.byte_strides) stride *= width;
   layout.swizzle = row == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
                    : row == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
-                               : CU_TENSOR_MAP_SWIZZLE_32B;
+                               : row == 16 && dtype == DType::kBool ? CU_TENSOR_MAP_SWIZZLE_NONE : CU_TENSOR_MAP_SWIZZLE_32B;
   layout.rounds_to_tf32 = layout.dtype == DType::kF32 && tensor != p.result();
   return {tensor, std::move(layout)};
 }
@@ -69,7 +69,7 @@ void EachTiling(Point size, Point tile_step, const Window& window, int most_pixe
   fill(fill, 0, 1);
 }
 
-jit::TensorMap PixelMap(const Problem& p, Tensor tensor, int channels, Point count, Point step) {
+jit::TensorMap PixelMap(const Problem& p, Tensor tensor, int channels, Point count, Point step, std::optional<DType> dtype) {
   const int64_t pixel = p.shape(tensor).back();
   const auto [images, width, height, depth] = SizeOf(p.shape(tensor)).at;
   cuda::TensorLayout layout{.sizes = {pixel, images, width, height, depth},
@@ -87,7 +87,7 @@ jit::TensorMap PixelMap(const Problem& p, Tensor tensor, int channels, Point cou
     layout.sizes[i + 1] /= step.at[i];
     layout.byte_strides[i] *= step.at[i];
   }
-  return Map(p, tensor, std::move(layout));
+  return Map(p, tensor, dtype.value_or(p.dtype_of(tensor)), std::move(layout));
 }
 
 jit::TensorMap WeightMap(const Problem& p, int inner, int outer) {
@@ -101,7 +101,7 @@ jit::TensorMap WeightMap(const Problem& p, int inner, int outer) {
     layout.sizes = {inputs, outputs, taps, 1, 1};
     layout.byte_strides = {taps * inputs, inputs, all, all};
   }
-  return Map(p, kW, std::move(layout));
+  return Map(p, kW, p.dtype, std::move(layout));
 }
 
 }  // namespace jcc::hopper

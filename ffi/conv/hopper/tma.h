@@ -20,7 +20,7 @@ void EachTiling(Point size, Point tile_step, const Window& window, int most_pixe
 // For x, y or the residual. A tile has `channels` channels of `count` pixels, which lie `step`
 // apart.
 jit::TensorMap PixelMap(const Problem& problem, Tensor tensor, int channels, Point count,
-                        Point step);
+                        Point step, std::optional<DType> dtype = {});
 
 // A tile is `inner` x `outer` channels of one tap. `inner` counts along w's innermost axis.
 jit::TensorMap WeightMap(const Problem& problem, int inner, int outer);

@@ -139,8 +139,9 @@ bool Covers(const Problem& p) {
 }
 
 std::optional<Support> SupportFor(const Problem& p) {
-  // The backward sums read x, which its pipeline does not bring in.
-  if (!Covers(p) || p.epilogue.reduction.rows > 1 || p.epilogue.reduction.is_gradient())
+  // Sums keep their operands in registers, and its pipeline does not bring in whole ones.
+  const region::Region& r = p.region;
+  if (!Covers(p) || (!r.sums.empty() && (r.rows() > 1 || !r.Reads(true).empty())))
     return std::nullopt;
   // A dilated window may span more than a block can hold.
   Schedule smallest = Untiled(p);
@@ -148,7 +149,7 @@ std::optional<Support> SupportFor(const Problem& p) {
   if (!Fits(smallest, std::ranges::max(kStyles, {}, &Style::stage_kib))) return std::nullopt;
   const double products = 1.0 * p.positions() * p.taps() * smallest.groups * smallest.source_width *
                           smallest.tiled_width;
-  return Support{std::max(PartialSumBytes(p, 1), ReductionBytes(p, 1024)),
+  return Support{std::max(PartialSumBytes(p, 1), RegionSumBytes(p, 1024)),
                  WithMemoryAndLaunches(p, products / (p.pass == Pass::kWgrad ? 1.1e8 : 1.6e8)),
                  {kCapability}};
 }
@@ -156,7 +157,7 @@ std::optional<Support> SupportFor(const Problem& p) {
 std::vector<jit::Recipe> Propose(const Problem& p, const Target& target) {
   std::vector<jit::Recipe> recipes;
   for (const Style& style : kStyles) {
-    if (p.epilogue.reduction && style.stages * style.stage_kib > 72)
+    if (!p.region.sums.empty() && style.stages * style.stage_kib > 72)
       continue;  // It needs up to 18 KiB.
     if (const auto schedule = BestInStyle(Untiled(p), style, target.multiprocessors)) {
       jit::Recipe recipe = MakeRecipe(p, KernelOf(p.pass, *schedule));

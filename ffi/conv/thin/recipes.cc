@@ -4,6 +4,7 @@
 #include "base/arithmetic.h"
 #include "conv/families.h"
 #include "conv/thin/schedules.h"
+#include "region/source.h"
 
 namespace jcc::thin {
 namespace {
@@ -25,7 +26,7 @@ bool Covers(const Problem& p) {
   if (p.pass == Pass::kWgrad && !p.outputs_last) return false;
   if (p.groups() > 1 && p.is_depthwise() && p.inputs() * p.outputs() < 4)
     return false;  // MMAs would be all but empty.
-  if (p.dtype == DType::kF64 || p.exact || p.epilogue.reduction) return false;
+  if (p.dtype == DType::kF64 || p.exact || !p.region.sums.empty()) return false;
   for (int i = 0; i < 3; ++i) {
     const Axis a = p.axis(i);
     if (a.stride > kMaxStride ||
@@ -115,17 +116,15 @@ jit::Recipe RecipeOf(const Problem& p, const FpropDgrad& s) {
   kernel.shared_bytes = s.shared_bytes();
   kernel.columns = s.columns();
   jit::Recipe recipe = MakeRecipe(p, kernel);
-  const Address source{p.pass == Pass::kFprop ? kX : kY}, result{p.result()};
-  recipe.launches.front().arguments = {source,         Address{kW},        result,
-                                       Address{kBias}, Address{kResidual}, jit::Workspace{},
-                                       jit::Splits{}};
+  auto& arguments = recipe.launches.front().arguments;
+  arguments.insert(arguments.end() - 1, jit::Workspace{});
   if (s.k_splits == 1) return recipe;
   const int64_t elements = Elements(p.shape(p.result()));
   recipe.fixed_bytes = 4 * elements * s.k_splits;
-  recipe.launches.push_back({"thin_sum",
-                             {CeilDiv(elements, kSumThreads), kSumThreads},
-                             false,
-                             {jit::Workspace{}, result, Address{kBias}, Address{kResidual}}});
+  std::vector<jit::Argument> of_sum = region::Arguments(p.region);
+  of_sum.insert(of_sum.begin(), {jit::Workspace{}, Address{p.result()}});
+  recipe.launches.push_back(
+      {"thin_sum", {CeilDiv(elements, kSumThreads), kSumThreads}, false, of_sum});
   return recipe;
 }
 

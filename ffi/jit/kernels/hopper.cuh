@@ -144,6 +144,11 @@ INLINE inline float LoadShared(unsigned address) {
 INLINE inline void LoadShared(unsigned address, unsigned& first, unsigned& second) {
   asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];" : "=r"(first), "=r"(second) : "r"(address));
 }
+INLINE inline unsigned LoadSharedByte(unsigned address) {
+  unsigned value;
+  asm volatile("ld.shared.u8 %0, [%1];" : "=r"(value) : "r"(address));
+  return value;
+}
 INLINE inline void StoreShared(unsigned address, float value) {
   asm volatile("st.shared.f32 [%0], %1;" ::"r"(address), "f"(value));
 }

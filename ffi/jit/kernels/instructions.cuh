@@ -49,6 +49,24 @@ INLINE inline unsigned Narrow(float16, float low, float high) {
 
 INLINE inline float Sigmoid(float z) { return __fdividef(1, 1 + __expf(-z)); }
 
+// As XLA divides: within two units in the last place, and with no slow path.
+INLINE inline float Divide(float a, float b) {
+  float quotient;
+  asm("div.full.f32 %0, %1, %2;" : "=f"(quotient) : "f"(a), "f"(b));
+  return quotient;
+}
+
+// Unlike fmaxf, it lets a NaN through.
+INLINE inline float Maximum(float a, float b) {
+#if __CUDA_ARCH__ >= 800
+  float larger;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(larger) : "f"(a), "f"(b));
+  return larger;
+#else
+  return a != a || b != b ? a + b : fmaxf(a, b);
+#endif
+}
+
 // Hides where a value came from, so that the compiler can neither work it out again nor reason
 // about it.
 INLINE inline void Pin(float& value) { asm volatile("" : "+f"(value)); }

@@ -12,7 +12,7 @@ struct Vector {
   float at[N];
 };
 
-// N elements as they lie in memory. A lone 16-bit one is the low half of its word.
+// N elements as they lie in memory. Fewer than four bytes are the low ones of their word.
 template <typename T, int N>
 struct alignas(sizeof(T) * N < 4    ? 4
                : sizeof(T) * N > 16 ? 16
@@ -24,8 +24,10 @@ struct alignas(sizeof(T) * N < 4    ? 4
 template <int N, typename T>
 INLINE inline Words<T, N> Fetch(const T* address, bool valid) {
   Words<T, N> words{};
-  if constexpr (sizeof(T) * N == 2) {
-    if (valid) words.at[0] = address->bits;
+  if constexpr (sizeof(T) * N == 1) {
+    if (valid) words.at[0] = *reinterpret_cast<const unsigned char*>(address);
+  } else if constexpr (sizeof(T) * N == 2) {
+    if (valid) words.at[0] = *reinterpret_cast<const unsigned short*>(address);
   } else {
     if (valid) words = *reinterpret_cast<const Words<T, N>*>(address);
   }
@@ -39,6 +41,8 @@ INLINE inline Vector<N> Unpack(const Words<T, N>& words) {
   for (int i = 0; i < N; ++i) {
     if constexpr (sizeof(T) == 4) {
       vector.at[i] = __uint_as_float(words.at[i]);
+    } else if constexpr (sizeof(T) == 1) {
+      vector.at[i] = (words.at[i / 4] & 0xffu << i % 4 * 8) != 0;
     } else {
       vector.at[i] = Widen(T{}, words.at[i / 2], i % 2);
     }

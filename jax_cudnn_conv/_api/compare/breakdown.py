@@ -12,8 +12,8 @@ import jax
 _CALLS = 3
 # The first that matches a kernel's name. XLA names a fusion after its emitter and its operations.
 _KINDS = {
-    "our convolutions": r"^(hopper|depthwise|narrow|thin|direct|epilogue)_|^sum_partials",
-    "our sums for norms": r"^reduction_",
+    "our convolutions": r"^(hopper|depthwise|narrow|thin|direct)_|^sum_partials",
+    "our separate sums and epilogues": r"^region_",
     "matrix products": r"^(gemm_|triton_|nvjet_)|cublas|cutlass::|xmma_gemm|gemv",
     "XLA's reductions": r"^(input|loop|wrapped)_.*(reduce|scatter)",
     "copies and transposes": r"(?i)^(mem(cpy|set)|copy_|((input|loop|wrapped)_)?transpose)",

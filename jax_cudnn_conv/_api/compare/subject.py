@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Jaxpr, jaxprs_in_params
 
-from ..._accelerate.graph import opened, shape_of
-from ..._fusion.primitive import is_convolution
-from ..._runtime.jax_private import is_backward
+from ..._conv.primitives import is_convolution
+from ..._runtime.jax_private import is_backward, opened
+from ..._runtime.marks import options_of
 from ..tracing import Place, trace_call
 from .differences import Label
 
@@ -32,8 +32,7 @@ def _is_inexact(value: Any) -> bool:
 
 
 def _is_ours(equation: Any) -> bool:
-    primitive = equation.primitive
-    return is_convolution(primitive) and primitive is not jax.lax.conv_general_dilated_p
+    return is_convolution(equation.primitive) and options_of(equation) is not None
 
 
 def _has(jaxpr: Jaxpr, is_wanted: Callable[[Any], bool]) -> bool:
@@ -152,7 +151,9 @@ class Subject:
         """Returns why not."""
         (forward,) = self.programs
         shapes = {forward.arguments[i].shape for i in self._wrt} - {()}
-        gives_parameters = any(shape_of(self.jaxpr.outvars[i]) in shapes for i in self._kept)
+        gives_parameters = any(
+            getattr(self.jaxpr.outvars[i].aval, "shape", ()) in shapes for i in self._kept
+        )
         if gives_parameters and _has(self.jaxpr, is_backward):
             return (
                 "the function takes its own. That puts accelerate outside of grad, where it gains "

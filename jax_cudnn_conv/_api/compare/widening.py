@@ -9,7 +9,8 @@ import numpy as np
 from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, jaxprs_in_params
 
-from ..._accelerate.graph import bind, context_of, opened
+from ..._runtime.jax_private import opened
+from ..._runtime.x64 import x64_for
 
 _FLOAT32 = np.dtype(np.float32)
 # The function has been differentiated already, so a call means no more than its body.
@@ -47,25 +48,31 @@ def _wide_inside(value: Any) -> Any:
     return inside(*(var.aval for var in jaxpr.invars))
 
 
+def _bind(equation: JaxprEqn, operands: Sequence[Any], **changes: Any) -> list[Any]:
+    primitive = equation.primitive
+    result = primitive.bind(*operands, **primitive.get_bind_params(equation.params | changes))
+    return list(result) if primitive.multiple_results else [result]
+
+
 def _run(equation: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
     name, params = equation.primitive.name, equation.params
     if name in _CALLS:
         return _evaluate(params["call_jaxpr" if "call_jaxpr" in params else "jaxpr"], operands)
     if name in _LOOPS_AND_BRANCHES:
         changes = {key: _wide_inside(value) for key, value in params.items()}
-        return bind(equation, _as_declared(operands, equation.invars), **changes)
+        return _bind(equation, _as_declared(operands, equation.invars), **changes)
     uses_references = any(
         not isinstance(atom.aval, jax.core.ShapedArray)
         for atom in (*equation.invars, *equation.outvars)
     )
     if name in _READ_BITS or uses_references or any(True for _ in jaxprs_in_params(params)):
-        return bind(equation, _as_declared(operands, equation.invars))
+        return _bind(equation, _as_declared(operands, equation.invars))
     if name == "reduce_precision":  # `jax.checkpoint` rounds what it saves.
         return list(operands)
     changes = {key: _FLOAT32 for key, value in params.items() if _is_narrow(value)}
     if name in ("conv_general_dilated", "dot_general"):
         changes["precision"] = (lax.Precision.HIGHEST,) * 2
-    return bind(equation, operands, **changes)
+    return _bind(equation, operands, **changes)
 
 
 def _evaluate(closed: Any, operands: Sequence[Any]) -> list[Any]:
@@ -76,7 +83,10 @@ def _evaluate(closed: Any, operands: Sequence[Any]) -> list[Any]:
         return _widen(atom.val if isinstance(atom, Literal) else values[atom])
 
     for equation in jaxpr.eqns:
-        with context_of(equation):
+        with (
+            equation.ctx.manager,
+            x64_for(*(a.aval for a in (*equation.invars, *equation.outvars))),
+        ):
             results = _run(equation, list(map(read, equation.invars)))
         values.update(zip(equation.outvars, results, strict=True))
     return list(map(read, jaxpr.outvars))

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from ..._runtime.jax_private import dce_jaxpr
 from ..tracing import device_of, trace_call
-from .describing import describe, describe_neighbours
+from .describing import describe
 from .explanation import Explanation
-from .sites import find_findings, find_sites
+from .neighbours import SUMS, describe_neighbour
+from .sites import find_sites
 
 
 def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
@@ -24,7 +24,9 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
       ['wgrad']
     """
     device, jaxpr = device_of((args, kwargs)), trace_call(fn, args, kwargs).jaxpr.jaxpr
-    jaxpr, _ = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
-    report = Explanation(describe(site, device) for site in find_sites(jaxpr))
-    report.neighbours = describe_neighbours(find_findings(jaxpr))
+    sites = list(find_sites(jaxpr))
+    report = Explanation(filter(None, (describe(site, device) for site in sites)))
+    found = list(filter(None, map(describe_neighbour, sites)))
+    report.neighbours = tuple(each for each in found if each.kind != SUMS)
+    report.sums = tuple(each for each in found if each.kind == SUMS)
     return report

@@ -1,8 +1,7 @@
-"""From an equation to its record: the plan that the lowering runs, and what the tuner found."""
+"""From a node to its record: the plan that the lowering runs, and what the tuner found."""
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -11,21 +10,19 @@ import jax.numpy as jnp
 
 from ..._conv import cost
 from ..._conv.attributes import TARGET, attributes
-from ..._conv.call import Call
-from ..._conv.lowering import run_plan
 from ..._conv.plan import NativePlan, Plan, make_plan
 from ..._conv.problem import Axis, count_links
-from ..._conv.shard import local_call
-from ..._conv.split import explicit_split
-from ..._fusion.primitive import is_convolution, pass_of
-from ..._fusion.reasons import notes_of
-from ..._norm import joined
-from ..._runtime.findings import Finding
+from ..._conv.split import choose_split
+from ..._passes.notes import Joined, Left
+from ..._region.primitive import FUSED, Fused
+from ..._region.region import Region
+from ..._region.select import plan_in_call, run_on_cuda
 from ..._runtime.library import is_cuda, native
+from ..._runtime.marks import unmarked
 from ..._runtime.x64 import x64_for
-from ..._sharding.mode import Mode, mode_by_types
-from .norms import where_summed
-from .records import Candidate, Convolution, CudaPlan, Neighbour, Refusal
+from ..._sharding import explicit
+from ..._sharding.mode import Mode
+from .records import Candidate, Convolution, CudaPlan, Refusal
 from .sites import Site
 
 _DIRECT = "the function calls lax directly"
@@ -49,7 +46,7 @@ def _lax_flops(equation: Any) -> int:
     return 2 * y[0] * y[1] * w[1] * math.prod(map(count_links, axes, params["lhs_dilation"]))
 
 
-def _record_of(plan: Plan) -> CudaPlan:
+def _record_of(plan: Plan, fusion_reason: str = "") -> CudaPlan:
     if not isinstance(plan, NativePlan):
         return CudaPlan("native" if plan.route == "shards" else plan.route, plan.reason)
     return CudaPlan(
@@ -58,31 +55,36 @@ def _record_of(plan: Plan) -> CudaPlan:
         rewrite_reason=plan.rewrite_reason,
         dtypes=(plan.operand_dtype.name, plan.result_dtype.name),
         dtype_reason=plan.dtype_reason,
-        takes_epilogue=plan.takes_epilogue,
-        fusion_reason=plan.fusion_obstacle,
+        takes_epilogue=bool(plan.region),
+        fusion_reason=fusion_reason,
         workspace_bytes=plan.workspace.total,
         workspace_reason=plan.workspace.reason,
     )
 
 
-def _operand_types(call: Call) -> list[jax.ShapeDtypeStruct]:
-    result = call.problem.shape(call.pass_.result)
-    types = [
-        jax.ShapeDtypeStruct(call.problem.shape(r), call.operand_dtype) for r in call.pass_.operands
-    ]
-    return types + [jax.ShapeDtypeStruct(term.axes(result), term.dtype) for term in call.terms]
+def _run_once(plan: NativePlan, region: Region | None, device: Any) -> None:
+    call, shape = plan.call, plan.call.problem.shape
+    types = [(shape(role), call.operand_dtype) for role in call.pass_.operands]
+    if region:
+        sizes = region.operand_axes(shape(call.pass_.result))
+        types += zip(
+            map(tuple, sizes), (jnp.dtype(operand.text) for operand in region.operands), strict=True
+        )
+    run = jax.jit(partial(run_on_cuda, call, region, call.options))
+    with (
+        jax.set_mesh(None),
+        jax.default_device(device),
+        x64_for(call, jax.ShapeDtypeStruct((), call.operand_dtype)),
+        unmarked(),
+    ):
+        jax.block_until_ready(run(*(jnp.zeros(*type_) for type_ in types)))
 
 
-def _run_once(run: Callable[..., Any], types: list[Any], device: Any, call: Call) -> None:
-    with jax.set_mesh(None), jax.default_device(device), x64_for(call, *types):
-        jax.block_until_ready(jax.jit(run)(*map(jnp.zeros_like, types)))
-
-
-def _tuned(plan: NativePlan, device: Any, run_once: Callable[[Call], None]) -> dict[str, Any]:
+def _tuned(plan: NativePlan, region: Region | None, device: Any) -> dict[str, Any]:
     """The fields that the handler knows."""
     look_up = partial(native().plan_report, TARGET, device.local_hardware_id, attributes(plan))
     if (report := look_up()) is None:
-        run_once(plan.call)
+        _run_once(plan, region if plan.region else None, device)
         report = look_up()
     left_out = tuple(Refusal(*refusal) for refusal in report["refusals"])
     return {
@@ -94,7 +96,7 @@ def _tuned(plan: NativePlan, device: Any, run_once: Callable[[Call], None]) -> d
         "launches": report["launches"],
         "stored": report["stored"],
         "rewrite": str(plan.rewrite),
-        "fused": bool(plan.takes_epilogue or plan.reduction) and report["fused"],
+        "fused": bool(plan.region) and report["fused"],
     }
 
 
@@ -107,75 +109,56 @@ def _time(plan: NativePlan, candidates: tuple[Candidate, ...]) -> tuple[float, b
     return candidates[0].microseconds + copies, copies > 0
 
 
-def describe(site: Site, device: Any) -> Convolution:
-    equation: Any = site.equations[-1]
-    (a, b, *_), params = (variable.aval for variable in equation.invars), equation.params
+def plans_of(fused: Fused) -> tuple[Plan, str]:
+    """For one device, and why the region is not in the call, if it is not."""
+    (mode, mesh, cuts), call, region = fused.devices, fused.call, fused.region
+    assert call is not None
+    if mode is Mode.EXPLICIT:
+        given = dict(zip(call.pass_.operands, cuts, strict=True))
+        split = choose_split(call.pass_, call.problem, given, explicit.parts_of(mesh))
+        call = dataclasses.replace(call, problem=split.local)
+        if not split.has_whole_result:
+            return make_plan(call), "the devices' sums are yet to be added up" if region else ""
+    plan = make_plan(call, mode)
+    joined = plan_in_call(plan, region) if region else plan
+    return (plan, joined) if isinstance(joined, str) else (joined, "")
+
+
+def describe(site: Site, device: Any) -> Convolution | None:
+    node, on_gpu = site.node, is_cuda(device)
+    fused, is_left = node.params["fused"] if node.op is FUSED else None, isinstance(node.note, Left)
+    call = node.note.plan.call if is_left else fused and fused.call
+    if not call and node.op is not jax.lax.conv_general_dilated_p:
+        return None
+    a, b, *_ = node.inputs
     known: dict[str, Any] = {"dtype": a.dtype.name, "name": site.name, "source": site.source}
-    known |= {"repeats": site.repeats, "on_gpu": is_cuda(device)}
-    if (pass_ := pass_of(equation.primitive, params)) is None:
+    known |= {"repeats": site.repeats, "on_gpu": on_gpu}
+    if not call:
         plan_of_lax = CudaPlan("xla", f"{_DIRECT}; wrap it in accelerate")
         return Convolution(
             pass_="lax", shapes=f"lhs{a.shape} rhs{b.shape}", route="xla", reason=_DIRECT,
-            on_cuda=plan_of_lax, flops=_lax_flops(equation), **known,
+            on_cuda=plan_of_lax, flops=_lax_flops(site.equations[-1]), **known,
         )  # fmt: skip
 
-    own: dict[str, Any] = {key: value for key, value in params.items() if key != "reduction"}
-    own |= {"pass_": pass_, "operand_dtype": a.dtype}
-    whole = call = Call(**own)
-    reasons = notes_of(equation, pass_, "left out")
-    if site.could_join and reasons is None:
-        reasons = [f"{site.could_join}: applied outside the call; pass it in, or use accelerate"]
-    known |= {
-        "pass_": str(pass_),
+    known |= (Joined() if is_left else node.note)._asdict() | {
+        "pass_": str(call.pass_),
         "shapes": str(call.problem),
-        "epilogue": str(call.epilogue or ""),
         "flops": 0 if _is_symbolic(a, b) else call.problem.flops,
-        "not_joined": tuple(reasons or ()),
-        "taken_in": tuple(notes_of(equation, pass_, "taken in") or ()),
+        "route": "xla",
+        "reason": f"the device is {device.device_kind}, not an NVIDIA GPU",
     }
-    if (mode := mode_by_types(a, b)) is Mode.EXPLICIT:
-        call = local_call(call, explicit_split(pass_, call.problem, a, b))
-        known["shard"] = str(call.problem)
-    known |= {"route": "xla", "reason": f"the device is {device.device_kind}, not an NVIDIA GPU"}
     try:
-        plan = make_plan(call, mode)
+        plan, fusion_reason = plans_of(fused) if fused else (node.note.plan, "")
     except (RuntimeError, ValueError) as error:
-        if is_cuda(device):
+        if on_gpu:
             raise
         return Convolution(on_cuda=CudaPlan("error", str(error)), **known)
-    run, types = partial(run_plan, plan), _operand_types(call)
-    if equation.primitive is joined.JOINED:
-        avals = [atom.aval for atom in equation.invars]
-        if not isinstance(fused := joined.plan_of(avals, mode, **params), str):
-            plan, run = fused, partial(joined.run_on_cuda, fused, mode, **params)
-            types = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
-            known["taken_in"] += ("a norm's sums",)
-    record = _record_of(plan)
-    if whole.epilogue and not call.epilogue:
-        record = dataclasses.replace(
-            record, fusion_reason="the devices' sums are yet to be added up"
-        )
-    if is_cuda(device):
+    if fused and fused.devices.mode is Mode.EXPLICIT:
+        known["shard"] = str(plan.call.problem)
+    record = _record_of(plan, fusion_reason)
+    if on_gpu:
         known |= {"route": record.route, "reason": record.reason}
     if isinstance(plan, NativePlan):
-        known |= (
-            _tuned(plan, device, partial(_run_once, run, types, device)) if is_cuda(device) else {}
-        )
+        known |= _tuned(plan, fused and fused.region, device) if on_gpu else {}
         known["microseconds"], known["estimated"] = _time(plan, known.get("candidates", ()))
     return Convolution(on_cuda=record, **known)
-
-
-def describe_neighbours(findings: Iterable[tuple[Finding, Site]]) -> tuple[Neighbour, ...]:
-    sites: dict[Finding, list[Site]] = {}
-    for finding, site in findings:
-        sites.setdefault(finding, []).append(site)
-    found = []
-    for finding, own in sites.items():
-        places = dict.fromkeys(filter(None, (where_summed(site.equations[-1]) for site in own)))
-        # An equation that it shares with a convolution goes by that one's name.
-        first = next((s for s in own if not is_convolution(s.equations[-1].primitive)), own[0])
-        how = finding.how or "; ".join(places)
-        found.append(
-            Neighbour(finding.kind, finding.shapes, finding.taken, how, first.name, first.source)
-        )
-    return tuple(found)

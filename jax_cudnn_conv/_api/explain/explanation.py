@@ -65,7 +65,8 @@ def _wrapped(text: str, indent: int) -> list[str]:
 class Explanation(tuple[Convolution, ...]):
     """The convolutions in program order. It prints as a table, with equal layers grouped."""
 
-    neighbours: tuple[Neighbour, ...] = ()
+    neighbours: tuple[Neighbour, ...] = ()  # The moments of norms, and pooling.
+    sums: tuple[Neighbour, ...] = ()  # All others.
 
     @property
     def flops(self) -> int:
@@ -103,7 +104,7 @@ class Explanation(tuple[Convolution, ...]):
                     notes.insert(0, "in " + ", ".join(dict.fromkeys(e.label for e in equal)))
                 yield _Row(_summary(entry), self._figures(equal), notes, is_pass=True)
         yield _Row(f"total, {self.flops / 1e9:.4g} GFLOP", self._figures(self))
-        for alike in _grouped(self.neighbours, str):
+        for alike in _grouped((*self.neighbours, *self.sums), str):
             yield _Row(_label(alike), (str(len(alike)), "", ""), [str(alike[0])])
 
     def _footnotes(self) -> Iterator[str]:

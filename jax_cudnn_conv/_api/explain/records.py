@@ -26,7 +26,7 @@ class CudaPlan:
     rewrite_reason: str = ""
     dtypes: tuple[str, ...] = ()  # of the engine's operands and result
     dtype_reason: str = ""  # why those are not the call's
-    takes_epilogue: bool = False  # if not, XLA applies it
+    takes_epilogue: bool = False  # if not, it runs in a call of its own or in XLA
     fusion_reason: str = ""  # why not
     workspace_bytes: int = 0
     workspace_reason: str = ""
@@ -47,7 +47,7 @@ class Convolution:
     refusals: tuple[str, ...] = ()  # `left_out`, as text
     launches: int = 0  # by the handler, in this process; replays of a CUDA graph bypass it
     rewrite: str = ""  # how the layer is reshaped before the engine runs it, if it is
-    epilogue: str = ""  # the bias, residual and activation that are part of the call
+    epilogue: str = ""  # the pointwise operations and the sums that follow it, in words
     fused: bool = False  # whether they run in the convolution's own kernel
     shard: str = ""  # what one device runs, under explicit mesh axes
     stored: bool = False  # whether the engine and the times came from the tuning cache
@@ -79,7 +79,7 @@ class Convolution:
         if plan.dtype_reason:
             notes.append(f"from {' to '.join(plan.dtypes)}: {plan.dtype_reason}")
         if self.epilogue:
-            where = f"left to XLA, as {plan.fusion_reason}" if plan.fusion_reason else "left to XLA"
+            where = f"run apart, as {plan.fusion_reason}" if plan.fusion_reason else "run apart"
             if plan.route == "native" and not plan.dtypes:
                 where = "as each shard's plan has it"
             elif plan.takes_epilogue:
@@ -114,7 +114,7 @@ class Convolution:
 
 @dataclasses.dataclass(frozen=True)
 class Neighbour:
-    """Something that `accelerate` has found, and that is no part of a convolution."""
+    """Sums or pooling that the pass has found."""
 
     kind: str
     shapes: str

@@ -1,4 +1,4 @@
-"""Finds the convolutions of a jaxpr, and where in the user's program each comes from."""
+"""Runs the pass on a jaxpr and those within it, and says where in the program each node is."""
 
 import dataclasses
 import functools
@@ -10,12 +10,10 @@ from typing import Any
 
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
-from ..._accelerate.graph import Graph
-from ..._accelerate.joining import find_chains
-from ..._fusion.primitive import is_convolution
-from ..._runtime.findings import Finding, findings_of
-from ..._runtime.jax_private import is_backward, scopes_of
-from ..._runtime.options import current_options
+from ..._passes import optimise
+from ..._passes.graph import Node
+from ..._runtime.jax_private import scopes_of
+from ..._sharding.mode import mode_by_types
 
 _PLUMBING = ("jax", "jax_cudnn_conv")
 _FRAMEWORKS = ("flax", "equinox", "haiku", "keras", "optax")
@@ -38,8 +36,8 @@ def _line_outside(packages: tuple[str, ...], equations: tuple[JaxprEqn, ...]) ->
 
 @dataclasses.dataclass(frozen=True)
 class Site:
-    equations: tuple[JaxprEqn, ...]  # The calls around an equation, and then that.
-    could_join: str = ""  # What `accelerate` would take in, of the equations after it.
+    node: Node
+    equations: tuple[JaxprEqn, ...]  # The calls around its equation, and then that.
 
     @property
     def name(self) -> str:
@@ -59,36 +57,13 @@ class Site:
         return math.prod(length for length in lengths if isinstance(length, int))
 
 
-def _could_join(jaxpr: Jaxpr) -> dict[int, str]:
-    found = {}
-    for chain in find_chains(Graph(jaxpr.eqns, jaxpr.outvars), current_options()):
-        equation = jaxpr.eqns[chain.indices[0]]
-        terms = [("a bias", shift.term.atom) for shift in chain.shifts]
-        terms += [("a residual", chain.residual)] * (chain.residual is not None)
-        new = [name for name, atom in terms if not any(atom is a for a in equation.invars[2:])]
-        form = equation.params.get("epilogue")
-        new += [str(chain.activation)] * bool(chain.activation and not (form and form.activation))
-        found[chain.indices[0]] = ", ".join(dict.fromkeys(new))
-    return found
-
-
 def find_sites(jaxpr: Jaxpr, calls: tuple[JaxprEqn, ...] = ()) -> Iterator[Site]:
-    could_join = _could_join(jaxpr)
-    for index, equation in enumerate(jaxpr.eqns):
-        equations = (*calls, equation)
-        if is_convolution(equation.primitive):
-            is_gradient = any(map(is_backward, equations))
-            yield Site(equations, "" if is_gradient else could_join.get(index, ""))
-        for inner in jaxprs_in_params(equation.params):
+    """In program order."""
+    nodes = [
+        node for node in optimise(jaxpr, mode_by_types).nodes if node.inputs or node.is_original
+    ]
+    for node in sorted(nodes, key=lambda node: node.origin.position):
+        equations = (*calls, *node.origin.calls, node.origin.equation)
+        yield Site(node, equations)
+        for inner in jaxprs_in_params(node.params) if node.is_original else ():
             yield from find_sites(inner, equations)
-
-
-def find_findings(jaxpr: Jaxpr, calls: tuple[JaxprEqn, ...] = ()) -> Iterator[tuple[Finding, Site]]:
-    """Once for each equation that has come of one."""
-    for equation in jaxpr.eqns:
-        equations = (*calls, equation)
-        if found := findings_of(equation):
-            yield found[-1], Site(equations)
-            continue
-        for inner in jaxprs_in_params(equation.params):
-            yield from find_findings(inner, equations)

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 HERE = Path(__file__).parent
-MARGIN, SLOTS = 4096, 12
+MARGIN, SLOTS = 4096, 20
 COMPILER = [
     os.environ.get("CXX", "c++"), "-std=c++20", "-fPIC", "-fvisibility=hidden",
     "-fsanitize=alignment,bounds,signed-integer-overflow", "-fsanitize-undefined-trap-on-error",
@@ -31,7 +31,7 @@ def _precompiled():
 
 def _among_nans(array):
     """A 16-byte aligned copy, in a buffer whose NaNs give away an access out of bounds."""
-    buffer = np.full(array.size + 2 * MARGIN + 8, np.nan, array.dtype)
+    buffer = np.full(array.size + 2 * MARGIN + 16, np.nan, array.dtype)
     start = MARGIN + -buffer.ctypes.data % 16 // array.itemsize
     inner = buffer[start : start + array.size].reshape(array.shape)
     inner[...] = array
@@ -58,9 +58,10 @@ def _source_of(launch, splits):
     return f"Launch({blocks}, {launch['threads']}, [&] {{ {launch['function']}({arguments}); }});"
 
 
-def emulate(folder, recipe, tensors, *result_slots):
+def emulate(folder, recipe, tensors, *result_slots, kept=()):
     """Runs the recipe's launches on `tensors`, which go by slot, and lists the results. Of those,
-    only the type counts. `folder` must be new, as a process loads a path's library only once."""
+    only the type counts, unless they are `kept`. `folder` must be new, as a process loads a
+    path's library only once."""
     for name, text in recipe["files"].items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text)
@@ -82,7 +83,7 @@ def emulate(folder, recipe, tensors, *result_slots):
         ]
     )  # fmt: skip
     unwritten = {slot: np.full_like(tensors[slot], np.nan, order="C") for slot in result_slots}
-    placed = {slot: _among_nans(a) for slot, a in (tensors | unwritten).items()}
+    placed = {slot: _among_nans(a) for slot, a in (tensors | unwritten | dict(kept)).items()}
     floats = (splits * recipe["split_bytes"] + recipe["fixed_bytes"]) // 4
     workspace, around = _among_nans(np.full(floats, np.nan, "float32"))
     addresses = (placed[slot][0].ctypes.data if slot in placed else None for slot in range(SLOTS))

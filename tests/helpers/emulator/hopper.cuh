@@ -152,6 +152,7 @@ inline void LoadShared(unsigned address, unsigned& first, unsigned& second) {
   Expect(address % 8 == 0);
   first = Shared<unsigned>(address), second = Shared<unsigned>(address + 4);
 }
+inline unsigned LoadSharedByte(unsigned address) { return Shared<unsigned char>(address); }
 inline void StoreShared(unsigned address, float value) {
   *reinterpret_cast<float*>(Byte(address)) = value;
 }

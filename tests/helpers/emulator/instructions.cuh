@@ -33,11 +33,17 @@ inline float Widen(bfloat16, unsigned word, bool high) {
 }
 
 inline unsigned Narrow(bfloat16, float low, float high) {
+  if (low != low) low = NAN;
+  if (high != high) high = NAN;
   auto round = [](unsigned bits) { return (bits + 0x7fff + (bits >> 16 & 1)) >> 16; };
   return round(__float_as_uint(high)) << 16 | round(__float_as_uint(low));
 }
 
 inline float Sigmoid(float z) { return 1 / (1 + expf(-z)); }
+
+inline float Divide(float a, float b) { return a / b; }
+inline float Maximum(float a, float b) { return a != a || b != b ? a + b : fmaxf(a, b); }
+inline float rsqrtf(float a) { return 1 / sqrtf(a); }
 
 inline void Pin(float&) {}
 inline void Pin(unsigned&) {}

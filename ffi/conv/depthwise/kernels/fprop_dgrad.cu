@@ -1,12 +1,12 @@
 // The forward pass and the input gradient. A thread sums one tile of the result in registers.
 #include "conv/depthwise/kernels/sweep.cuh"
-#include "fusion/kernels/reduction.cuh"
+#include "region/kernels/output.cuh"
 
 namespace jcc::depthwise {
 
 constexpr Index kSourceWidth = kSchedule.source_width, kTiledWidth = kSchedule.tiled_width;
 
-using Known = ReducingOutput<kVector>::Known;
+using Known = Fetched<kVector>;
 
 struct Taps {
   Vector<kVector> at[kD.chunk][kH.chunk][kW.chunk];
@@ -27,13 +27,13 @@ struct Taps {
 };
 
 INLINE inline void SumUnrolled(const Element* source, const Element* weights,
-                               ReducingOutput<kVector>& output, const Tile& tile) {
+                               SummingOutput<kVector>& output, const Tile& tile) {
   constexpr Index kChunks = kSchedule.chunks();
   Vector<kVector> sums[kStep][kD.tile][kW.tile] = {};
   Known known[kStep][kD.tile][kW.tile];
   ForEachPosition<kStep>([&](int td, int th, int tw) INLINE {
     known[th][td][tw] =
-        output.FetchKnown(output.result + tile.TiledOffset(td, th, tw), tile.HasTiled(td, th, tw));
+        output.FetchAt(output.result + tile.TiledOffset(td, th, tw), tile.HasTiled(td, th, tw));
   });
 #pragma unroll 1
   for (Index round = 0; round < kSourceWidth * kChunks; ++round) {
@@ -59,7 +59,7 @@ INLINE inline void SumUnrolled(const Element* source, const Element* weights,
 
 // For a single round, in which every position has a tap.
 INLINE inline void SumSwept(const Element* source, const Element* weights,
-                            ReducingOutput<kVector>& output, const Tile& tile) {
+                            SummingOutput<kVector>& output, const Tile& tile) {
   Taps taps;
 #pragma unroll
   for (int j = 0; j < kD.chunk * kH.chunk; ++j) {
@@ -72,15 +72,14 @@ INLINE inline void SumSwept(const Element* source, const Element* weights,
       source, output.result, tile, [](Result*, bool) INLINE { return Words<Element, kVector>{}; },
       [&](Vector<kVector>& sum, int jd, int jh, int jw, const Vector<kSourceVector>& element)
           INLINE { taps.Apply(sum, tile, jd, jh, jw, element); },
-      [&](Result* address, bool valid) INLINE { return output.FetchKnown(address, valid); },
+      [&](Result* address, bool valid) INLINE { return output.FetchAt(address, valid); },
       [&](Result* address, const Vector<kVector>& sum, const Known& known)
           INLINE { output.Finish(address, sum, known); });
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, kSchedule.min_blocks)
     depthwise_fprop_dgrad(const Element* __restrict__ source, const Element* __restrict__ weights,
-                          Result* __restrict__ result, const Bias* __restrict__ bias,
-                          const Residual* __restrict__ residual, JCC_REDUCTION_PARAMETERS,
+                          Result* __restrict__ result, JCC_REGION_PARAMETERS,
                           unsigned /*splits*/) {
   constexpr unsigned kLanes = kSchedule.lanes, kLaneBlocks = kSchedule.lane_blocks();
   constexpr UnsignedIndex kTiles = kSchedule.tiles(), kSlots = kSchedule.slots;
@@ -88,9 +87,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, kSchedule.min_blocks)
   const Index channel = FirstChannel(blockIdx.x % kLaneBlocks, threadIdx.x % kLanes);
   const UnsignedIndex number = blockIdx.x / kLaneBlocks * kSlots + threadIdx.x / kLanes;
   const bool has_work = channel < kTiledChannels && number < kTiles;
-  if (!has_work && !kReduces) return;
-  ReducingOutput<kVector> output({result, bias, residual}, JCC_REDUCTION_TENSORS,
-                                 has_work ? channel : 0, kTiledChannels);
+  if (!has_work && kSums == 0) return;
+  SummingOutput<kVector> output({result, JCC_REGION_TENSORS},
+                                 has_work ? channel : 0);
   if (has_work) {
     const Tile tile = Tile::Numbered(number);
     const Index group = channel / kTiledWidth;
@@ -102,9 +101,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, kSchedule.min_blocks)
       SumUnrolled(source, weights, output, tile);
     }
   }
-  if constexpr (kReduces) {
-    output.reductions.Merge<kThreads>(
-        parts + 1ull * (blockIdx.x / kLaneBlocks) * (kTiledChannels + 1),
+  if constexpr (kSums > 0) {
+    output.sums.Merge<kThreads>(
+        parts + 1ull * (blockIdx.x / kLaneBlocks) * kTiledChannels,
         FirstChannel(blockIdx.x % kLaneBlocks, 0), kTiledChannels, threadIdx.x % kLanes, kLanes,
         threadIdx.x / kLanes, kSlots);
   }

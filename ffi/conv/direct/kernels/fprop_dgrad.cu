@@ -1,6 +1,6 @@
 // The forward pass and the input gradient.
 #include "conv/direct/kernels/tile.cuh"
-#include "fusion/kernels/reduction.cuh"
+#include "region/kernels/output.cuh"
 
 namespace jcc::direct {
 
@@ -125,8 +125,7 @@ INLINE inline Index ResultOffset(unsigned position, const Phase& phase) {
 
 extern "C" __global__ void __launch_bounds__(kThreads)
     direct_fprop_dgrad(const Element* __restrict__ source, const Element* __restrict__ weights,
-                       Result* __restrict__ result, const Bias* __restrict__ bias,
-                       const Residual* __restrict__ residual, JCC_REDUCTION_PARAMETERS,
+                       Result* __restrict__ result, JCC_REGION_PARAMETERS,
                        unsigned /*splits*/) {
   constexpr int kTapSteps = Pieces(kTaps, kKLanes), kSteps = Pieces(kVectors, kChannelLanes);
   constexpr int kUnrolledTaps = kSteps < kUnrolled ? kUnrolled / kSteps : 1;
@@ -169,7 +168,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     const Index offset = ResultOffset(place.first_row + line * kRowLanes, phase);
     if (offset < 0) return;
     const Output output =
-        Output{result, bias, residual}.From(place.group * kColumnChannels + column);
+        Output{result, JCC_REGION_TENSORS}.From(place.group * kColumnChannels + column);
     Store(output.result + offset, output.Value(output.result + offset, sum));
   });
 }

@@ -29,7 +29,7 @@ struct Tap {
 struct Job {
   Point corner;  // On the phase's lattice.
   int phase, channel;
-  unsigned part;  // Of a reduction. The tiles and their phases have one each.
+  unsigned part;  // Of the region's sums. The tiles and their phases have one each.
 };
 
 struct FpropDgrad {
@@ -42,8 +42,10 @@ struct FpropDgrad {
   int alike_taps;       // How many each patch has, if they all have the same shifts. Or else 0.
   int weights_across;   // Whether neighbouring weights in memory are for neighbouring results.
 
-  int reduction_rows;   // Or 0 without a reduction. No tile lies in two of them.
-  int reduction_reads;  // How many more tensors come through the slices for it.
+  // These are of the region; conv/hopper/epilogue.h has the words.
+  int tail_rows;     // Or 0 without a tail. No tile lies in two of them.
+  int rooms, masks;  // In each stage of the slices.
+  int part_bytes;    // Of its sums, for a channel.
 
   int chunk, channels;
   // The MMAs cover `positions` positions, whose groups start `group_rows` apart. Positions that
@@ -77,21 +79,24 @@ struct FpropDgrad {
   constexpr int patch_bytes() const { return tiling.patch.volume() * row_bytes(); }
   constexpr int weight_bytes() const { return channels * row_bytes(); }
   constexpr int slice_bytes() const { return tiling.tile.volume() * slice() * result_bytes; }
-  // With a row for what is thrown away. A reduction goes over 16 rows at a time.
-  constexpr int box_room() const {
+  // With a row for what is thrown away. The tail goes over 16 rows at a time.
+  constexpr int box_room(int bytes) const {
     const int rows = tiling.tile.volume() + wastes();
-    return Aligned((reduction_rows ? Pieces(rows, 16) * 16 : rows) * result_block() * result_bytes);
+    return Aligned((tail_rows ? Pieces(rows, 16) * 16 : rows) * result_block() * bytes);
   }
-  constexpr int tensor_room() const { return slice() / result_block() * box_room(); }
-  constexpr int slice_room() const { return (1 + reduction_reads) * tensor_room(); }
+  constexpr int room(int bytes) const { return slice() / result_block() * box_room(bytes); }
+  constexpr int slice_room() const { return rooms * room(result_bytes) + masks * room(1); }
+  constexpr unsigned InSlice(unsigned pixel, unsigned channel, unsigned bytes) const {
+    const unsigned block = result_block();
+    return channel / block * box_room(bytes) +
+           Swizzled(pixel, channel % block * bytes, block * bytes);
+  }
   constexpr unsigned InSlice(unsigned pixel, unsigned channel) const {
-    const unsigned block = result_block(), bytes = result_bytes;
-    return channel / block * box_room() + Swizzled(pixel, channel % block * bytes, block * bytes);
+    return InSlice(pixel, channel, result_bytes);
   }
 
-  constexpr int parts_in_a_row() const {
-    return tiling.counts.volume() * phases / (reduction_rows ? reduction_rows : 1);
-  }
+  constexpr int parts() const { return tiling.counts.volume() * phases; }
+  constexpr int parts_in_a_row() const { return parts() / (tail_rows ? tail_rows : 1); }
   // Whether any tile overhangs the result.
   constexpr bool is_ragged() const {
     bool overhangs = false;

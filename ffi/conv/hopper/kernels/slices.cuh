@@ -1,9 +1,9 @@
 // How a job's accumulators get their epilogue and leave. A warpgroup writes them to shared memory a
-// slice at a time, over the residual if there is one, and one thread has TMA store them.
+// slice at a time, and one thread has TMA store them. conv/hopper/epilogue.h has the words.
 #pragma once
 
 #include "conv/hopper/kernels/pipeline.cuh"
-#include "conv/hopper/kernels/reduction.cuh"
+#include "conv/hopper/kernels/tail.cuh"
 #include "specialisation.h"
 
 namespace jcc::hopper {
@@ -11,7 +11,8 @@ namespace jcc::hopper {
 using Accumulators = float[kSchedule.mmas()][kSchedule.n() / 2];
 
 struct SliceMaps {
-  const TensorMap &result, &residual, &input, &output;
+  const TensorMap &result, &second;
+  const TensorMap* whole[4];
 };
 
 class Slices {
@@ -37,27 +38,31 @@ class Slices {
           InMap(Place(job.corner, g.result_step, kPhases[job.phase].origin), g.result_step);
       const int channel = job.channel + number % kSlices * g.slice();
 #pragma unroll
-      for (int i = 0; i < kBoxes; ++i) {
-        copy(Data(number) + i * g.box_room(), channel + i * kBlock, at);
-      }
+      for (int i = 0; i < kBoxes; ++i) copy(i, channel + i * kBlock, at);
     };
 #pragma unroll 1
     for (unsigned next = 0; next < count + kStages; ++next) {
       if (next >= kStages) {
         const unsigned number = next - kStages;
         Await(Written(number), number / kStages % 2);
-        each_box(number,
-                 [&](unsigned box, int c, Point p) { TmaStore(box, maps.result, c, p.at); });
+        each_box(number, [&](int i, int c, Point p) {
+          const unsigned box = Data(number) + i * g.box_room(g.result_bytes);
+          TmaStore(box, maps.result, c, p.at);
+          if (Epilogue::kStoresSecond) TmaStore(box + kSecondRoom, maps.second, c, p.at);
+        });
         AwaitTmaStores();
       }
       if (next >= count) continue;
       const unsigned ready = Ready(next);
-      if constexpr (kHasResidual || g.reduction_reads) {
-        ArriveAndExpectTx(ready, (kHasResidual + g.reduction_reads) * g.slice_bytes());
-        each_box(next, [&](unsigned box, int c, Point p) {
-          if (kHasResidual) TmaLoad(box, maps.residual, ready, c, p.at);
-          if (kTakesGradientSums) TmaLoad(box + g.tensor_room(), maps.input, ready, c, p.at);
-          if (kReadsOutput) TmaLoad(box + 2 * g.tensor_room(), maps.output, ready, c, p.at);
+      if constexpr (Epilogue::kWhole != 0) {
+        constexpr int kBytes = (BitsOf(Epilogue::kWhole) - g.masks) * g.result_bytes + g.masks;
+        ArriveAndExpectTx(ready, kBytes * g.tiling.tile.volume() * g.slice());
+        each_box(next, [&](int i, int c, Point p) {
+          ForEachBit<Epilogue::kWhole>([&]<int j>() INLINE {
+            constexpr unsigned kRoom = kRooms[j], kMap = BitsOf(Epilogue::kWhole % (1u << j));
+            const unsigned box = i * g.box_room(sizeof(typename OperandType<j>::Type));
+            TmaLoad(Data(next) + kRoom + box, *maps.whole[kMap], ready, c, p.at);
+          });
         });
       } else {
         Arrive(ready);
@@ -67,14 +72,14 @@ class Slices {
 
   // By a warpgroup, for job `i` of the block.
   INLINE void Write(const Accumulators& accumulators, unsigned count, const Job& job,
-                    const Bias* bias, const ReductionTensors& reduced) const {
+                    const RegionTensors& tensors, Part* parts) const {
 #pragma unroll
     for (int slice = 0; slice < kSlices; ++slice) {
       const unsigned number = count * kSlices + slice;
       const int channel = job.channel + slice * g.slice();
-      float shifts[kShifts];
-      if constexpr (kSharesBias) LoadShifts(shifts, bias + BiasRow(job, 0), channel);
-      SliceReduction reduction(job, slice, reduced.coefficients);
+      OperandValues<kOwnChannels> small;
+      if constexpr (kPreloads) Preload(small, tensors, RowStart(job, 0), channel);
+      SliceTail tail(job, slice, tensors);
       Await(Ready(number), OwnNumber(number) / kStages % 2);
       // A square is a 16 x 16 fragment of a warp's accumulators.
 #pragma unroll
@@ -85,15 +90,23 @@ class Slices {
           const float* square = g.pixels_are_m ? accumulators[r] + 8 * (slice * kSquares + j)
                                                : accumulators[slice] + 8 * j;
           const unsigned m = kM * r + threadIdx.x / 32 % kWarps * 16, n = 16 * j;
-          WriteSquare(Data(number), square, m, n, [&](int i) INLINE {
-            if (kSharesBias) return shifts[g.pixels_are_m ? 4 * j + i / 4 * 2 + i % 2 : i / 2 % 2];
-            const Cell at = CellOf(m, n, i);
-            const int own = channel + at.channel();
-            return Load<1>(bias + BiasRow(job, at.position()) + own, own < g.outputs).at[0];
+          OperandValues<8> operands;
+          ForEachBit<Head::kSmall>([&]<int k>() INLINE {
+#pragma unroll
+            for (int i = 0; i < 8; ++i) {
+              const Cell at = CellOf(m, n, i);
+              const int own = channel + at.channel();
+              const long long row =
+                  kByRow >> k & 1 ? RowStart(job, kSharesRow ? 0 : at.position()) : 0;
+              operands.at[k].at[i] =
+                  kPreloads ? small.at[k].at[g.pixels_are_m ? 4 * j + i / 4 * 2 + i % 2 : i / 2 % 2]
+                            : Load<1>(tensors.operand<k>() + row + own, own < g.outputs).at[0];
+            }
           });
+          WriteSquare(Data(number), square, m, n, operands);
         }
       }
-      if constexpr (kReduces) reduction.Take(Data(number), reduced.parts);
+      if constexpr (g.tail_rows > 0) tail.Take(Data(number), parts);
       FenceProxyAsync();
       SyncLanes();
       Arrive(Written(number), IsFirstLane());
@@ -101,12 +114,17 @@ class Slices {
   }
 
  private:
-  // One for each of the slice's channels that a thread has accumulators of.
-  static constexpr int kShifts = g.pixels_are_m ? g.slice() / 4 : 2;
-  // Whether all of a tile has one row of the bias. A 1x1 layer has its examples along the width.
-  static constexpr bool kSharesBias =
-      kBiasRows == 1 || (g.source_size.at[0] > 1 ? g.tiling.tile.at[0] == 1
-                                                 : kPositionsPerBiasRow % g.tiling.tile.at[1] == 0);
+  // How many of the slice's channels a thread has accumulators of.
+  static constexpr int kOwnChannels = g.pixels_are_m ? g.slice() / 4 : 2;
+  // Whether all of a tile has one row of the head's operands. A 1x1 layer has its examples along
+  // the width.
+  static constexpr bool kSharesRow =
+      (kByRow & Head::kSmall) == 0 ||
+      (g.source_size.at[0] > 1 ? g.tiling.tile.at[0] == 1
+                               : kRowPositions % g.tiling.tile.at[1] == 0);
+  // Whether the head's small operands are loaded for a whole slice, or else for each square.
+  static constexpr bool kPreloads = kSharesRow && BitsOf(Head::kSmall) * kOwnChannels <=
+                                                      (g.team().spare_registers() > 56 ? 48 : 16);
 
   // In an MMA's row m and column n. Channels count from the slice's first.
   struct Cell {
@@ -121,13 +139,14 @@ class Slices {
     return {m + i / 2 % 2 * 8 + lane / 4, n + i / 4 * 8 + lane % 4 * 2 + i % 2};
   }
 
-  // The start of the bias row for a pixel. A position beyond the result gets some row that exists.
-  INLINE static long long BiasRow(const Job& job, unsigned position) {
-    if constexpr (kBiasRows == 1) return 0;
+  // The start of an operand's row for a pixel. A position beyond the result gets some row that
+  // exists.
+  INLINE static long long RowStart(const Job& job, unsigned position) {
+    if constexpr (kOperandRows == 1) return 0;
     const unsigned pixel = g.PixelOf(position), images = g.tiling.tile.at[0];
     const unsigned along = job.corner.at[1] + pixel / images % g.tiling.tile.at[1];
-    const unsigned row = job.corner.at[0] + pixel % images + along / unsigned{kPositionsPerBiasRow};
-    return (row < kBiasRows ? row : 0) * kBiasChannels;
+    const unsigned row = job.corner.at[0] + pixel % images + along / unsigned{kRowPositions};
+    return (row < kOperandRows ? row : 0) * kRowChannels;
   }
 
   INLINE unsigned Data(unsigned number) const {
@@ -146,16 +165,18 @@ class Slices {
     return barriers_ + ((1 + warpgroup) * kStages + OwnNumber(number) % kStages) * kBarrierBytes;
   }
 
-  INLINE static void LoadShifts(float (&shifts)[kShifts], const Bias* bias, int first) {
-    if constexpr (kHasBias) {
-      const int warp = threadIdx.x / 32 % kWarps, lane = threadIdx.x % 32;
+  INLINE static void Preload(OperandValues<kOwnChannels>& small, const RegionTensors& tensors,
+                             long long row, int first) {
+    const int warp = threadIdx.x / 32 % kWarps, lane = threadIdx.x % 32;
+    ForEachBit<Head::kSmall>([&]<int k>() INLINE {
 #pragma unroll
-      for (int i = 0; i < kShifts; ++i) {
+      for (int i = 0; i < kOwnChannels; ++i) {
         const int channel = first + (g.pixels_are_m ? i / 2 * 8 + lane % 4 * 2 + i % 2
                                                     : warp * 16 + i * 8 + lane / 4);
-        shifts[i] = Load<1>(bias + channel, channel < g.outputs).at[0];
+        const auto* address = tensors.operand<k>() + (kByRow >> k & 1) * row + channel;
+        small.at[k].at[i] = Load<1>(address, channel < g.outputs).at[0];
       }
-    }
+    });
   }
 
   INLINE static unsigned Offset(Cell cell) {
@@ -164,34 +185,42 @@ class Slices {
 
   template <typename T = Result>
   INLINE static void WriteSquare(unsigned data, const float* accumulators, unsigned m, unsigned n,
-                                 auto shift) {
+                                 OperandValues<8>& operands) {
     const unsigned lane = threadIdx.x % 32;
-    auto finish = [&](int i, float residual) {
-      return Finished(accumulators[i], kHasBias ? shift(i) : 0, residual);
-    };
+    Vector<8> input;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) input.at[i] = accumulators[i];
     if constexpr (sizeof(T) == 2) {
       // Each lane names 8 channels of one pixel.
       const unsigned row = data + Offset({m + lane / 8 % 2 * 8 + (g.pixels_are_m ? lane % 8 : 0),
                                           n + lane / 16 * 8 + (g.pixels_are_m ? 0 : lane % 8)});
-      Words<T, 8> words{};
-      if constexpr (kHasResidual) Ldmatrix<!g.pixels_are_m>(words.at, row);
-      const Vector<8> residual = Unpack(words);
+      Words<T, 8> words;
+      ForEachBit<Head::kWhole>([&]<int k>() INLINE {
+        constexpr unsigned kRoom = kRooms[k];
+        Ldmatrix<!g.pixels_are_m>(words.at, row + kRoom);
+        operands.at[k] = Unpack(words);
+      });
+      const Vector<8> values = Head::Run(input, operands).stored[0];
 #pragma unroll
-      for (int i = 0; i < 8; i += 2) {
-        words.at[i / 2] = Narrow(T{}, finish(i, residual.at[i]), finish(i + 1, residual.at[i + 1]));
-      }
+      for (int i = 0; i < 8; i += 2) words.at[i / 2] = Narrow(T{}, values.at[i], values.at[i + 1]);
       Stmatrix<!g.pixels_are_m>(row, words.at);
     } else {
+      auto address = [&](int i) INLINE {
+        return g.pixels_are_m ? data + Offset(CellOf(m, n, i & ~1)) + i % 2 * 4
+                              : data + Offset(CellOf(m, n, i));
+      };
+      ForEachBit<Head::kWhole>([&]<int k>() INLINE {
+        constexpr unsigned kRoom = kRooms[k];
+#pragma unroll
+        for (int i = 0; i < 8; ++i) operands.at[k].at[i] = LoadShared(address(i) + kRoom);
+      });
+      const Vector<8> values = Head::Run(input, operands).stored[0];
 #pragma unroll
       for (int i = 0; i < 8; i += 2) {
-        const unsigned first = data + Offset(CellOf(m, n, i));
-        const unsigned second = g.pixels_are_m ? first + 4 : data + Offset(CellOf(m, n, i + 1));
-        const float a = finish(i, kHasResidual ? LoadShared(first) : 0);
-        const float b = finish(i + 1, kHasResidual ? LoadShared(second) : 0);
         if constexpr (g.pixels_are_m) {
-          StoreShared(first, a, b);
+          StoreShared(address(i), values.at[i], values.at[i + 1]);
         } else {
-          StoreShared(first, a), StoreShared(second, b);
+          StoreShared(address(i), values.at[i]), StoreShared(address(i + 1), values.at[i + 1]);
         }
       }
     }

@@ -2,7 +2,7 @@
 // registers, as the b of MmaSync. Column n of half h stands for the slab's channel
 // 2 * n + h, which leaves each lane with four adjacent channels to store.
 #include "conv/narrow/kernels/tile.cuh"
-#include "fusion/kernels/reduction.cuh"
+#include "region/kernels/output.cuh"
 
 namespace jcc::narrow {
 
@@ -60,7 +60,7 @@ INLINE inline Vector<4> ExactSums(unsigned pixel, const Element* weights, int fi
 }
 
 template <typename Exact>
-INLINE inline void Finish(ReducingOutput<4>& output, Position corner, unsigned fragment,
+INLINE inline void Finish(SummingOutput<4>& output, Position corner, unsigned fragment,
                           const float (&sums)[2][4], Exact exact) {
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
@@ -69,20 +69,20 @@ INLINE inline void Finish(ReducingOutput<4>& output, Position corner, unsigned f
     if (n >= kPositions || !at.IsInside(kH.tiled_size, kW.tiled_size)) continue;
     Vector<4> own{sums[0][2 * i], sums[1][2 * i], sums[0][2 * i + 1], sums[1][2 * i + 1]};
     if (kMergedWidth && !IsFinite(own.at[0])) own = exact(n);
-    output.Finish(output.result + at.Offset(kH.tiled_size, kW.tiled_size, kTiledChannels), own);
+    Result* address = output.result + at.Offset(kH.tiled_size, kW.tiled_size, kTiledChannels);
+    output.Finish(address, own, output.FetchAt(address, true));
   }
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, kSchedule.min_blocks())
     narrow_fprop_dgrad(const Element* __restrict__ source, const Element* __restrict__ weights,
-                       Result* __restrict__ result, const Bias* __restrict__ bias,
-                       const Residual* __restrict__ residual, JCC_REDUCTION_PARAMETERS,
+                       Result* __restrict__ result, JCC_REGION_PARAMETERS,
                        unsigned splits) {
   const unsigned slab = threadIdx.x / 32 % kSlabs, sharer = threadIdx.x / 32 / kSlabs;
   const int channel = blockIdx.x % kColumns * kTiled.channels + slab * kSlab;
   const unsigned group_bytes = slab * kSlab / kTiledWidth * kSourceWidth * kElementBytes;
-  ReducingOutput<4> output({result, bias, residual}, JCC_REDUCTION_TENSORS,
-                           channel + threadIdx.x % 4 * 4, kTiledChannels);
+  SummingOutput<4> output({result, JCC_REGION_TENSORS},
+                           channel + threadIdx.x % 4 * 4);
   Weights b[kTaps * kSourceSlabs];
 
   auto start = [&](unsigned to, Position corner) INLINE { StartSource(to, source, corner); };
@@ -110,8 +110,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, kSchedule.min_blocks())
       });
     }
   });
-  if constexpr (kReduces) {
-    output.reductions.Merge<kThreads>(parts + 1ull * (blockIdx.x / kColumns) * (kTiledChannels + 1),
+  if constexpr (kSums > 0) {
+    output.sums.Merge<kThreads>(parts + 1ull * (blockIdx.x / kColumns) * kTiledChannels,
                                       blockIdx.x % kColumns * kTiled.channels, kTiledChannels,
                                       4 * slab + threadIdx.x % 4, 4 * kSlabs,
                                       8 * sharer + threadIdx.x % 32 / 4, 8 * kSharers);

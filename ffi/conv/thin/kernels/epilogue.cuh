@@ -2,7 +2,7 @@
 #pragma once
 
 #include "conv/thin/kernels/mainloop.cuh"
-#include "fusion/kernels/finish.cuh"
+#include "region/kernels/output.cuh"
 
 namespace jcc::thin {
 

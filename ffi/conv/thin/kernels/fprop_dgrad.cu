@@ -16,13 +16,12 @@ static_assert(kNTaps == 1 || (kSchedule.is_staged && kW.stride() == 1),
 
 extern "C" __global__ void __launch_bounds__(kThreads, kSchedule.min_blocks)
     thin_fprop_dgrad(const Element* __restrict__ source, const Element* __restrict__ weights,
-                     Result* __restrict__ result, const Bias* __restrict__ bias,
-                     const Residual* __restrict__ residual, float* __restrict__ partials,
+                     Result* __restrict__ result, JCC_REGION_PARAMETERS, float* __restrict__ partials,
                      unsigned splits) {
   constexpr Im2col a = kA;
   const Lane lane;
   const Column block;
-  const Writer writer{{result, bias, residual}, partials + block.split * kResultElements};
+  const Writer writer{{result, JCC_REGION_TENSORS}, partials + block.split * kResultElements};
   const unsigned first_tile = blockIdx.x / Column::kCount;
   const unsigned pieces = kPieces % Column::kOwnPieces == 0
                               ? Column::kOwnPieces
@@ -86,7 +85,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kSchedule.min_blocks)
 // The second kernel of split-K adds the splits up in a fixed order, and applies the epilogue.
 extern "C" __global__ void __launch_bounds__(kSumThreads)
     thin_sum(const float* __restrict__ partials, Result* __restrict__ result,
-             const Bias* __restrict__ bias, const Residual* __restrict__ residual) {
+             JCC_REGION_PARAMETERS) {
   if constexpr (Column::kSplits > 1) {
     const unsigned element = blockIdx.x * kSumThreads + threadIdx.x;
     if (element >= kResultElements) return;
@@ -94,7 +93,7 @@ extern "C" __global__ void __launch_bounds__(kSumThreads)
 #pragma unroll 16
     for (unsigned i = 0; i < Column::kSplits; ++i)
       sum.at[0] += partials[i * kResultElements + element];
-    const Output own = Output{result, bias, residual}.From(element % kResultChannels);
+    const Output own = Output{result, JCC_REGION_TENSORS}.From(element % kResultChannels);
     Store(result + element, own.Value(result + element, sum));
   }
 }

@@ -1,0 +1,112 @@
+#include "region/separate.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "base/arithmetic.h"
+#include "base/error.h"
+#include "region/source.h"
+#include "runtime/kernel_engines.h"
+
+namespace jcc::region {
+namespace {
+
+constexpr int kThreads = 256, kMaxLanes = 32, kMaxVectorBytes = 16, kMaxBlocks = 1024;
+
+struct Shape {
+  int vector, loads, blocks;  // The last is for each multiprocessor.
+  uint32_t lanes, columns;
+};
+
+Shape ShapeOf(const Separate& t) {
+  const Region& r = t.region;
+  const std::vector<int> whole = r.Reads(true);
+  int64_t width = r.reads_input() || r.stores[0] ? ByteWidth(t.dtype) : 2;
+  for (int operand : whole) width = std::max(width, ByteWidth(r.operands[operand].dtype));
+  const int vector = std::gcd(t.channels(), kMaxVectorBytes / width);
+  const uint32_t columns = CeilDiv(t.channels() / vector, kMaxLanes);
+  const int tensors = whole.size() + r.reads_input(), loads = tensors > 2 ? 2 : 4;
+  // What a thread keeps in registers throughout, and what it has on its way from memory.
+  const int kept = vector * (r.Reads(false).size() + r.columns() + r.has_moments());
+  const int registers = kept + 4 * loads * tensors;
+  return {vector, loads, registers <= 40 && r.cost() < 16 ? 4 : registers <= 104 ? 2 : 1,
+          static_cast<uint32_t>(CeilDiv(t.channels() / vector, columns)), columns};
+}
+
+// The number of splits that fills one wave of blocks, and leaves each block a few steps.
+uint32_t Splits(const Separate& t, int64_t blocks) {
+  const Shape s = ShapeOf(t);
+  const int64_t steps = CeilDiv(t.positions(), 2 * s.loads * (kThreads / s.lanes));
+  return std::clamp<int64_t>(blocks / (t.region.rows() * s.columns), 1, steps);
+}
+
+class FollowedEngine : public WrappedEngine {
+ public:
+  FollowedEngine(std::unique_ptr<Engine> inner, const std::shared_ptr<const Engine>& next)
+      : WrappedEngine(std::move(inner)), next_(next) {}
+
+  int64_t workspace_bytes() const override {
+    return std::max(inner_->workspace_bytes(), next_->workspace_bytes());
+  }
+  bool is_fused() const override { return false; }
+
+  void Launch(CUstream stream, const Buffers& buffers) const override {
+    inner_->Launch(stream, buffers);
+    next_->Launch(stream, buffers);
+  }
+
+  void Save(Code& code) const override {
+    inner_->Save(code);
+    next_->Save(code);
+  }
+
+ private:
+  const std::shared_ptr<const Engine> next_;
+};
+
+}  // namespace
+
+int64_t Workspace(const Separate& t) {
+  return t.region.rows() * Splits(t, kMaxBlocks) * PartBytes(t.region, t.shape);
+}
+
+jit::Recipe RecipeOf(const Separate& t, int multiprocessors) {
+  const Shape s = ShapeOf(t);
+  const uint32_t splits = Splits(t, std::min(s.blocks * multiprocessors, kMaxBlocks));
+  const int64_t parts = t.region.rows() * splits;
+  std::vector<jit::Argument> arguments = Arguments(t.region);
+  arguments.insert(arguments.begin(), jit::Address{t.slot});
+  arguments.insert(arguments.end(),
+                   {t.positions(), static_cast<uint32_t>(t.channels()), s.lanes, splits});
+  jit::Recipe recipe{
+      .name = "region/kernel",
+      .family = "region",
+      .main_file = "region/kernels/separate.cu",
+      .specialisation = Concat(Specialisation(t.region, t.dtype, {}),
+                               "namespace jcc::region {\nconstexpr int kThreads = ", kThreads,
+                               ", kBlocks = ", s.blocks, ", kVector = ", s.vector,
+                               ", kLoads = ", s.loads, ";\n}\n"),
+      .architecture = {},
+      .launches = {{"region_separate", {parts * s.columns, kThreads}, false, arguments}}};
+  if (!t.region.sums.empty()) AddTotal(recipe, t.region, t.shape, parts);
+  return recipe;
+}
+
+Candidates FindEngine(const Separate& separate, const Policy& policy, const Code& stored,
+                      Device& device) {
+  const jit::Recipe recipe = RecipeOf(separate, device.multiprocessors);
+  const SharedKernel kernel(recipe, recipe.launches.front().function, stored, device);
+  auto image = std::async(std::launch::deferred, [&] { return kernel.module.image(); });
+  return LoadKernels(policy, {{recipe, std::move(image)}}, device);
+}
+
+Candidates FollowedBy(Candidates first, const Separate& separate, const Policy& policy,
+                      const Code& stored, Device& device) {
+  if (first.engines.empty() || separate.region.empty()) return first;
+  Candidates next = FindEngine(separate, policy, stored, device);
+  if (next.engines.empty()) return next;
+  const std::shared_ptr<const Engine> shared = std::move(next.engines.front());
+  return Wrap<FollowedEngine>(std::move(first), shared);
+}
+
+}  // namespace jcc::region

@@ -1,0 +1,28 @@
+// Prints a region as CUDA source, and adds its arguments and launches to a recipe.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "jit/recipe.h"
+#include "region/region.h"
+
+namespace jcc::region {
+
+// What the files in kernels/ need in specialisation.h, with the region as the functor `Epilogue`.
+// Only a region with rows depends on the shape.
+std::string Specialisation(const Region& region, DType stored, const Sizes& shape);
+
+// Another functor, for one half of that region.
+std::string Functor(std::string_view name, const Region& half);
+
+// For JCC_REGION_PARAMETERS.
+std::vector<jit::Argument> Arguments(const Region& region);
+
+// A kernel leaves its sums in the workspace, in parts of this size.
+int64_t PartBytes(const Region& region, const Sizes& shape);
+
+// Ends a recipe whose kernel leaves so many parts in all, those of each row together.
+void AddTotal(jit::Recipe& recipe, const Region& region, const Sizes& shape, int64_t parts);
+
+}  // namespace jcc::region

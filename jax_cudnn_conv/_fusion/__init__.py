@@ -1,1 +1,0 @@
-"""What can follow a convolution inside its call."""

@@ -1,0 +1,35 @@
+"""The pass that sees a marked program while JAX lowers it for CUDA, gradients included.
+
+    flatten      opens calls, and makes a graph of what is left
+    layout       raises lax's convolutions to passes, and puts the work around them channels-last
+    index maps   moves padding and upsampling into the passes, and restates max pooling
+    sums         restates sums so that none waits for another, and thresholds so that less is stored
+    fuse         chooses what is stored, and joins the rest into regions
+    emit         makes a jaxpr again
+
+Each stage makes a new graph that means what the old one does. `hook.py` runs them.
+"""
+
+from collections.abc import Callable
+
+from jax.extend.core import Jaxpr
+
+from .._sharding.mode import Mode
+from . import flatten
+from .calls import as_calls
+from .fuse import Fusion
+from .graph import Graph
+from .index_maps import IndexMaps
+from .layout import Layout
+from .pooling import Pooling
+from .statistics import Statistics
+from .sums import Sums
+from .thresholds import Thresholds
+
+
+def optimise(jaxpr: Jaxpr, mode_for: Callable[..., Mode]) -> Graph:
+    """`mode_for` says how an operation on values of those types gets onto the devices."""
+    graph = Layout(flatten.flatten(jaxpr), mode_for).run()
+    for stage in (IndexMaps, Pooling, Sums, Statistics, Thresholds):
+        graph = stage(graph).run()
+    return as_calls(Fusion(graph))

@@ -1,0 +1,128 @@
+"""Makes the graph in which each group of nodes is one call."""
+
+import collections
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax import lax
+
+from .._conv.problem import Shape
+from .._region.primitive import FUSED, Fused, packed
+from .._region.region import Region
+from .fuse import Fusion, Group
+from .graph import INPUT, LITERAL, RESULT, Graph, Node, Type, postorder
+from .notes import Joined
+from .partial_sums import small_type
+from .slices import barrier
+from .sums import position_moments
+from .wording import in_words
+
+
+def _recompute(*operands: jax.Array, region: Region, shape: Shape, apart: Any) -> jax.Array:
+    # Without the barrier, XLA would share float32 intermediates with other uses, and store them.
+    held = dict(zip(apart, lax.optimization_barrier([operands[i] for i in apart]), strict=True))
+    arrays = [held.get(i, array) for i, array in enumerate(operands)]
+    return region.evaluate(shape, packed(region, shape, arrays))[0]
+
+
+def _over_examples(sums: jax.Array) -> jax.Array:
+    return sums.sum(0, keepdims=True)
+
+
+class _Calls:
+    def __init__(self, fusion: Fusion) -> None:
+        self._fusion, self._new, old = fusion, Graph(), fusion.graph
+        self._needed = postorder([*old.outputs, *filter(None, [old.last_effect])], self._inputs)
+        self._readers: dict[Node, set[Group | Node | None]] = collections.defaultdict(set)
+        for node in self._needed:
+            for used in self._inputs(node):
+                self._readers[used].add(fusion.groups.get(node, node))
+        for node in old.outputs:
+            self._readers[node].add(None)
+
+    def _inputs(self, node: Node) -> Sequence[Node]:
+        group = self._fusion.groups.get(node)
+        return group.inputs if group else node.dependencies
+
+    def run(self) -> Graph:
+        groups, storage, new = self._fusion.groups, self._fusion.storage, self._new
+        made: dict[Node, Any] = {}
+        for node in postorder(sorted(self._needed, key=lambda node: node.number), self._inputs):
+            if node in made:
+                continue
+            new.origin = node.origin
+            if node in groups:
+                made |= self._call(groups[node], [made[used] for used in groups[node].inputs])
+            elif node.op is RESULT and node.inputs[0] in groups:
+                made[node] = made[node.inputs[0]][node.params["index"]]
+            else:
+                made[node] = new.copy(node, [made[used] for used in node.inputs])
+            is_xlas = (
+                node in storage.steps and node in storage.stored and made[node].op is not RESULT
+            )
+            if is_xlas and any(
+                isinstance(r, Group) and node in r.operands for r in self._readers[node]
+            ):
+                # Or XLA works out a whole chain of residuals anew for each block, unrounded.
+                made[node] = barrier(new, made[node])
+        new.outputs = [made[node] for node in self._fusion.graph.outputs]
+        return new
+
+    def _in_place(self, group: Group, region: Region) -> Region:
+        """A second store can take the memory of an operand that it is the last to read."""
+        if len(group.stores) < 2:
+            return region
+        second = group.stores[1]
+        inside = {*group.built.computed} if group.built else set()
+        read = postorder([second], lambda node: node.inputs if node in inside else ())
+        for i, node in enumerate(group.operands):
+            is_free = self._readers[node] == {group} and group.inputs.count(node) == 1
+            is_alike = (node.shape, node.dtype) == (second.shape, second.dtype)
+            if is_free and is_alike and node in read and node.op not in (INPUT, LITERAL):
+                return dataclasses.replace(region, overwrites=i)
+        return region
+
+    def _call(self, group: Group, inputs: list[Node]) -> dict[Node, Any]:
+        new, source, built = self._new, group.source, group.built
+        types = [Type(node.shape, node.dtype) for node in group.stores]
+        if built and not (source or group.sums):
+            apart = tuple(i for i, node in enumerate(built.operands) if node in self._fusion.summed)
+            settings: dict[str, Any] = {
+                "region": built.region,
+                "shape": group.shape,
+                "apart": apart,
+            }
+            return {group.stores[0]: new.apply(_recompute, inputs, types[0], **settings)}
+
+        lead, region, starts = source or group.sums[0], None, []
+        if built:
+            region, whole = self._in_place(group, built.region), source or lead.inputs[0]
+            for taken in region.sums:
+                starts.append(len(types))
+                types += [small_type(whole, region.by_example)] * (1 + 2 * taken.takes_moments)
+        call, new.origin = lead.params.get("call"), lead.origin
+        options = call.options if call else lead.params["options"]
+        fused = Fused(call, region, options, group.shape, lead.params["devices"])
+        node, note = new.apply(FUSED, inputs, types, fused=fused), lead.note or Joined()
+        node.note = note._replace(
+            not_joined=(*note.not_joined, *filter(None, [group.not_joined])),
+            epilogue=in_words(built, source) if built else "",
+        )
+
+        results = new.results(node)
+        made: dict[Node, Any] = dict(zip(group.stores, results, strict=False))
+        for total, place in zip(group.sums, built.places if built else (), strict=True):
+            own = results[starts[place] :]
+            if total.op is position_moments:
+                made[total] = own
+            elif own[0].shape == total.shape:
+                made[total] = own[0]
+            else:
+                made[total] = new.apply(_over_examples, own[:1], total.type)
+        return made
+
+
+def as_calls(fusion: Fusion) -> Graph:
+    return _Calls(fusion).run()

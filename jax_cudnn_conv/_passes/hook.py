@@ -1,0 +1,46 @@
+"""Runs the pass on each jaxpr that JAX lowers: a program's, and those of its loops and branches."""
+
+import weakref
+from functools import partial
+from typing import Any
+
+from jax.extend.core import Jaxpr, jaxprs_in_params
+
+from .._runtime.jax_private import wrap_jaxpr_lowering
+from .._runtime.marks import KEYS, unmarked
+from .._sharding.mode import mode_in_module
+from . import optimise
+from .emit import emit, without_marks
+
+_has_marks: weakref.WeakKeyDictionary[Jaxpr, bool] = weakref.WeakKeyDictionary()
+
+
+def has_marks(jaxpr: Jaxpr) -> bool:
+    """Also in its calls, loops and branches, so that the pass sees what is around them."""
+    if jaxpr not in _has_marks:
+        _has_marks[jaxpr] = any(
+            not KEYS.isdisjoint(equation.ctx.xla_metadata or ())
+            or any(map(has_marks, jaxprs_in_params(equation.params)))
+            for equation in jaxpr.eqns
+        )
+    return _has_marks[jaxpr]
+
+
+def is_for_cuda(module: Any) -> bool:
+    return "cuda" in module.platforms
+
+
+def _lower(plainly: Any, module: Any, jaxpr: Jaxpr, *args: Any, **kwargs: Any) -> Any:
+    if not has_marks(jaxpr):
+        return plainly(module, jaxpr, *args, **kwargs)
+    # JAX may be lowering from within the mark, and what its rules trace must not get that.
+    with unmarked():
+        if is_for_cuda(module):
+            jaxpr = emit(optimise(jaxpr, partial(mode_in_module, module)), jaxpr)
+        else:
+            jaxpr = without_marks(jaxpr)
+        return plainly(module, jaxpr, *args, **kwargs)
+
+
+def install() -> None:
+    wrap_jaxpr_lowering(_lower)

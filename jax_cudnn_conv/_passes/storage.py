@@ -1,0 +1,137 @@
+"""Which pointwise values lie in memory. Any other is computed again wherever it is needed.
+
+A node's stage is the last pass that it waits for, and how many kernels must run after that. A step
+in the very stage of a pass can run in its epilogue: all that it reads is there before the pass
+starts, so no region can come to need its own result.
+"""
+
+import collections
+from collections.abc import Iterator, Sequence
+
+from .._region.operations import COMPARISONS
+from .constants import scalar_of
+from .graph import PASS, Graph, Node
+from .steps import is_step, narrowest, whole_inputs
+from .sums import is_sum
+
+Stage = tuple[int, int]
+_LONGEST_CHAIN = 24  # Of steps that are computed again.
+
+
+class Storage:
+    def __init__(self, graph: Graph) -> None:
+        self._users = graph.users
+        shapes = {node.shape for node in graph.nodes if node.op is PASS}
+        shapes |= {node.inputs[0].shape for node in graph.nodes if is_sum(node)}
+        self.steps = {node for node in graph.nodes if node.shape in shapes and is_step(node)}
+        self.stage: dict[Node, Stage] = {}
+        self.by_stage: dict[Stage, list[Node]] = collections.defaultdict(list)
+        self.stored: set[Node] = set()
+        self._reads: dict[Node, tuple[frozenset[Node], int]] = {}
+        for node in graph.nodes:
+            ready = (self._ready(used, node) for used in node.dependencies)
+            stage = (node.number, 0) if node.op is PASS else max(ready, default=(0, 0))
+            self.stage[node] = stage
+            self.by_stage[stage].append(node)
+            if any(map(_needs_memory, self._users[node])):
+                self.stored.add(node)
+            # Computed twice, a value may differ in its last bit, and no longer equal its maximum.
+            if node.name in COMPARISONS and _compares_strangers(node):
+                self.stored.update(map(narrowest, node.inputs))
+            # What other operations get is rounded, and its sums must be of those very numbers.
+            for factor in node.inputs if is_sum(node) else ():
+                if not all(self.is_inner(factor, user) for user in self._users[factor]):
+                    self.stored.add(narrowest(factor))
+
+    def is_inner(self, used: Node, user: Node | None) -> bool:
+        """Whether one kernel could pass the value from the one to the other in a register."""
+        return bool(user and (is_sum(user) or (user in self.steps and user.shape == used.shape)))
+
+    def _ready(self, used: Node, user: Node) -> Stage:
+        last, kernels = self.stage[used]
+        is_made_there = used in self.steps or used.op is PASS
+        waits = is_sum(used) or (is_made_there and not self.is_inner(used, user))
+        return last, kernels + waits
+
+    def is_recomputed(self, node: Node) -> bool:
+        return node in self.steps and node not in self.stored
+
+    def choices(self, source: Node) -> Iterator[list[Node]]:
+        """What the epilogue of that pass could store, from the most work to none."""
+        stage = self.stage[source]
+        members = [source, *(node for node in self.by_stage[stage] if node in self.steps)]
+        needed = [node for node in members if node in self.stored]
+        wanted = [
+            node
+            for node in members
+            if any(
+                user not in self.steps or self.stage[user] != stage for user in self._users[node]
+            )
+        ]
+        if all(node.dtype == source.dtype for node in needed):
+            yield sorted({*needed, *_dominators(members, wanted, needed)[:1]}, key=members.index)
+        for node in _dominators(members, [*wanted, *needed], ()):
+            yield [node]
+
+    def store_shared(self, stage: Stage) -> None:
+        """Stores the steps that several kernels read, where computing them again costs more."""
+        steps = [node for node in self.by_stage[stage] if self.is_recomputed(node)]
+        readers: dict[Node, frozenset[Stage]] = {}
+        for node in reversed(steps):
+            each = (readers.get(user) or {self.stage[user]} for user in self._users[node] if user)
+            readers[node] = frozenset().union(*each)
+        for node in steps:
+            parts = [self._reads_of(used) for used in whole_inputs(node)]
+            tensors = frozenset().union(*(tensors for tensors, _ in parts))
+            self._reads[node] = tensors, (length := 1 + max(length for _, length in parts))
+            count, reads = len(readers[node]), len(tensors)
+            forks = all(readers.get(user) != readers[node] for user in self._users[node] if user)
+            is_dear = count * reads > reads + 1 + count - (stage in readers[node])
+            if count > 1 and forks and (is_dear or length > _LONGEST_CHAIN):
+                self.stored.add(narrowest(node))
+
+    def _reads_of(self, node: Node) -> tuple[frozenset[Node], int]:
+        """The tensors that it is computed from, and by how long a chain of steps."""
+        node = narrowest(node)
+        return self._reads[node] if self.is_recomputed(node) else (frozenset([node]), 0)
+
+
+def _compares_strangers(comparison: Node) -> bool:
+    """Whether its two sides may be computed apart. A constant is exact, and `z != z` or
+    `z > 0.2 * z` has both sides from one value."""
+    first, second = sorted(comparison.inputs, key=lambda node: node.number)
+    if first is second or scalar_of(first) is not None or scalar_of(second) is not None:
+        return False
+    return second.name != "mul" or any(
+        used is not first and scalar_of(used) is None for used in second.inputs
+    )
+
+
+def _needs_memory(user: Node | None) -> bool:
+    """Any other user is one that XLA can fuse with what makes its operand."""
+    if user is None or user.op is PASS or user.name in ("dot_general", "optimization_barrier"):
+        return True
+    return user.is_original and (not user.origin.is_open or isinstance(user.type, list))
+
+
+def _dominators(members: list[Node], ends: Sequence[Node], cuts: Sequence[Node]) -> list[Node]:
+    """The members of the first one's dtype through which every way from that to the `ends` leads,
+    from the last to the first. Ways through the `cuts` do not count."""
+    source = members[0]
+    above: dict[Node, Node] = {source: source}
+
+    def meet(nodes: list[Node]) -> Node:
+        while len(distinct := set(nodes)) > 1:
+            last = max(distinct, key=lambda node: node.number)
+            nodes = [*(distinct - {last}), above[last]]
+        return nodes[0]
+
+    for node in members[1:]:
+        if before := [used for used in node.inputs if used in above and used not in cuts]:
+            above[node] = meet(before)
+    if not (reached := [node for node in ends if node in above and node not in cuts]):
+        return []
+    chain = [meet(reached)]
+    while chain[-1] is not source:
+        chain.append(above[chain[-1]])
+    return [node for node in chain if node.dtype == source.dtype]

@@ -1,1 +1,0 @@
-"""Max pooling whose gradient gathers, where XLA's scatters."""

@@ -1,0 +1,1 @@
+"""Regions: the pointwise programs, with their stores and sums, that our kernels run."""

@@ -1,0 +1,121 @@
+"""Chooses where a region runs on one device: in its pass's call, in its own, or in XLA."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from .._conv.attributes import attributes
+from .._conv.call import Call
+from .._conv.lowering import run_native, run_plan
+from .._conv.plan import NativePlan, Plan, make_plan
+from .._conv.problem import Shape
+from .._conv.workspace import Workspace
+from .._runtime import custom_call
+from .._runtime.library import native
+from .._runtime.options import Options
+from .._runtime.target import local_target
+from .region import DTYPES, Region
+
+SEPARATE_TARGET = "jax_cudnn_conv_norm_sums"
+_VERSION = 3  # ffi/region/operation.cc reads the call.
+_LEAST_ELEMENTS, _LEAST_POSITIONS, _LEAST_VECTOR_BYTES = 1 << 16, 16, 8
+
+
+def sum_obstacle(shape: Shape, dtype: np.dtype, by_example: bool, options: Options) -> str:
+    """Why XLA takes the sums over the positions of such a tensor, if it does."""
+    if not options.norms:
+        return "the option norms is off"
+    if options.engine == "cudnn":
+        return 'the option engine is "cudnn"'
+    if dtype.name not in DTYPES:
+        return f"our kernels take no {dtype.name}"
+    if options.engine != "kernel":
+        if math.prod(shape) < _LEAST_ELEMENTS or math.prod(shape[by_example:-1]) < _LEAST_POSITIONS:
+            return "they are too short to gain from a kernel"
+        if shape[-1] * dtype.itemsize % _LEAST_VECTOR_BYTES:
+            return f"the channels are no multiple of {_LEAST_VECTOR_BYTES} bytes"
+    return local_target().obstacle
+
+
+def plan_in_call(plan: Plan, region: Region) -> NativePlan | str:
+    """The plan with the region in it, or else why there is none. The handler takes a region only if
+    it can hope to save a trip through memory."""
+    if not isinstance(plan, NativePlan):
+        return plan.reason
+    call, role = plan.call, plan.call.pass_.result
+    if plan.result_dtype != call.dtype:
+        return f"XLA converts the result to {call.dtype} anyway"
+    if role == "x" and any(map(any, plan.cut)):
+        return "XLA pads the result anyway"
+    if not plan.rewrite.keeps(role):
+        return "XLA rearranges the result anyway, for the rewrite"
+    plan = dataclasses.replace(plan, region=tuple(region.attributes(call.problem.batch).items()))
+    size, limit = plan.engines.region_workspace(attributes(plan)), call.options.workspace_limit
+    if size is None:
+        return "no kernel of ours runs the pass, and cuDNN has no fused engine for it"
+    if size <= plan.workspace.each:
+        return plan
+    if limit is not None and limit < size:
+        return "workspace_limit leaves no room for partial sums"
+    return dataclasses.replace(plan, workspace=Workspace(1, size, "partial sums, a region's too"))
+
+
+def separate_call(region: Region, shape: Shape, options: Options) -> custom_call.Attributes | str:
+    """The attributes of a call for a region without a pass, or else why XLA runs it."""
+    if not region.sums:
+        return "it takes no sums"
+    if obstacle := sum_obstacle(shape, region.dtype, region.by_example, options):
+        return obstacle
+    own = {"version": _VERSION, "shape": shape, "dtype": region.dtype.name}
+    own |= region.attributes(shape[0])
+    size = native().separate_workspace(own)
+    if options.workspace_limit is not None and options.workspace_limit < size:
+        return "workspace_limit leaves no room for partial sums"
+    return own | custom_call.policy(options, "auto", size) | {"autotune": 0}
+
+
+def run_alone(region: Region, options: Options, *operands: jax.Array) -> list[jax.Array]:
+    shape = shape_of(region, operands)
+    if region.stores[:1] == (0,):  # That is a pass's result, which lies in memory already.
+        rest = dataclasses.replace(region, stores=region.stores[1:])
+        return [operands[0], *run_alone(rest, options, *operands)]
+    if isinstance(call := separate_call(region, shape, options), str):
+        return region.evaluate(shape, operands)
+    types = region.result_types(shape)
+    return custom_call.call(
+        SEPARATE_TARGET, call, operands, types, call["workspace_bytes"], region.aliases(0)
+    )
+
+
+def shape_of(region: Region, operands: Sequence[Any]) -> Shape:
+    pairs = zip(region.operands, operands, strict=True)
+    return next(array.shape for operand, array in pairs if operand.name == "whole")
+
+
+def run_on_cuda(
+    call: Call | None, region: Region | None, options: Options, *operands: jax.Array
+) -> list[jax.Array]:
+    """The operands are the pass's two, and then the region's."""
+    if call is None:
+        assert region is not None
+        return run_alone(region, options, *operands)
+    plan, (a, b, *more) = make_plan(call), operands
+    if region is None:
+        return [run_plan(plan, a, b)]
+    if isinstance(fused := plan_in_call(plan, region), str):
+        return run_alone(region.without_pass(), options, run_plan(plan, a, b), *more)
+    further = region.result_types(call.problem.shape(call.pass_.result))[1:]
+    return run_native(fused, a, b, more, further, region.aliases(2))
+
+
+def run_in_xla(
+    call: Call | None, region: Region | None, _: Options, *operands: jax.Array
+) -> list[jax.Array]:
+    if call is not None:
+        operands = (call.run_in_xla(*operands[:2]), *operands[2:])
+        region = region and region.without_pass()
+    return region.evaluate(shape_of(region, operands), operands) if region else list(operands)

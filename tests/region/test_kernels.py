@@ -1,0 +1,267 @@
+"""Drawn regions in every kernel that runs one, against NumPy: emulated, and on a GPU."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jax_cudnn_conv import _native
+from jax_cudnn_conv._conv.attributes import TARGET as CONVOLUTION
+from jax_cudnn_conv._native import hooks
+from jax_cudnn_conv._region.operations import OPERATIONS
+from jax_cudnn_conv._region.select import SEPARATE_TARGET
+
+from ..helpers.drawn_regions import draw_operands, draw_region
+from ..helpers.handler_model import attributes_of, compute, operand_roles, stored_shape
+from ..helpers.random_cases import random_depthwise_case, random_hopper_case
+from ..helpers.recipes import check_compiles
+from ..helpers.reference import Conv
+from ..helpers.region_model import lines_of, operand_types, run_region
+from ..helpers.region_runs import POLICY, everywhere, recipes_of, run_call
+from ..helpers.support import TOLERANCE, normal, on_gpu, on_hopper
+from ..helpers.sweeps import seeds
+
+
+def check(attributes, shape, dtype, source, operands, results, noise=0.0):
+    """`noise` is how far a pass's result may be off. An engine may also store that first."""
+    stores = sum(words[0] == "store" for words in lines_of(attributes))
+
+    def expect(source):
+        """What follows a store is of the very numbers that were stored."""
+        given = results[:stores]
+        return [
+            np.float64(a) for a in run_region(attributes, shape, dtype, source, operands, np, given)
+        ]
+
+    step = 0 if source is None else noise + jnp.finfo(dtype).eps * abs(source)
+    expected, *others = (expect(None if source is None else source + s * step) for s in (0, 1, -1))
+    count = np.prod(shape[:-1]) / attributes["sum_rows"]
+    kinds = [k for w in lines_of(attributes) for k in {"sum": "s", "moments": "mvr"}.get(w[0], "")]
+    for i, (got, kind) in enumerate(zip(results, [""] * stores + kinds, strict=True)):
+        want = expected[i]
+        slack = 2 * np.maximum(*(abs(other[i] - want) for other in others))
+        if kind:  # A sum's terms may err to either side, which `slack` would let cancel.
+            scale = count if kind == "s" else 1
+            rough = np.any(slack) * 8 * (noise + jnp.finfo(dtype).eps) / count**0.5
+            bound = (1e-5 + rough) * (abs(want) + scale) + slack
+        else:
+            bound = TOLERANCE[dtype] * (abs(want) + 1) + slack
+        error = abs(np.float64(got).reshape(want.shape) - want)
+        assert np.all(error <= bound), (i, kind, np.max(error / bound))
+
+
+def draw_alone(seed, is_large):
+    rng = np.random.default_rng([seed, 31])
+    dtypes = ["bfloat16", "float32", "float16"][: 2 + is_large]
+    channels, batch = int(rng.choice([1, 3, 12, 24, 64, 264, 520])), int(rng.choice([1, 3]))
+    shape = (batch, int(rng.integers(1, (1e6 if is_large else 2e4) // channels)), channels)
+    own = {"version": 3, "shape": shape, "dtype": str(rng.choice(dtypes))}
+    attributes = own | draw_region(rng, dtypes, batch, has_pass=False)
+    attributes |= POLICY | {"workspace_bytes": _native.separate_workspace(attributes)}
+    return attributes, draw_operands(rng, attributes, shape)
+
+
+@everywhere
+@pytest.mark.parametrize("seed", seeds(8, 150, "REGION_CASES"))
+def test_a_region_alone(tmp_path, where, seed):
+    attributes, operands = draw_alone(seed, where == "gpu")
+    print(attributes)
+    results = run_call(tmp_path, where, attributes, hooks.separate_recipe(attributes, 2), operands)
+    check(attributes, attributes["shape"], attributes["dtype"], None, operands, results)
+
+
+def draw_layer(rng, family, is_large):
+    size = rng.integers(3, 90 if is_large else 14, 2).tolist()
+    if family == "depthwise":
+        case = random_depthwise_case(rng, for_handler=True)
+        return case if np.prod(case.w[:-2]) <= 9 else draw_layer(rng, family, is_large)
+    if family == "narrow":
+        return Conv((3, *size, 64), (3, 2, 16, int(rng.choice([64, 128]))), groups=4)
+    if family in ("thin", "direct"):
+        channels = rng.permutation([3, int(rng.choice([5, 16]))]).tolist()
+        return Conv((2, *size, channels[0]), (3, 2, *channels))
+    return random_hopper_case(rng, *((1e6, 1e9) if is_large else (2e5, 4e6)))
+
+
+def draw_joined(seed, family, is_large):
+    """With a region that the family can run whole. cuDNN is followed by the separate kernel."""
+    rng = np.random.default_rng([seed, 32])
+    case, pass_ = draw_layer(rng, family, is_large), str(rng.choice(["fprop", "dgrad"]))
+    dtype = str(rng.choice(["bfloat16", "float16"] if is_large else ["bfloat16"]))
+    dtype = "float32" if family != "narrow" and seed % 3 == 1 else dtype
+    # In float32, the Hopper kernel needs K-major weights.
+    outputs_last = int(pass_ == "dgrad" or (family, dtype) != ("hopper", "float32"))
+    plain = attributes_of(case, pass_, dtype, **POLICY, version=7, outputs_last=outputs_last)
+    shape = tuple(plain["y" if pass_ == "fprop" else "x"])
+    sums = family not in ("thin", "direct") and (family == "hopper" or seed % 4 > 0)
+    region = draw_region(
+        rng, [dtype] if family == "hopper" else [dtype, "float32"], shape[0], has_pass=True,
+        sums=sums, rows=not sums or family in ("hopper", "cudnn"),
+        whole=0 if sums and family == "narrow" else 3,
+        masks=family != "hopper" or shape[-1] % 16 == 0,
+    )  # fmt: skip
+    pair = [normal(rng, stored_shape(plain, role), dtype) for role in operand_roles(plain)]
+    scale = np.prod(case.w[:-2]) * (case.w[-2] if pass_ == "fprop" else case.w[-1] // case.groups)
+    index = operand_roles(plain).index("w")
+    pair[index] = (pair[index] / scale**0.5).astype(pair[index].dtype)
+    source = compute(plain | {"result_dtype": "float64"}, *pair)
+    return rng, plain | region, [*pair, *draw_operands(rng, region, shape)], source
+
+
+FAMILIES = {"hopper": 14, "depthwise": 4, "narrow": 3, "thin": 3, "direct": 2, "cudnn": 3}
+
+
+@everywhere
+@pytest.mark.parametrize(
+    ("family", "seed"),
+    [(f, seed) for f, n in FAMILIES.items() for seed in seeds(n, 25 * n, "REGION_CASES")],
+)
+def test_a_region_in_a_convolutions_call(tmp_path, where, family, seed):
+    if where == "gpu" and family == "hopper" and not on_hopper():
+        pytest.skip("it cannot run there")
+    rng, attributes, operands, source = draw_joined(seed, family, where == "gpu")
+    print(attributes)
+    if family != "cudnn":
+        recipes = recipes_of(attributes, family, int(rng.choice([1, 132])))
+        recipe = recipes[rng.integers(len(recipes))]
+    else:
+        recipe = {"name": "cudnn"} if where == "gpu" else hooks.following_recipe(attributes)
+    results = run_call(tmp_path, where, attributes, recipe, operands, source)
+    is_tf32 = where == "gpu" and attributes["dtype"] == "float32"
+    noise = 4e-3 if is_tf32 else 1e-5
+    check(attributes, source.shape, attributes["dtype"], source, operands[2:], results, noise)
+    if where == "gpu" and family != "cudnn":
+        assert _native.plan_report(CONVOLUTION, 0, attributes | {"engine": recipe["name"]})["fused"]
+
+
+@everywhere
+@pytest.mark.parametrize("family", ["alone", "depthwise", "hopper"])
+def test_moments_keep_their_digits_beside_a_large_mean(tmp_path, rng, where, family):
+    if family == "hopper" and where == "gpu" and not on_hopper():
+        pytest.skip("it cannot run there")
+    x, means = normal(rng, (2, 37, 41, 16)), np.float32([1e4] * 14 + [0, 0])
+    x[0, 0, 0, -1], x[..., 0] = 1e4, 0  # An outlier comes first, and one channel is constant.
+    code = "; channel float32; add 0 1; store 2; moments 2"
+    rows = POLICY | {"operand_rows": 1, "sum_rows": 1}
+    if family == "alone":
+        own = {"version": 3, "shape": x.shape, "dtype": "float32", "region": f"whole float32{code}"}
+        attributes, operands = own | rows, [x, means]
+        recipe = hooks.separate_recipe(attributes, 2)
+    else:
+        w = np.eye(16, dtype="f") if family == "hopper" else np.ones((16, 1), "f")
+        case = Conv(x.shape, (1, 1, w.shape[1], 16), groups=16 // w.shape[1])
+        own = {"version": 7, "region": f"input{code}", "outputs_last": int(family != "hopper")}
+        attributes = attributes_of(case, "fprop", "float32", **own | rows)
+        recipe, operands = (
+            recipes_of(attributes, family, 2)[0],
+            [x, w.reshape(stored_shape(attributes, "w")), means],
+        )
+    stored, mean, variance, remainder = run_call(tmp_path, where, attributes, recipe, operands)
+    np.testing.assert_allclose(stored, x + means, rtol=1e-3)
+    exact = np.float64(stored).reshape(1, -1, 16)
+    assert np.all(abs(np.float64(mean) + remainder - exact.mean(1)) <= 1e-6 * exact.std(1))
+    np.testing.assert_allclose(variance, exact.var(1), 1e-4, 1e-7)
+
+
+@pytest.mark.gpu
+def test_thousands_of_parts_are_first_merged_in_runs(rng):
+    case = Conv((37, 211, 209, 32), (1, 1, 1, 32), groups=32)
+    region = {"region": "input; store 0; sum 0; moments 0", "operand_rows": 1, "sum_rows": 1}
+    attributes = attributes_of(
+        case, "fprop", "bfloat16", **POLICY | region, version=7, outputs_last=1
+    )
+    recipe = next(r for r in recipes_of(attributes, "depthwise", 0) if len(r["launches"]) == 3)
+    x, w = normal(rng, case.x, "bfloat16"), np.ones(case.w, jnp.bfloat16)
+    results = run_call(None, "gpu", attributes, recipe, [x, w])
+    check(attributes, case.x, "bfloat16", np.float64(x), [], results)
+
+
+@pytest.mark.usefixtures("nvrtc")
+@pytest.mark.skipif(on_gpu(), reason="they have just run")
+@pytest.mark.parametrize("seed", seeds(2, 60))
+def test_nvrtc_compiles_them(seed):
+    check_compiles(hooks.separate_recipe(draw_alone(seed, True)[0], 132), "75")
+    for family in sorted(FAMILIES.keys() - {"cudnn"}):
+        recipe = recipes_of(draw_joined(seed, family, False)[1], family, 132)[0]
+        check_compiles(recipe, "90a" if family == "hopper" else "80")
+
+
+def test_the_drawn_regions_have_every_operation():
+    drawn = (
+        draw_region(np.random.default_rng(seed), ["float32"], 2, has_pass=True)
+        for seed in range(300)
+    )
+    assert {words[0] for region in drawn for words in lines_of(region)} >= OPERATIONS.keys()
+
+
+def passes_the_tuners_check(attributes, spoil=lambda results: results):
+    has_pass, dtype = "pass" in attributes, attributes["dtype"]
+    shape = tuple(attributes[{"fprop": "y", "dgrad": "x"}.get(attributes.get("pass"), "shape")])
+    roles = operand_roles(attributes) if has_pass else []
+    types = [(stored_shape(attributes, role), jnp.dtype(dtype)) for role in roles]
+    types += operand_types(attributes, shape)
+
+    def run(*patterns):
+        arrays = [
+            np.resize(np.frombuffer(p, d), s) for p, (s, d) in zip(patterns, types, strict=True)
+        ]
+        plain = attributes | {"result_dtype": "float64"}
+        source = compute(plain, *arrays[:2]) if has_pass else None
+        with np.errstate(all="ignore"):
+            results = run_region(attributes, shape, dtype, source, arrays[len(roles) :])
+        return [(a if a.dtype.name == dtype else np.float32(a)).tobytes() for a in spoil(results)]
+
+    return hooks.passes_reference_check(attributes, run)
+
+
+@pytest.mark.parametrize("seed", seeds(30, 1000))
+def test_the_tuners_check_accepts_the_right_results(seed):
+    assert passes_the_tuners_check(draw_alone(seed, False)[0])
+    assert passes_the_tuners_check(draw_joined(seed, "cudnn", False)[1])
+
+
+@pytest.mark.parametrize("has_pass", [False, True])
+@pytest.mark.parametrize("spoiled", range(5))
+def test_the_tuners_check_finds_a_store_or_a_sum_that_is_a_tenth_off(has_pass, spoiled):
+    code = (
+        "; whole float32; row float32; add 0 1; add 3 2; exp 4; store 4; store 5; sum 5; moments 5"
+    )
+    own = POLICY | {"operand_rows": 3, "sum_rows": 3, "dtype": "float32"}
+    own["region"] = ("input" if has_pass else "whole float32") + code
+    case = Conv((3, 9, 10, 2), (3, 2, 2, 8), (2, 1), ((1, 1), (1, 0)))
+    layer = (
+        attributes_of(case, "fprop", "float32", version=7)
+        if has_pass
+        else {"version": 3, "shape": case.x}
+    )
+
+    def spoil(results):
+        return [a * np.float32(1.1 if i == spoiled else 1) for i, a in enumerate(results)]
+
+    assert passes_the_tuners_check(layer | own)
+    assert not passes_the_tuners_check(layer | own, spoil)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"version": 4}, "Upgrade"),
+        ({"sum_rows": 2}, "rows must divide"),
+        ({"dtype": "float64"}, "takes no float64"),
+        ({"region": "whole float32; store 0"}, "must have a sum"),
+        ({"region": "input; sum 0"}, "no input"),
+        ({"region": "whole float32; add 0 1; sum 1"}, "a value that it lacks"),
+        ({"region": "whole float32; add 0; sum 1"}, "no 'add' of 1 values"),
+        ({"region": "whole float32; system 0; sum 1"}, "no 'system'"),
+        ({"region": "whole float32; constant 1)+f(; sum 0"}, "must be a number"),
+        ({"region": "whole float32 x; sum 0"}, "too many words"),
+        ({"region": "whole float32" + "; sum 0" * 5}, "too many sums"),
+        ({"region": "whole float32; " * 11 + "sum 0"}, "too many operands"),
+        ({"region": "whole float32; " + "neg 0; " * 200 + "sum 0"}, "too many instructions"),
+    ],
+)
+def test_bad_attributes_are_refused(changes, message):
+    good = {"version": 3, "shape": (3, 9, 4), "dtype": "float32", "operand_rows": 1, "sum_rows": 1}
+    good |= POLICY | {"region": "whole float32; sum 0"}
+    _native.check_call(SEPARATE_TARGET, good)
+    with pytest.raises(ValueError, match=message):
+        _native.check_call(SEPARATE_TARGET, good | changes)
