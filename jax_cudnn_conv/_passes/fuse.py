@@ -1,8 +1,10 @@
 """Joins steps and sums into regions: in a pass's epilogue, in a kernel of their own, or for XLA."""
 
 import dataclasses
+import functools
 from collections.abc import Iterable, Sequence
 
+from .._conv.call import Call
 from .._conv.plan import make_plan
 from .._conv.problem import Pass, Shape
 from .._region.region import DTYPES
@@ -41,8 +43,7 @@ class Group:
         return [*(self.source.inputs if self.source else ()), *self.operands]
 
 
-def _pass_obstacle(source: Node) -> str:
-    call, mode = source.params["call"], source.params["devices"].mode
+def _pass_obstacle(call: Call, mode: Mode) -> str:
     if not call.options.fusion:
         return "the option fusion is off"
     if call.dtype.name not in DTYPES:
@@ -63,6 +64,7 @@ class Fusion:
     def __init__(self, graph: Graph) -> None:
         self.graph, self.storage = graph, Storage(graph)
         self.groups: dict[Node, Group] = {}
+        self._pass_obstacle = functools.cache(_pass_obstacle)  # A model repeats its layers.
         for stage, nodes in sorted(self.storage.by_stage.items()):
             sums = [node for node in nodes if is_sum(node) and _is_worth_a_kernel(node)]
             if nodes[0].op is PASS:
@@ -95,7 +97,7 @@ class Fusion:
         followers = (self.storage.is_inner(source, user) for user in self.graph.users[source])
         if source.params["call"].pass_ is Pass.WGRAD or not any(followers):
             return Group(source, [source])
-        if obstacle := _pass_obstacle(source):
+        if obstacle := self._pass_obstacle(source.params["call"], source.params["devices"].mode):
             return Group(source, [source], not_joined=obstacle)
         choices = self.storage.choices(source)
         group = next(filter(None, (self._fitted(source, stores, ()) for stores in choices)))

@@ -119,9 +119,9 @@ class Graph:
     def copy(self, node: Node, inputs: Sequence[Node]) -> Node:
         new = Node(node.op, tuple(inputs), node.type, node.params, node.origin)
         new.is_original, new.anchor, new.note = node.is_original, node.anchor, node.note
-        if node.is_original and node.origin.equation.effects:
-            new.after, self.last_effect = self.last_effect, new
         if node.is_original:
+            if node.origin.equation.effects:
+                new.after, self.last_effect = self.last_effect, new
             return self.add(new, node.origin.is_open and node.name in _MERGED)
         return self.add(new, node.op not in (INPUT, LITERAL) or "bits" in node.params)
 
@@ -129,7 +129,13 @@ class Graph:
     def nodes(self) -> list[Node]:
         """Those that a result or an effect needs. The graph is then complete."""
         roots = [*self.outputs, *filter(None, [self.last_effect])]
-        return sorted(postorder(roots, lambda node: node.dependencies), key=lambda n: n.number)
+        needed = set(roots)
+        while roots:
+            for used in roots.pop().dependencies:
+                if used not in needed:
+                    needed.add(used)
+                    roots.append(used)
+        return sorted(needed, key=lambda node: node.number)
 
     @functools.cached_property
     def users(self) -> dict[Node, list[Node | None]]:

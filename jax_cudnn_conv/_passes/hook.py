@@ -1,6 +1,9 @@
 """Runs the pass on each jaxpr that JAX lowers: a program's, and those of its loops and branches."""
 
+import contextlib
+import gc
 import weakref
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -30,13 +33,27 @@ def is_for_cuda(module: Any) -> bool:
     return "cuda" in module.platforms
 
 
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """The pass makes many short-lived nodes. Each full collection that those set off would go over
+    all of JAX's objects, for a third of the pass's time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def _lower(plainly: Any, module: Any, jaxpr: Jaxpr, *args: Any, **kwargs: Any) -> Any:
     if not has_marks(jaxpr):
         return plainly(module, jaxpr, *args, **kwargs)
     # JAX may be lowering from within the mark, and what its rules trace must not get that.
     with unmarked():
         if is_for_cuda(module):
-            jaxpr = emit(optimise(jaxpr, partial(mode_in_module, module)), jaxpr)
+            with _collector_paused():
+                jaxpr = emit(optimise(jaxpr, partial(mode_in_module, module)), jaxpr)
         else:
             jaxpr = without_marks(jaxpr)
         return plainly(module, jaxpr, *args, **kwargs)

@@ -13,6 +13,8 @@ from .graph import Node, postorder
 CAST = "convert_element_type"
 _SPELLED = ("add_any", "square", "one_minus_square", "integer_pow", "clamp", CAST)
 _MOST_POWER = 8
+_FLOATS = frozenset(map(np.dtype, DTYPES))
+_FLOATS_AND_BOOL = _FLOATS | {np.dtype(bool)}
 
 
 def is_small(node: Node) -> bool:
@@ -36,9 +38,9 @@ def is_step(node: Node) -> bool:
         return False
     # lax adds predicates, for one, with another meaning than numbers have.
     takes_predicates = name in LOGIC or name in ("select_n", CAST, "eq", "ne")
-    allowed = (*DTYPES, "bool") if takes_predicates else DTYPES
-    is_result_allowed = name in COMPARISONS or node.dtype.name in allowed
-    return is_result_allowed and all(used.dtype.name in allowed for used in node.inputs)
+    allowed = _FLOATS_AND_BOOL if takes_predicates else _FLOATS
+    is_result_allowed = name in COMPARISONS or node.dtype in allowed
+    return is_result_allowed and all(used.dtype in allowed for used in node.inputs)
 
 
 def is_widening(node: Node) -> bool:

@@ -55,9 +55,10 @@ def _scaled(total: jax.Array, *scales: jax.Array, powers: Any, sign: int, shape:
     for scale, power in zip(scales, powers, strict=True):
         scale = scale.astype(total.dtype)
         # Infinite terms of both signs would have made a NaN.
-        scale = jnp.where(jnp.isinf(scale) if power > 0 else scale == 0, jnp.nan, scale)
-        total = total * scale if power > 0 else total / scale
-    total = total if sign > 0 else -total
+        is_infinite = lax.eq(lax.abs(scale), lax.full_like(scale, jnp.inf if power > 0 else 0))
+        scale = lax.select(is_infinite, lax.full_like(scale, jnp.nan), scale)
+        total = (lax.mul if power > 0 else lax.div)(total, scale)
+    total = total if sign > 0 else lax.neg(total)
     return total if total.shape == shape else total.sum(0, keepdims=True)
 
 
@@ -78,9 +79,10 @@ class Sums(Stage):
         sums = [node for node in self.old.nodes if node.op is position_sums]
         self._depth = depths(self.old) if sums else {}
         self._centred: set[Node] = set()
-        first_look = [self._product(node.inputs[0]) for node in sums]
-        self._centred = {product.factors[0] for product in first_look if product.centre}
         self._products = {node: self._product(node.inputs[0]) for node in sums}
+        self._centred = {each.factors[0] for each in self._products.values() if each.centre}
+        if self._centred:  # The other sums of those tensors can share their moments.
+            self._products = {node: self._product(node.inputs[0]) for node in sums}
         self._alike = collections.defaultdict(list)
         for node, product in self._products.items():
             self._alike[self._key(product)].append(node)
