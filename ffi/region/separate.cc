@@ -29,7 +29,10 @@ Shape ShapeOf(const Separate& t) {
   // What a thread keeps in registers throughout, and what it has on its way from memory.
   const int kept = vector * (r.Reads(false).size() + r.columns() + r.has_moments());
   const int registers = kept + 4 * loads * tensors;
-  return {vector, loads, registers <= 40 && r.cost() < 16 ? 4 : registers <= 104 ? 2 : 1,
+  return {vector, loads,
+          registers <= 40 && r.cost() < 16 ? 4
+          : registers <= 104               ? 2
+                                           : 1,
           static_cast<uint32_t>(CeilDiv(t.channels() / vector, columns)), columns};
 }
 
@@ -70,14 +73,19 @@ int64_t Workspace(const Separate& t) {
   return t.region.rows() * Splits(t, kMaxBlocks) * PartBytes(t.region, t.shape);
 }
 
-jit::Recipe RecipeOf(const Separate& t, int multiprocessors) {
+jit::Recipe RecipeOf(const Separate& t, int multiprocessors, int64_t workspace_bytes) {
   const Shape s = ShapeOf(t);
-  const uint32_t splits = Splits(t, std::min(s.blocks * multiprocessors, kMaxBlocks));
+  const int64_t split_bytes = t.region.rows() * PartBytes(t.region, t.shape);
+  uint32_t splits = Splits(t, std::min(s.blocks * multiprocessors, kMaxBlocks));
+  // A call that a release has stored brings the workspace that it needed then.
+  if (split_bytes) splits = std::clamp<int64_t>(workspace_bytes / split_bytes, 1, splits);
   const int64_t parts = t.region.rows() * splits;
+  const uint32_t finishes = parts == t.region.sum_rows;
   std::vector<jit::Argument> arguments = Arguments(t.region);
   arguments.insert(arguments.begin(), jit::Address{t.slot});
   arguments.insert(arguments.end(),
-                   {t.positions(), static_cast<uint32_t>(t.channels()), s.lanes, splits});
+                   {t.positions(), static_cast<uint32_t>(t.channels()), s.lanes, splits, finishes});
+  for (size_t i = 0; i < kMaxSumResults; ++i) arguments.push_back(jit::Address{kFirstSumSlot + i});
   jit::Recipe recipe{
       .name = "region/kernel",
       .family = "region",
@@ -85,16 +93,16 @@ jit::Recipe RecipeOf(const Separate& t, int multiprocessors) {
       .specialisation = Concat(Specialisation(t.region, t.dtype, {}),
                                "namespace jcc::region {\nconstexpr int kThreads = ", kThreads,
                                ", kBlocks = ", s.blocks, ", kVector = ", s.vector,
-                               ", kLoads = ", s.loads, ";\n}\n"),
+                               ", kMaxLanes = ", kMaxLanes, ", kLoads = ", s.loads, ";\n}\n"),
       .architecture = {},
       .launches = {{"region_separate", {parts * s.columns, kThreads}, false, arguments}}};
-  if (!t.region.sums.empty()) AddTotal(recipe, t.region, t.shape, parts);
+  if (split_bytes && !finishes) AddTotal(recipe, t.region, t.shape, parts);
   return recipe;
 }
 
 Candidates FindEngine(const Separate& separate, const Policy& policy, const Code& stored,
                       Device& device) {
-  const jit::Recipe recipe = RecipeOf(separate, device.multiprocessors);
+  const jit::Recipe recipe = RecipeOf(separate, device.multiprocessors, policy.workspace_bytes);
   const SharedKernel kernel(recipe, recipe.launches.front().function, stored, device);
   auto image = std::async(std::launch::deferred, [&] { return kernel.module.image(); });
   return LoadKernels(policy, {{recipe, std::move(image)}}, device);

@@ -22,7 +22,7 @@ struct Separate {
 int64_t Workspace(const Separate& separate);
 
 // Sizes are arguments, so that a model's layers share a few of these kernels.
-jit::Recipe RecipeOf(const Separate& separate, int multiprocessors);
+jit::Recipe RecipeOf(const Separate& separate, int multiprocessors, int64_t workspace_bytes);
 
 // The one engine. `stored` may have its code.
 Candidates FindEngine(const Separate& separate, const Policy& policy, const Code& stored,

@@ -12,7 +12,7 @@ from .._conv.problem import Shape
 from .._region.primitive import FUSED, Fused, packed
 from .._region.region import Region
 from .fuse import Fusion, Group
-from .graph import INPUT, LITERAL, RESULT, Graph, Node, Type, postorder
+from .graph import INPUT, LITERAL, POINTWISE, RESULT, Graph, Node, Type, postorder
 from .notes import Joined
 from .partial_sums import small_type
 from .slices import barrier
@@ -59,16 +59,19 @@ class _Calls:
                 made[node] = made[node.inputs[0]][node.params["index"]]
             else:
                 made[node] = new.copy(node, [made[used] for used in node.inputs])
-            is_xlas = (
-                node in storage.steps and node in storage.stored and made[node].op is not RESULT
-            )
-            if is_xlas and any(
-                isinstance(r, Group) and node in r.operands for r in self._readers[node]
-            ):
-                # Or XLA works out a whole chain of residuals anew for each block, unrounded.
+            if node in storage.stored and node not in groups and self._is_made_once(node):
                 made[node] = barrier(new, made[node])
         new.outputs = [made[node] for node in self._fusion.graph.outputs]
         return new
+
+    def _is_made_once(self, node: Node) -> bool:
+        """Of a stored value. XLA would otherwise make it again for some of its readers. It would
+        work out a whole chain of residuals anew for each block, unrounded, and keep the pieces of
+        a concatenation in memory beside it."""
+        readers, steps = self._readers[node], self._fusion.storage.steps
+        if node.name == "concatenate":
+            return any(user and user.name in POINTWISE for user in self._fusion.graph.users[node])
+        return node in steps and any(isinstance(r, Group) and node in r.operands for r in readers)
 
     def _in_place(self, group: Group, region: Region) -> Region:
         """A second store can take the memory of an operand that it is the last to read."""

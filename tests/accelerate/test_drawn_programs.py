@@ -47,7 +47,9 @@ def regions_in_float64():
         yield stack.enter_context(stand_in())
 
 
-KEPT = (848, 992, 2259, 3500, 4173)  # Each of these has found a fault.
+# Unoptimised, as the other tests run it, XLA's CPU backend gets a few plain programs wrong.
+jit = partial(jax.jit, compiler_options={"xla_backend_optimization_level": 2})
+KEPT = (337, 848, 992, 1089, 2259, 3500, 4173)  # Each of these has found a fault.
 
 
 @pytest.mark.parametrize("seed", sorted({*seeds(16, 2500, "DRAWN_PROGRAMS"), *KEPT}))
@@ -56,10 +58,10 @@ def test_values_and_gradients_are_the_plain_functions(seed):
         function, arguments, story = draw_program(np.random.default_rng([15, seed]))
         print(*story, sep="\n")
         transform = (lambda f: f) if NO_GRADIENT in str(story) else with_gradients
-        expected = jax.jit(transform(function))(*arguments)
+        expected = jit(transform(function))(*arguments)
         with regions_in_float64():
             fast = transform(accelerate(function)) if seed % 3 else accelerate(transform(function))
-            results = jax.jit(fast)(*arguments)
+            results = jit(fast)(*arguments)
     for got, want in zip(*map(jax.tree.leaves, (results, expected)), strict=True):
         # A cast rounds a gradient to float32 at the least.
         np.testing.assert_allclose(got, want, 1e-6, 1e-6, equal_nan=False, strict=True)

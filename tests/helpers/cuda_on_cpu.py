@@ -67,7 +67,8 @@ def stand_in():
     def handler(results, *operands, **attributes):
         call = {name: np.asarray(value).tolist() for name, value in attributes.items()}
         calls.append(call)
-        given = _results(call, operands)
+        # As with a custom call, XLA must not fold what comes before into it.
+        given = _results(call, lax.optimization_barrier(operands))
         assert [(a.size, a.dtype) for a in given] == [(r.size, r.dtype) for r in results[:-1]]
         return *(a.reshape(result.shape) for a, result in zip(given, results, strict=False)), None
 

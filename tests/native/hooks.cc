@@ -148,7 +148,8 @@ void DefineTestHooks(nb::module_& m) {
   m.def("label_ptx_for", &cuda::LabelPtxFor);
   m.def("suits_cuda_13", &cuda::SuitsCuda13, "driver_version"_a.none(), "capability"_a);
   m.def("separate_recipe", [](const nb::dict& attributes, int multiprocessors) {
-    return AsDict(RecipeOf(region::ReadSeparate(PythonAttributes(attributes)), multiprocessors));
+    return AsDict(RecipeOf(region::ReadSeparate(PythonAttributes(attributes)), multiprocessors,
+                           nb::cast<int64_t>(attributes["workspace_bytes"])));
   });
   m.def("example_recipes", [](const nb::dict& attributes) {
     return AsDicts(ReadExample(PythonAttributes(attributes))->Recipes({}, {}));
@@ -159,7 +160,7 @@ void DefineTestHooks(nb::module_& m) {
   });
   m.def("following_recipe", [](const nb::dict& attributes) {
     const Problem problem = ReadProblem(PythonAttributes(attributes));
-    return AsDict(RecipeOf(problem.Then(problem.region), 2));
+    return AsDict(RecipeOf(problem.Then(problem.region), 2, INT64_MAX));
   });
   m.def("copy_kernels", [](const nb::dict& attributes) {
     return AsDict(cudnn::CopyKernels(ReadProblem(PythonAttributes(attributes))));

@@ -63,3 +63,16 @@ def test_moments_after_a_bias(tmp_path, rng, where, remainders):
     y = np.float64(compute(attributes, *operands))
     assert_close(results[:3], [y, y.mean((0, 1))[None], y.var((0, 1))[None]])
     assert all(abs(remainder).max() < 1e-6 for remainder in results[3:])
+
+
+@everywhere
+@pytest.mark.parametrize("splits", [1, 2])
+def test_moments_in_the_workspace_that_a_release_gave_them(tmp_path, rng, where, splits):
+    """Its parts were half as large."""
+    x = normal(rng, (3, 4000, 8)) + 5
+    attributes = ALONE | {"shape": x.shape, "other": 0, "stores": 0, "tally": "moments"}
+    attributes |= {"workspace_bytes": 3 * splits * (8 + 1) * 8}
+    recipe = hooks.separate_recipe(attributes, 8)
+    results = run_call(tmp_path, where, attributes, recipe, [x], counts=(0, 2))
+    assert_close(results, [np.float64(x).mean(1), np.float64(x).var(1)])
+    assert len(recipe["launches"]) == 1

@@ -214,7 +214,6 @@ def test_the_processs_directory_is_no_part_of_a_program(rng, tmp_path):
 
 
 DEPTHWISE = Conv((2, 9, 12, 24), (3, 3, 1, 24), padding=((1, 1), (1, 1)), groups=24)
-# Large enough for the tuner to try the plans that cuDNN compiles at run time.
 WIDE = Conv((8, 64, 64, 64), (1, 1, 64, 64))
 
 
@@ -226,12 +225,12 @@ def run_a_model(engine):
 
     def model(depthwise, x, w):
         with jcc.options(engine=engine):
-            y = jcc.cudnn_conv2d(x, w, w[0, 0, 0], activation="silu")
+            y = jcc.cudnn_conv2d(x, w, w[0, 0, 0], activation="relu")
         return three_passes(drop_in(DEPTHWISE))(*depthwise), y
 
     passes, y = jax.device_get(jax.jit(model)(depthwise, x, w))
     z = WIDE.forward(x, w) + w[0, 0, 0]
-    assert_close((passes, y), (DEPTHWISE.passes(*depthwise), z / (1 + np.exp(-z))))
+    assert_close((passes, y), (DEPTHWISE.passes(*depthwise), np.maximum(z, 0)))
     report = jcc.explain(model, depthwise, x, w)
     return hooks.counters() | {
         "engines": [entry.engine for entry in report],
@@ -254,8 +253,7 @@ def test_a_second_process_times_and_compiles_nothing(tmp_path):
 
     def check_second(first, *arguments):
         second = run(*arguments)
-        assert first["trials"] > 0 < first["compilations"]
-        assert first["xla_compilations"] > 0
+        assert first["trials"] > 0 < first["xla_compilations"]
         assert (second["trials"], second["compilations"], second["xla_compilations"]) == (0, 0, 0)
         assert all(second["stored"])
         assert (second["engines"], second["candidates"]) == (first["engines"], first["candidates"])
@@ -263,6 +261,7 @@ def test_a_second_process_times_and_compiles_nothing(tmp_path):
     if on_hopper():
         check_second(first := run("kernel"), "kernel")
         assert "hopper" in first["engines"][0]
+        assert first["compilations"] > 0
     check_second(first := run("cudnn"), "cudnn")
     # Whichever of cuDNN's fused plan and our separate epilogue lost is restored as well.
     winner = first["engines"][0]

@@ -5,10 +5,11 @@ namespace jcc::region {
 
 // A block takes a few channels of a row, and every `splits`-th step along its positions. It goes
 // from the end, which the kernel before has left in the cache, to the start, where the next will
-// begin.
+// begin. If it sees all the terms of its sums, it `finishes` them, and leaves no parts.
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocks)
     region_separate(Result* result, JCC_REGION_PARAMETERS, long long positions, unsigned channels,
-                    unsigned lanes, unsigned splits) {
+                    unsigned lanes, unsigned splits, unsigned finishes, float* r0, float* r1,
+                    float* r2, float* r3, float* r4, float* r5) {
   const unsigned columns = (channels / kVector + lanes - 1) / lanes, slots = kThreads / lanes;
   const unsigned part = blockIdx.x / columns, row = part / splits, slot = threadIdx.x / lanes;
   const unsigned first = blockIdx.x % columns * lanes * kVector;
@@ -41,10 +42,18 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocks)
       if constexpr (Epilogue::kStoresSecond) Store(second_result + at, values.stored[1]);
     }
   }
-  if constexpr (kSums > 0) {
-    sums.Merge<kThreads>(parts + 1ull * part * channels, first, channels, threadIdx.x % lanes,
-                         lanes, slot, slots);
+#if JCC_HAS_SUMS
+  __shared__ Part own[kMaxLanes * kVector];
+  static_assert(kMaxLanes * kVector <= kThreads);
+  Part* const block_parts = finishes ? own : parts + 1ull * part * channels + first;
+  sums.Merge<kThreads>(block_parts, 0, channels - first, threadIdx.x % lanes, lanes, slot, slots);
+  // Each thread has merged the channel with its own number.
+  if (finishes && threadIdx.x < lanes * kVector && first + threadIdx.x < channels) {
+    Total total{};
+    total.Add(own[threadIdx.x]);
+    total.Finish({r0, r1, r2, r3, r4, r5}, row * channels + first + threadIdx.x, positions);
   }
+#endif
 }
 
 }  // namespace jcc::region

@@ -100,6 +100,23 @@ struct Total {
 #pragma unroll
     for (int column = 0; column < kPartColumns; ++column) at[column] += other.at[column];
   }
+
+  // Writes element `index` of the results, once all `positions` are in.
+  INLINE void Finish(float* const (&results)[6], unsigned index, long long positions) const {
+    ForEachBit<kEachSum>([&]<int j>() INLINE {
+      constexpr int kColumn = ColumnOfSum(j), kResult = kColumn + BitsOf(kRemainders % (1u << j));
+      if constexpr (IsMoments(j)) {
+        const double mean = at[kColumn] / positions;
+        const double variance = at[kColumn + 1] / positions - mean * mean;
+        results[kResult][index] = mean;
+        results[kResult + 1][index] = variance < 0 ? 0 : variance;
+        if constexpr (kRemainders >> j & 1)
+          results[kResult + 2][index] = mean - static_cast<float>(mean);
+      } else {
+        results[kResult][index] = at[kColumn];
+      }
+    });
+  }
 };
 
 // Of `count` parts that lie `step` apart, for the first `width` threads of a block. Each of those
@@ -140,7 +157,8 @@ extern "C" __global__ void __launch_bounds__(1024)
   const Total total = AddParts(parts, taken, 1, channel, channels, width, slots);
   if (threadIdx.x >= width || channel >= channels) return;
 #pragma unroll
-  for (int column = 0; column < kPartColumns; ++column) parts[channel].at[column] = total.at[column];
+  for (int column = 0; column < kPartColumns; ++column)
+    parts[channel].at[column] = total.at[column];
 }
 
 // Of a row's `count` parts, which have been merged in runs if their `length` is more than 1.
@@ -153,20 +171,7 @@ extern "C" __global__ void __launch_bounds__(1024)
   const Total total = AddParts(parts + 1ull * row * count * channels, (count + length - 1) / length,
                                length, channel, channels, width, slots);
   if (threadIdx.x >= width || channel >= channels) return;
-  float* const results[] = {r0, r1, r2, r3, r4, r5};
-  const unsigned at = row * channels + channel;
-  ForEachBit<kEachSum>([&]<int j>() INLINE {
-    constexpr int kColumn = ColumnOfSum(j), kResult = kColumn + BitsOf(kRemainders % (1u << j));
-    if constexpr (IsMoments(j)) {
-      const double mean = total.at[kColumn] / positions;
-      const double variance = total.at[kColumn + 1] / positions - mean * mean;
-      results[kResult][at] = mean;
-      results[kResult + 1][at] = variance < 0 ? 0 : variance;
-      if constexpr (kRemainders >> j & 1) results[kResult + 2][at] = mean - static_cast<float>(mean);
-    } else {
-      results[kResult][at] = total.at[kColumn];
-    }
-  });
+  total.Finish({r0, r1, r2, r3, r4, r5}, row * channels + channel, positions);
 }
 #endif
 
