@@ -29,7 +29,7 @@ double CudnnLimit(const Problem& p, double microseconds) {
 
 // Whichever race, by the pass alone.
 std::vector<Contender> ContendersForPass(const Problem& p, const Target& target,
-                                      std::string_view engine) {
+                                         std::string_view engine) {
   std::vector<Contender> found;
   if (engine == "cudnn") return found;
   const double cudnn = cudnn::Microseconds(p);
@@ -77,7 +77,8 @@ std::vector<Contender> FindContenders(const Problem& p, const Target& target,
   for (Contender& contender : found) ShareRegion(contender, p, engine == "auto");
   // A further pass over memory leaves no chance against a faster family that needs none.
   auto is_apart = [](const Contender& c) { return !c.halves.tail.empty(); };
-  if (engine == "auto" && !found.empty() && !is_apart(found.front())) std::erase_if(found, is_apart);
+  if (engine == "auto" && !found.empty() && !is_apart(found.front()))
+    std::erase_if(found, is_apart);
   return found;
 }
 

@@ -23,8 +23,8 @@ std::vector<jit::Launch> Launches(const Problem& p, const UsualKernel& k,
   const cuda::Grid grid{k.columns, k.threads, k.shared_bytes};
   if (p.pass != Pass::kWgrad) {
     std::vector<jit::Argument> arguments = region::Arguments(p.region);
-    arguments.insert(arguments.begin(), {Address{p.pass == Pass::kFprop ? kX : kY}, Address{kW},
-                                         Address{p.result()}});
+    arguments.insert(arguments.begin(),
+                     {Address{p.pass == Pass::kFprop ? kX : kY}, Address{kW}, Address{p.result()}});
     arguments.push_back(Splits{});
     return {{function, grid, true, arguments}};
   }
@@ -78,8 +78,7 @@ int64_t RegionSumBytes(const Problem& p, int positions) {
   if (p.region.sums.empty()) return 0;
   const Sizes shape = p.shape(p.result());
   const int64_t all = Elements(shape) / shape.back();
-  const int64_t phases =
-      p.region.rows() * (p.pass == Pass::kDgrad ? Elements(p.strides) : 1);
+  const int64_t phases = p.region.rows() * (p.pass == Pass::kDgrad ? Elements(p.strides) : 1);
   const int64_t parts = std::max(all / positions, std::min<int64_t>(all / 8 + 64, 2048)) + phases;
   return parts * PartBytes(p.region, shape);
 }

@@ -62,9 +62,7 @@ void Validate(const Problem& p) {
 const char* Name(Tensor tensor) { return kTensorNames[tensor]; }
 const char* Name(Pass pass) { return kPassNames[static_cast<int>(pass)]; }
 
-DType Problem::dtype_of(Tensor tensor) const {
-  return tensor == result() ? result_dtype : dtype;
-}
+DType Problem::dtype_of(Tensor tensor) const { return tensor == result() ? result_dtype : dtype; }
 
 Axis Problem::axis(int i) const {
   i += rank() - 3;
@@ -74,9 +72,7 @@ Axis Problem::axis(int i) const {
           at(strides, i), at(dilation, i), at(pad_low, i)};
 }
 
-Sizes Problem::shape(Tensor tensor) const {
-  return tensor == kX ? x : tensor == kW ? w : y;
-}
+Sizes Problem::shape(Tensor tensor) const { return tensor == kX ? x : tensor == kW ? w : y; }
 
 // jax_cudnn_conv/_conv/rewrites/parts.py has the same lengths, and their reasons.
 bool Problem::is_long_sum() const {

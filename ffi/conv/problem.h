@@ -53,7 +53,9 @@ struct Problem {
   // Whether this is a weight gradient so long that an engine must split its sums to stay precise.
   bool is_long_sum() const;
   // In the order of the call's arguments. The region's come after them.
-  std::array<Tensor, 2> operands() const { return {result() == kX ? kW : kX, result() == kY ? kW : kY}; }
+  std::array<Tensor, 2> operands() const {
+    return {result() == kX ? kW : kX, result() == kY ? kW : kY};
+  }
   // The same pass with another region, and a region as a kernel that follows this pass.
   Problem With(region::Region other) const;
   region::Separate Then(region::Region rest) const;

@@ -140,8 +140,9 @@ std::vector<Class> ClassesAlong(const Problem& p, int axis) {
     for (int64_t tap = p.w[axis] - 1; tap >= 0; --tap) {
       const int64_t shift = tap * p.dilation[axis - 1] - p.pad_low[axis - 1];
       const int64_t other = p.pass == Pass::kFprop ? at * stride + shift : at - shift;
-      const bool reaches = p.pass == Pass::kFprop ? other < p.x[axis]
-                                                  : other % stride == 0 && other / stride < p.y[axis];
+      const bool reaches = p.pass == Pass::kFprop
+                               ? other < p.x[axis]
+                               : other % stride == 0 && other / stride < p.y[axis];
       if (other >= 0 && reaches) first_and_count = {tap, first_and_count.second + 1};
     }
     ++by_taps.try_emplace(first_and_count, Class{at, 0}).first->second.count;
@@ -199,7 +200,8 @@ ReferenceCheck RandomCheck(const Problem& p) {
       const size_t kind = count < 2 ? count : random() % 4;
       at.push_back(kind == 0 ? 0 : kind == 1 ? size - 1 : random() % size);
     }
-    if (count >= kMinSamples && count < least) at.front() = 0, at.back() = (count - kMinSamples) % channels;
+    if (count >= kMinSamples && count < least)
+      at.front() = 0, at.back() = (count - kMinSamples) % channels;
     int64_t index = 0;
     for (size_t axis = 0; axis < at.size(); ++axis) index += at[axis] * Step(p, p.result(), axis);
     const Sum sum = SumAt(p, at, CheckValues(p.operands()[0]), CheckValues(p.operands()[1]));

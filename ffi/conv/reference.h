@@ -13,8 +13,9 @@ namespace jcc {
 // rounding.
 ReferenceCheck RandomCheck(const Problem& problem);
 
-// For a region's sums. Every pixel of an operand is alike, so the host need only work out the result
-// once for each set of taps that the edges leave. Empty without sums, or with very many such sets.
+// For a region's sums. Every pixel of an operand is alike, so the host need only work out the
+// result once for each set of taps that the edges leave. Empty without sums, or with very many such
+// sets.
 std::optional<ReferenceCheck> SumsCheck(const Problem& problem);
 
 // Terms of one sign and size show how much of a long sum an engine loses. The one sample's

@@ -11,7 +11,8 @@ CUtensorMap MakeTensorMap(const TensorLayout& layout, void* address) {
   constexpr size_t kMaxRank = 5;
   constexpr CUtensorMapDataType kTypes[] = {
       CU_TENSOR_MAP_DATA_TYPE_FLOAT16, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
-      CU_TENSOR_MAP_DATA_TYPE_FLOAT32, CU_TENSOR_MAP_DATA_TYPE_FLOAT64, CU_TENSOR_MAP_DATA_TYPE_UINT8};
+      CU_TENSOR_MAP_DATA_TYPE_FLOAT32, CU_TENSOR_MAP_DATA_TYPE_FLOAT64,
+      CU_TENSOR_MAP_DATA_TYPE_UINT8};
   const size_t rank = layout.sizes.size();
   Require(rank <= kMaxRank && layout.box.size() == rank && layout.byte_strides.size() + 1 == rank &&
               layout.steps.size() <= rank,

@@ -47,13 +47,15 @@ nb::tuple Estimate(const nb::dict& attributes, int capability, const std::string
   return nb::make_tuple(cudnn::Microseconds(problem), kernels);
 }
 
-// The workspace in which any engine can run the call's region, or None if none gains from having it.
+// The workspace in which any engine can run the call's region, or None if none gains from having
+// it.
 std::optional<int64_t> RegionWorkspace(const nb::dict& attributes, int capability,
                                        const std::string& engine) {
   const Problem p = ReadProblem(PythonAttributes(attributes));
   const std::vector<Contender> contenders = FindContenders(p, {capability, 0}, engine);
   const auto halves = SplitAtStore(p.region);
-  const bool suits_cudnn = p.pass == Pass::kFprop && halves && cudnn::EpilogueOf(p.With(halves->head)) &&
+  const bool suits_cudnn = p.pass == Pass::kFprop && halves &&
+                           cudnn::EpilogueOf(p.With(halves->head)) &&
                            p.outputs() * ByteWidth(p.dtype) % kTensorAlignment == 0;
   if (contenders.empty() && !suits_cudnn) return std::nullopt;
   int64_t bytes = Workspace(p.Then(p.region));

@@ -67,7 +67,8 @@ HostRegion::HostRegion(const Region& region, DType stored, const Sizes& shape, i
   bool has_specials = false;
   for (const Operand& operand : region.operands) {
     const size_t slot = kFirstOperandSlot + patterns_.size();
-    std::vector<float> values = CheckValues(slot, operand.is_whole() ? std::min(period * shape.back(), Elements(shape)) : 0);
+    std::vector<float> values = CheckValues(
+        slot, operand.is_whole() ? std::min(period * shape.back(), Elements(shape)) : 0);
     if (operand.dtype == DType::kBool) {
       for (float& value : values) value = value > 0;
     } else if (!operand.is_whole() && !period && !std::exchange(has_specials, true)) {
@@ -135,7 +136,8 @@ void HostRegion::AddSums(ReferenceCheck& check, int64_t row, int64_t channel,
       squared_errors += share * error * error;
     }
     auto add = [&](double expected, double error) {
-      if (squares * count < 0x1p120) AddSample(check, slot, index, {expected - error, expected + error});
+      if (squares * count < 0x1p120)
+        AddSample(check, slot, index, {expected - error, expected + error});
       ++slot;
     };
     const double error = std::sqrt(squared_errors) + kTinyError;

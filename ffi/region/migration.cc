@@ -22,7 +22,8 @@ struct Value {
 Value Call(std::string_view name, std::vector<Value> values) {
   Region& region = *std::ranges::find_if(values, &Value::region)->region;
   std::vector<int> arguments;
-  for (const Value& v : values) arguments.push_back(v.region ? v.number : region.Constant(v.constant));
+  for (const Value& v : values)
+    arguments.push_back(v.region ? v.number : region.Constant(v.constant));
   return {region, region.Apply(name, arguments)};
 }
 Value operator+(Value a, Value b) { return Call("add", {a, b}); }

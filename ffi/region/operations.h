@@ -16,11 +16,12 @@ struct Operator {
 
 // Every value is a float, and a predicate is 0 or 1. jax_cudnn_conv/_region/operations.py has the
 // same names.
-#define JCC_OPERATOR_AS(name, arity, cost, host, device)                                \
-  Operator {                                                                            \
-    #name, arity, cost,                                                                 \
-        []([[maybe_unused]] double a, [[maybe_unused]] double b,                        \
-           [[maybe_unused]] double c) -> double { return host; }, #device               \
+#define JCC_OPERATOR_AS(name, arity, cost, host, device)          \
+  Operator {                                                      \
+    #name, arity, cost,                                           \
+        []([[maybe_unused]] double a, [[maybe_unused]] double b,  \
+           [[maybe_unused]] double c) -> double { return host; }, \
+        #device                                                   \
   }
 #define JCC_OPERATOR(name, arity, formula) JCC_OPERATOR_AS(name, arity, 1, formula, formula)
 // clang-format off

@@ -8,8 +8,9 @@ const std::vector<float>& CheckValues(size_t slot) {
   static const auto values = [] {
     // Distinct primes, so that no shift by whole rows or channels maps the operands onto
     // themselves.
-    constexpr std::array<int, kSlots> kPeriods = {8191, 8179, 8171, 8167, 8161, 8147,
-                                                  8123, 8117, 8111, 8101, 8093, 8089, 8087, 8081, 8069, 8059, 8053, 8039, 8017, 8011};
+    constexpr std::array<int, kSlots> kPeriods = {8191, 8179, 8171, 8167, 8161, 8147, 8123,
+                                                  8117, 8111, 8101, 8093, 8089, 8087, 8081,
+                                                  8069, 8059, 8053, 8039, 8017, 8011};
     std::mt19937 random;
     std::array<std::vector<float>, kSlots> all;
     for (size_t t = 0; t < all.size(); ++t) {

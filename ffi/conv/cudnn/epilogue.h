@@ -18,7 +18,9 @@ inline std::optional<Epilogue> EpilogueOf(const Problem& p) {
   using region::Instruction;
   const region::Region& r = p.region;
   if (r.empty() || !r.sums.empty() || r.stores[1] || p.exact) return std::nullopt;
-  auto is = [](const Instruction& at, std::string_view name) { return at.op && at.op->name == name; };
+  auto is = [](const Instruction& at, std::string_view name) {
+    return at.op && at.op->name == name;
+  };
   // Steps back over an operation with an argument that `suits`, and returns that argument.
   const Instruction* last = &r.code[*r.stores[0]];
   auto peel = [&](std::string_view name, auto suits) -> const Instruction* {

@@ -85,7 +85,8 @@ class Graph::Frontend : public fe::graph::Graph {
                          fe::graph::Pointwise_attributes().set_mode(fe::PointwiseMode_t::IDENTITY));
     }
     SetChannelsLast(
-        result->set_output(true).set_uid(p.result() + 1).set_data_type(DataType(p.result_dtype)), p.shape(p.result()));
+        result->set_output(true).set_uid(p.result() + 1).set_data_type(DataType(p.result_dtype)),
+        p.shape(p.result()));
     Check(validate());
     const auto lease = Handles::Of(device.ordinal).tuning.Borrow(device.tuning_stream.get());
     Check(build_operation_graph(lease.handle));

@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "conv/cudnn/library.h"
 #include "conv/cudnn/epilogue.h"
+#include "conv/cudnn/library.h"
 #include "conv/problem.h"
 #include "runtime/device.h"
 #include "runtime/engine.h"

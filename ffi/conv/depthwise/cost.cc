@@ -164,8 +164,7 @@ int RegisterLimit(int threads, int min_blocks) {
 }
 
 int Registers(const Problem& p, const Schedule& s) {
-  return (s.sweeps ? SweepRegisters(p, s) : UnrolledRegisters(p.pass, s)) +
-         RegionRegisters(p, s);
+  return (s.sweeps ? SweepRegisters(p, s) : UnrolledRegisters(p.pass, s)) + RegionRegisters(p, s);
 }
 
 double BlockFootprint(Pass pass, const Schedule& s) {

@@ -10,7 +10,8 @@ std::optional<Support> SupportFor(const Problem& p) {
   if (!p.is_depthwise() || !p.outputs_last || p.dtype == DType::kF64) return std::nullopt;
   // A block's sums are of one row, and a large window leaves no registers for whole operands.
   const bool is_large = Elements(p.w) > 9 * p.inputs() * p.w.front();
-  if (!p.region.sums.empty() && (p.region.rows() > 1 || (is_large && !p.region.Reads(true).empty())))
+  if (!p.region.sums.empty() &&
+      (p.region.rows() > 1 || (is_large && !p.region.Reads(true).empty())))
     return std::nullopt;
   // There cuDNN has one good engine, which takes half a second to compile.
   const bool suits_cudnn = p.rank() == 2 && std::max(p.w[1], p.w[2]) <= 7;

@@ -42,7 +42,8 @@ double Finishing(const FpropDgrad& g, double multiplying) {
   const double reads = g.rooms - 1 + 1.0 * g.masks / g.result_bytes;
   if (!g.tail_rows && !reads)
     return g.slice_stages == 1 ? writing + storing : std::max(writing, storing);
-  // A warp's tail takes 16 channels of a slice, for long enough that both warpgroups are often at it.
+  // A warp's tail takes 16 channels of a slice, for long enough that both warpgroups are often at
+  // it.
   if (g.tail_rows) writing += g.slices() * (500 + g.tiling.tile.volume() * (reads ? 12 : 8));
   storing += (reads > 0) * g.slices() * 1080 + reads * stored / kL2BytesPerCycle;
   return std::max({(writing + storing) / g.slice_stages, (multiplying + writing) / 1.84, storing});

@@ -12,9 +12,10 @@ constexpr size_t kFewSmallOperands = 2;
 region::Halves Split(const region::Region& r) {
   const auto halves = region::SplitAtStore(r);
   auto is_mask = [&](int operand) { return r.operands[operand].dtype == DType::kBool; };
-  const bool suits = halves && halves->head.cost() <= kMaxHeadCost &&
-                     std::ranges::none_of(halves->head.Reads(true), is_mask) &&
-                     (halves->tail.empty() || halves->head.Reads(false).size() <= kFewSmallOperands);
+  const bool suits =
+      halves && halves->head.cost() <= kMaxHeadCost &&
+      std::ranges::none_of(halves->head.Reads(true), is_mask) &&
+      (halves->tail.empty() || halves->head.Reads(false).size() <= kFewSmallOperands);
   return suits ? *halves : region::SplitAtInput(r);
 }
 

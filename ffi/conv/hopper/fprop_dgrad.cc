@@ -125,7 +125,8 @@ std::vector<Candidate> Tiled(const Problem& p, const Window& window) {
 void EachStaging(FpropDgrad g, auto visit) {
   const int all_weights = g.chunks() * g.taps;
   const bool may_reside = g.channel_tiles() == 1 && all_weights <= kMaxResidentStages;
-  for (g.slice_stages = 1; g.slice_stages <= (g.tail_rows || g.rooms > 1 ? 3 : 2); ++g.slice_stages) {
+  for (g.slice_stages = 1; g.slice_stages <= (g.tail_rows || g.rooms > 1 ? 3 : 2);
+       ++g.slice_stages) {
     for (g.patch_stages = 2; g.patch_stages <= 8; ++g.patch_stages) {
       g.resident = true;
       g.weight_stages = all_weights;
@@ -187,11 +188,13 @@ std::string EpilogueSource(const Problem& p, const FpropDgrad& g, const Epilogue
   std::string offsets;
   for (int i = 0; const region::Operand& operand : p.region.operands) {
     const int own = e.room_of[i++];
-    offsets += Concat(operand.dtype == DType::kBool ? g.rooms * room + own * g.room(1) : own * room, ", ");
+    offsets +=
+        Concat(operand.dtype == DType::kBool ? g.rooms * room + own * g.room(1) : own * room, ", ");
   }
   return Concat(Functor("Head", e.halves.head), Functor("Tail", e.halves.tail),
-                "constexpr unsigned kRooms[] = {", offsets, "0}, kSecondRoom = ", e.second_room * room,
-                ", kTailCost = ", e.halves.tail.cost(), ";\n");
+                "constexpr unsigned kRooms[] = {", offsets,
+                "0}, kSecondRoom = ", e.second_room * room, ", kTailCost = ", e.halves.tail.cost(),
+                ";\n");
 }
 
 jit::Recipe RecipeOf(const Problem& p, const FpropDgrad& g, const Window& window) {
@@ -211,7 +214,8 @@ jit::Recipe RecipeOf(const Problem& p, const FpropDgrad& g, const Window& window
   const jit::TensorMap result = like_result(p.result(), p.result_dtype);
   std::vector<jit::Argument> arguments = {
       PixelMap(p, SourceOf(p), g.chunk, g.tiling.patch, g.source_step),
-      g.weights_across ? WeightMap(p, g.weight_block(), g.chunk) : WeightMap(p, g.chunk, g.channels),
+      g.weights_across ? WeightMap(p, g.weight_block(), g.chunk)
+                       : WeightMap(p, g.chunk, g.channels),
       result, p.region.stores[1] ? like_result(region::kSecondStoreSlot, p.result_dtype) : result};
   for (int operand : epilogue.loaded) {
     arguments.push_back(

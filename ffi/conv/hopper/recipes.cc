@@ -85,13 +85,13 @@ std::optional<Support> SupportFor(const Problem& p) {
   const bool would_split = p.pass != Pass::kWgrad && Elements(result) < kSmallResult &&
                            Elements(p.w) / result.back() >= kLongSum;
   const int64_t rows = epilogue->halves.tail.rows();
-  return Support{.least_workspace = p.pass == Pass::kWgrad
-                                        ? MostSplitBytes(p)
-                                        : std::max(copy, RegionSumBytes(p, kSummedPixels)),
-                 .microseconds = Microseconds(p),
-                 .architecture = kArchitecture,
-                 .is_favourite = !mostly_writes && !would_split,
- .is_cramped = rows > 1 && Elements(result) / result.back() < rows * kLeastRowPixels};
+  return Support{
+      .least_workspace = p.pass == Pass::kWgrad ? MostSplitBytes(p)
+                                                : std::max(copy, RegionSumBytes(p, kSummedPixels)),
+      .microseconds = Microseconds(p),
+      .architecture = kArchitecture,
+      .is_favourite = !mostly_writes && !would_split,
+      .is_cramped = rows > 1 && Elements(result) / result.back() < rows * kLeastRowPixels};
 }
 
 std::vector<jit::Recipe> Propose(const Problem& p, const Target& target) {

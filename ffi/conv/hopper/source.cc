@@ -1,5 +1,6 @@
-#include "conv/hopper/recipes.h"
 #include "region/source.h"
+
+#include "conv/hopper/recipes.h"
 
 namespace jcc::hopper {
 namespace {

@@ -27,9 +27,10 @@ jit::TensorMap Map(const Problem& p, Tensor tensor, DType dtype, cuda::TensorLay
   layout.dtype = dtype;
   const int64_t width = ByteWidth(layout.dtype), row = layout.box.front() * width;
   for (int64_t& stride : layout.byte_strides) stride *= width;
-  layout.swizzle = row == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
-                   : row == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
-                               : row == 16 && dtype == DType::kBool ? CU_TENSOR_MAP_SWIZZLE_NONE : CU_TENSOR_MAP_SWIZZLE_32B;
+  layout.swizzle = row == 128                           ? CU_TENSOR_MAP_SWIZZLE_128B
+                   : row == 64                          ? CU_TENSOR_MAP_SWIZZLE_64B
+                   : row == 16 && dtype == DType::kBool ? CU_TENSOR_MAP_SWIZZLE_NONE
+                                                        : CU_TENSOR_MAP_SWIZZLE_32B;
   layout.rounds_to_tf32 = layout.dtype == DType::kF32 && tensor != p.result();
   return {tensor, std::move(layout)};
 }
@@ -69,7 +70,8 @@ void EachTiling(Point size, Point tile_step, const Window& window, int most_pixe
   fill(fill, 0, 1);
 }
 
-jit::TensorMap PixelMap(const Problem& p, Tensor tensor, int channels, Point count, Point step, std::optional<DType> dtype) {
+jit::TensorMap PixelMap(const Problem& p, Tensor tensor, int channels, Point count, Point step,
+                        std::optional<DType> dtype) {
   const int64_t pixel = p.shape(tensor).back();
   const auto [images, width, height, depth] = SizeOf(p.shape(tensor)).at;
   cuda::TensorLayout layout{.sizes = {pixel, images, width, height, depth},

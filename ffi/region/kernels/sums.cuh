@@ -84,7 +84,7 @@ struct ThreadSums {
       for (int i = 0; i < N; ++i) staged[i][slot * lanes + lane] = at[i].Close(count).at[column];
       __syncthreads();
       for (unsigned c = threadIdx.x; c < N * lanes && first + c < channels; c += kThreads) {
-        PartialSum sum = 0;
+        double sum = 0;  // So long a chain in float would lose more than a tree does.
         for (unsigned i = 0; i < slots * lanes; i += lanes) sum += staged[c % N][i + c / N];
         parts[first + c].at[column] = sum;
       }

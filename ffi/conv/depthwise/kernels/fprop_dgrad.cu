@@ -79,8 +79,7 @@ INLINE inline void SumSwept(const Element* source, const Element* weights,
 
 extern "C" __global__ void __launch_bounds__(kThreads, kSchedule.min_blocks)
     depthwise_fprop_dgrad(const Element* __restrict__ source, const Element* __restrict__ weights,
-                          Result* __restrict__ result, JCC_REGION_PARAMETERS,
-                          unsigned /*splits*/) {
+                          Result* __restrict__ result, JCC_REGION_PARAMETERS, unsigned /*splits*/) {
   constexpr unsigned kLanes = kSchedule.lanes, kLaneBlocks = kSchedule.lane_blocks();
   constexpr UnsignedIndex kTiles = kSchedule.tiles(), kSlots = kSchedule.slots;
 
@@ -88,8 +87,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kSchedule.min_blocks)
   const UnsignedIndex number = blockIdx.x / kLaneBlocks * kSlots + threadIdx.x / kLanes;
   const bool has_work = channel < kTiledChannels && number < kTiles;
   if (!has_work && kSums == 0) return;
-  SummingOutput<kVector> output({result, JCC_REGION_TENSORS},
-                                 has_work ? channel : 0);
+  SummingOutput<kVector> output({result, JCC_REGION_TENSORS}, has_work ? channel : 0);
   if (has_work) {
     const Tile tile = Tile::Numbered(number);
     const Index group = channel / kTiledWidth;
@@ -102,10 +100,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, kSchedule.min_blocks)
     }
   }
   if constexpr (kSums > 0) {
-    output.sums.Merge<kThreads>(
-        parts + 1ull * (blockIdx.x / kLaneBlocks) * kTiledChannels,
-        FirstChannel(blockIdx.x % kLaneBlocks, 0), kTiledChannels, threadIdx.x % kLanes, kLanes,
-        threadIdx.x / kLanes, kSlots);
+    output.sums.Merge<kThreads>(parts + 1ull * (blockIdx.x / kLaneBlocks) * kTiledChannels,
+                                FirstChannel(blockIdx.x % kLaneBlocks, 0), kTiledChannels,
+                                threadIdx.x % kLanes, kLanes, threadIdx.x / kLanes, kSlots);
   }
 }
 

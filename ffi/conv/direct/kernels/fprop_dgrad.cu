@@ -125,8 +125,7 @@ INLINE inline Index ResultOffset(unsigned position, const Phase& phase) {
 
 extern "C" __global__ void __launch_bounds__(kThreads)
     direct_fprop_dgrad(const Element* __restrict__ source, const Element* __restrict__ weights,
-                       Result* __restrict__ result, JCC_REGION_PARAMETERS,
-                       unsigned /*splits*/) {
+                       Result* __restrict__ result, JCC_REGION_PARAMETERS, unsigned /*splits*/) {
   constexpr int kTapSteps = Pieces(kTaps, kKLanes), kSteps = Pieces(kVectors, kChannelLanes);
   constexpr int kUnrolledTaps = kSteps < kUnrolled ? kUnrolled / kSteps : 1;
   const Place place;

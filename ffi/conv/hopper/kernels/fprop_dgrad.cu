@@ -112,7 +112,8 @@ INLINE inline void Skip(const Job& job, Patches& patches, Weights& weights) {
 }
 
 INLINE inline void Compute(unsigned warpgroup, Patches patches, Weights weights,
-                           const Slices& slices, unsigned turns, const RegionTensors& tensors, Part* parts, unsigned blocks) {
+                           const Slices& slices, unsigned turns, const RegionTensors& tensors,
+                           Part* parts, unsigned blocks) {
   // An MMA of few columns is over before a loop has found the next.
   constexpr int kUnrolled = g.alike_taps && g.alike_taps <= 9 && g.n() < 128 ? g.alike_taps : 1;
 #pragma unroll 1
@@ -164,8 +165,7 @@ extern "C" __global__ void __launch_bounds__(g.team().threads(), 1) hopper_fprop
     const __grid_constant__ TensorMap result, const __grid_constant__ TensorMap second,
     const __grid_constant__ TensorMap whole0, const __grid_constant__ TensorMap whole1,
     const __grid_constant__ TensorMap whole2, const __grid_constant__ TensorMap whole3,
-    JCC_REGION_PARAMETERS,
-    unsigned blocks) {
+    JCC_REGION_PARAMETERS, unsigned blocks) {
   if (threadIdx.x == 2 * kWarpgroup) {
     PrefetchTensorMap(source);
     PrefetchTensorMap(weights);
@@ -187,13 +187,15 @@ extern "C" __global__ void __launch_bounds__(g.team().threads(), 1) hopper_fprop
   const int warp = Uniform(threadIdx.x / 32);
   if (warp < 2 * kWarps) {
     if constexpr (kTeam.trades()) TakeRegisters<kTeam.consumer_registers()>();
-    Compute(warp / kWarps, patch_pipeline, weight_pipeline, slices, turns, JCC_REGION_TENSORS, parts, blocks);
+    Compute(warp / kWarps, patch_pipeline, weight_pipeline, slices, turns, JCC_REGION_TENSORS,
+            parts, blocks);
   } else {
     if constexpr (kTeam.trades()) KeepRegisters<kTeam.producer_registers()>();
     if (!IsFirstLane()) return;
     if (warp % kWarps == 0) LoadPatches(patch_pipeline, source, blocks);
     if (warp % kWarps == 1) LoadWeights(weight_pipeline, weights, blocks);
-    if (warp % kWarps == 2) slices.Serve({result, second, {&whole0, &whole1, &whole2, &whole3}}, blocks);
+    if (warp % kWarps == 2)
+      slices.Serve({result, second, {&whole0, &whole1, &whole2, &whole3}}, blocks);
   }
 }
 

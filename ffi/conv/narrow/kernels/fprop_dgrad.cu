@@ -76,13 +76,11 @@ INLINE inline void Finish(SummingOutput<4>& output, Position corner, unsigned fr
 
 extern "C" __global__ void __launch_bounds__(kThreads, kSchedule.min_blocks())
     narrow_fprop_dgrad(const Element* __restrict__ source, const Element* __restrict__ weights,
-                       Result* __restrict__ result, JCC_REGION_PARAMETERS,
-                       unsigned splits) {
+                       Result* __restrict__ result, JCC_REGION_PARAMETERS, unsigned splits) {
   const unsigned slab = threadIdx.x / 32 % kSlabs, sharer = threadIdx.x / 32 / kSlabs;
   const int channel = blockIdx.x % kColumns * kTiled.channels + slab * kSlab;
   const unsigned group_bytes = slab * kSlab / kTiledWidth * kSourceWidth * kElementBytes;
-  SummingOutput<4> output({result, JCC_REGION_TENSORS},
-                           channel + threadIdx.x % 4 * 4);
+  SummingOutput<4> output({result, JCC_REGION_TENSORS}, channel + threadIdx.x % 4 * 4);
   Weights b[kTaps * kSourceSlabs];
 
   auto start = [&](unsigned to, Position corner) INLINE { StartSource(to, source, corner); };
@@ -112,9 +110,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, kSchedule.min_blocks())
   });
   if constexpr (kSums > 0) {
     output.sums.Merge<kThreads>(parts + 1ull * (blockIdx.x / kColumns) * kTiledChannels,
-                                      blockIdx.x % kColumns * kTiled.channels, kTiledChannels,
-                                      4 * slab + threadIdx.x % 4, 4 * kSlabs,
-                                      8 * sharer + threadIdx.x % 32 / 4, 8 * kSharers);
+                                blockIdx.x % kColumns * kTiled.channels, kTiledChannels,
+                                4 * slab + threadIdx.x % 4, 4 * kSlabs,
+                                8 * sharer + threadIdx.x % 32 / 4, 8 * kSharers);
   }
 }
 

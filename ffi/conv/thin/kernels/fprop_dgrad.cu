@@ -16,8 +16,8 @@ static_assert(kNTaps == 1 || (kSchedule.is_staged && kW.stride() == 1),
 
 extern "C" __global__ void __launch_bounds__(kThreads, kSchedule.min_blocks)
     thin_fprop_dgrad(const Element* __restrict__ source, const Element* __restrict__ weights,
-                     Result* __restrict__ result, JCC_REGION_PARAMETERS, float* __restrict__ partials,
-                     unsigned splits) {
+                     Result* __restrict__ result, JCC_REGION_PARAMETERS,
+                     float* __restrict__ partials, unsigned splits) {
   constexpr Im2col a = kA;
   const Lane lane;
   const Column block;
