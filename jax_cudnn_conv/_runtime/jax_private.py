@@ -56,7 +56,8 @@ def has_own_context(equation: Any) -> bool:
     """Whether it is meant for another device, or has metadata that is not ours."""
     metadata = equation.ctx.xla_metadata or ()
     is_foreign = any(not key.startswith("jax_cudnn_conv") for key in metadata)
-    return is_foreign or bool(equation.ctx.compute_type)
+    # From JAX 0.12 on, `compute_on` is a call of its own, which the pass does not open.
+    return is_foreign or bool(getattr(equation.ctx, "compute_type", None))
 
 
 def body_of_plain_call(equation: Any) -> Any:

@@ -333,7 +333,6 @@ WRITTEN = [
 ]
 
 
-@pytest.mark.jax_range
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_an_activation_and_its_gradient_join_however_it_is_written(dtype):
     x, w, b = (
