@@ -13,11 +13,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from .._region.region import DTYPES, moments, wide_dtype
 from .graph import PASS, Graph, Node, Stage, Type
-from .partial_sums import position_sums, small_type
+from .partial_sums import cast, position_sums, small_type
 from .steps import CAST, is_step, narrowest, whole_inputs
 
 _MOST_STEPS = 16  # That are looked through from one sum.
@@ -46,7 +47,7 @@ def _about(*arrays: jax.Array, power: int, count: int) -> jax.Array:
     """The sum of a power of x - m, from x's moments and m."""
     mean, variance, remainder, *centre = arrays
     if not centre:
-        return count * mean
+        return count * (mean + remainder)
     distance = mean - centre[0].astype(mean.dtype) + remainder
     return count * (distance if power == 1 else variance + jnp.square(distance))
 
@@ -184,7 +185,12 @@ class Sums(Stage):
             inputs = self._total(position_moments, (key,), params)
             inputs = [*inputs, self.made[centre]] if centre else inputs
             count = math.prod(key.shape[by_example:-1])
-            total = self.new.apply(_about, inputs, inputs[0].type, power=len(factors), count=count)
+            # The mean's remainder counts only in float64. The sum is then rounded just once.
+            dtype = inputs[0].dtype if centre else np.dtype(np.float64)
+            type_, own = Type(inputs[0].shape, dtype), inputs[0].dtype
+            inputs = inputs if centre else [cast(self.new, each, dtype) for each in inputs]
+            total = self.new.apply(_about, inputs, type_, power=len(factors), count=count)
+            total = cast(self.new, total, own)
         if not scales and total.shape == node.shape:
             return total
         return self.new.apply(

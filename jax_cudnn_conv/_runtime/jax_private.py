@@ -1,12 +1,12 @@
 """Everything that we use of JAX's private API, so that a JAX upgrade breaks one file at most."""
 
 from collections.abc import Callable, Sequence
-from functools import partial, update_wrapper
+from functools import lru_cache, partial, update_wrapper
 from typing import Any
 
 import jax
 import numpy as np
-from jax._src import checkify
+from jax._src import checkify, config
 from jax._src.core import auto_insert_reshard as align_varying_axes
 from jax._src.core import trace_ctx
 from jax._src.dispatch import apply_primitive
@@ -52,12 +52,17 @@ def opened(jaxpr: Any) -> tuple[Jaxpr, Sequence[Any]]:
     return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
 
 
+@lru_cache(64)
+def _compute_type(context: Any) -> Any:
+    with context.manager:
+        return config.compute_on_context_manager.value
+
+
 def has_own_context(equation: Any) -> bool:
     """Whether it is meant for another device, or has metadata that is not ours."""
     metadata = equation.ctx.xla_metadata or ()
     is_foreign = any(not key.startswith("jax_cudnn_conv") for key in metadata)
-    # From JAX 0.12 on, `compute_on` is a call of its own, which the pass does not open.
-    return is_foreign or bool(getattr(equation.ctx, "compute_type", None))
+    return is_foreign or bool(_compute_type(equation.ctx))
 
 
 def body_of_plain_call(equation: Any) -> Any:

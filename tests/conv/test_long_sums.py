@@ -73,7 +73,9 @@ def test_parts_add_up_to_the_whole(force, monkeypatch, seed):
         case = dataclasses.replace(case, x=(int(rng.choice([1, 2, 6, 23])), *case.x[1:]))
         problem = problem_of(case, np.dtype("float32"))
         can_stack = members == 1 or case.w[-2] % 4 == 0 == case.w[-1] // case.groups % 4
-        if can_stack and not problem.is_empty and math.prod(problem.shape("y")[:-1]) > 40:
+        is_long = not problem.is_empty and math.prod(problem.shape("y")[:-1]) > 40
+        # With both, lax's weight gradient has the form of no weight gradient of ours.
+        if can_stack and is_long and min(max(case.strides), max(case.spread)) == 1:
             break
     force(lambda rewrite: seed % 4 > 1, seed, stack=True)
     monkeypatch.setattr(parts, "longest_sum", lambda p, _: -(-math.prod(p.shape("y")[:-1]) // 5))

@@ -199,7 +199,7 @@ def test_a_directory_reaches_only_the_calls_that_were_made_with_it(rng, tmp_path
             with jcc.options(cache_dir=directory):
                 jax.jit(drop_in(CASE)).lower(*data)
                 assert tmp_path.name not in lower_for_cuda(drop_in(CASE), *data)
-    assert [hooks.cache_dir(call) for call in calls[::2]] == [str(d or "") for d in directories]
+    assert [hooks.cache_dir(call) for call in calls] == [str(d or "") for d in directories]
     assert hooks.cache_dir(calls[0] | {"cache": "of another process"}) == default_directory()
 
 
