@@ -27,20 +27,22 @@ def input_gradient(x, cotangent):
     return jax.vjp(head, x)[1](cotangent)[0]
 
 
-def roundings_in_the_last_fusion():
+def roundings_of_each_part():
+    """Those that our regions read, and those in XLA's last fusion."""
     place = jax.sharding.SingleDeviceSharding(imagined_gpu(90))
     shapes = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in (SHAPE, SHAPE[::3])]
     text = jax.jit(input_gradient, in_shardings=place).lower(*shapes).compile().as_text()
     assert text.count(f'custom_call_target="{TARGET}"') == 2
     name = re.search(r"ROOT .* calls=(%[\w.]+)", text.partition("\nENTRY")[2])[1]
     body = text.partition(f"\n{name} (")[2].partition("\n}")[0]
-    return len(re.findall(r"= bf16\S+ (?:parameter|convert)\(", body))
+    ours = sum(region.count("bfloat16") for region in re.findall(r'region = "(.*?)"', text))
+    return [ours, len(re.findall(r"= bf16\S+ (?:parameter|convert)\(", body))]
 
 
 @pytest.mark.plugin
 @needs_the_plugin
-def test_the_gpu_compiler_keeps_them():
-    assert in_a_new_process(roundings_in_the_last_fusion, JAX_PLATFORMS="cpu").result == 2
+def test_the_gpu_compiler_skips_the_roundings_that_our_regions_skip():
+    assert in_a_new_process(roundings_of_each_part, JAX_PLATFORMS="cpu").result == [0, 0]
 
 
 @pytest.mark.gpu
