@@ -34,7 +34,7 @@ def _over_examples(sums: jax.Array) -> jax.Array:
 class _Calls:
     def __init__(self, fusion: Fusion) -> None:
         self._fusion, self._new, old = fusion, Graph(), fusion.graph
-        self._needed = postorder([*old.outputs, *filter(None, [old.last_effect])], self._inputs)
+        self._needed = postorder(old.roots, self._inputs)
         self._readers: dict[Node, set[Group | Node | None]] = collections.defaultdict(set)
         for node in self._needed:
             for used in self._inputs(node):
@@ -59,12 +59,12 @@ class _Calls:
                 made[node] = made[node.inputs[0]][node.params["index"]]
             else:
                 made[node] = new.copy(node, [made[used] for used in node.inputs])
-            if node in storage.stored and node not in groups and self._is_made_once(node):
+            if node in storage.stored and node not in groups and self._needs_a_barrier(node):
                 made[node] = barrier(new, made[node])
         new.outputs = [made[node] for node in self._fusion.graph.outputs]
         return new
 
-    def _is_made_once(self, node: Node) -> bool:
+    def _needs_a_barrier(self, node: Node) -> bool:
         """Of a stored value. XLA would otherwise make it again for some of its readers. It would
         work out a whole chain of residuals anew for each block, unrounded, and keep the pieces of
         a concatenation in memory beside it."""

@@ -125,16 +125,20 @@ class Graph:
             return self.add(new, node.origin.is_open and node.name in _MERGED)
         return self.add(new, node.op not in (INPUT, LITERAL) or "bits" in node.params)
 
+    @property
+    def roots(self) -> list[Node]:
+        """The results, and the last effect, which depends on all earlier ones."""
+        return [*self.outputs, *filter(None, [self.last_effect])]
+
     @functools.cached_property
     def nodes(self) -> list[Node]:
         """Those that a result or an effect needs. The graph is then complete."""
-        roots = [*self.outputs, *filter(None, [self.last_effect])]
-        needed = set(roots)
-        while roots:
-            for used in roots.pop().dependencies:
+        needed, unvisited = set(self.roots), self.roots
+        while unvisited:
+            for used in unvisited.pop().dependencies:
                 if used not in needed:
                     needed.add(used)
-                    roots.append(used)
+                    unvisited.append(used)
         return sorted(needed, key=lambda node: node.number)
 
     @functools.cached_property

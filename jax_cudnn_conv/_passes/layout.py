@@ -14,7 +14,7 @@ from jax import lax
 
 from .._conv.call import Call
 from .._conv.plan import plan_if_left
-from .._conv.primitives import pass_of
+from .._conv.primitives import is_convolution, pass_of
 from .._conv.problem import Pass
 from .._region.primitive import Devices
 from .._region.region import DTYPES
@@ -121,7 +121,7 @@ class Layout:
             return self._results[node.inputs[0]][node.params["index"]]
         if not node.is_original:
             return None
-        if node.op is lax.conv_general_dilated_p or pass_of(node.op):
+        if is_convolution(node.op):
             return self._convolution(node)
         if not node.origin.is_open or self._continues_a_sum(node):
             return None

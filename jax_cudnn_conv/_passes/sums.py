@@ -182,15 +182,14 @@ class Sums(Stage):
         if isinstance(key, tuple):
             (total,) = self._total(position_sums, factors, params)
         else:
-            inputs = self._total(position_moments, (key,), params)
-            inputs = [*inputs, self.made[centre]] if centre else inputs
+            taken = self._total(position_moments, (key,), params)
+            if centre:
+                inputs = [*taken, self.made[centre]]
+            else:  # The mean's remainder counts only in float64. The sum is then rounded just once.
+                inputs = [cast(self.new, each, np.dtype(np.float64)) for each in taken]
             count = math.prod(key.shape[by_example:-1])
-            # The mean's remainder counts only in float64. The sum is then rounded just once.
-            dtype = inputs[0].dtype if centre else np.dtype(np.float64)
-            type_, own = Type(inputs[0].shape, dtype), inputs[0].dtype
-            inputs = inputs if centre else [cast(self.new, each, dtype) for each in inputs]
-            total = self.new.apply(_about, inputs, type_, power=len(factors), count=count)
-            total = cast(self.new, total, own)
+            total = self.new.apply(_about, inputs, inputs[0].type, power=len(factors), count=count)
+            total = cast(self.new, total, taken[0].dtype)
         if not scales and total.shape == node.shape:
             return total
         return self.new.apply(
