@@ -22,7 +22,7 @@ from .._region.select import sum_obstacle
 from .._runtime.options import Options
 from .._sharding import explicit
 from .._sharding.mode import Mode
-from . import slices, upsampling
+from . import phases, slices, upsampling
 from .graph import LITERAL, PASS, POINTWISE, RESULT, VIEWS, Graph, Node, Type
 from .notes import Left
 from .partial_sums import complete, summed_over
@@ -295,9 +295,12 @@ class Layout:
             placed = written.operands(given, lambda w: w) if written else given
             cuts = tuple(_cuts_of(types, given, view) for view in placed)
             devices = Devices(mode, explicit.mesh_of(*types), cuts)
-        operands = map(self._padded_last, written.operands(views) if written else views)
-        type_ = Type(call.problem.shape(call.pass_.result), call.dtype)
-        base = self._new.apply(PASS, list(operands), type_, call=call, devices=devices)
+        a, b = map(self._padded_last, written.operands(views) if written else views)
+        if written and written.spread:
+            base = phases.weight_gradient(self._new, call, written.spread, a, b, devices)
+        else:
+            type_ = Type(call.problem.shape(call.pass_.result), call.dtype)
+            base = self._new.apply(PASS, [a, b], type_, call=call, devices=devices)
         base.anchor = None if call.pass_ is Pass.WGRAD else call.options
         result = View.of(self._new, base)
         return written.result(result) if written else result

@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 
 from .._conv.problem import Pass, Problem, Shape, extent, make_problem, resolve_precision
+from .._conv.rewrites.parts import TENSOR_CORE_TERMS
 from .graph import Graph, Node, Type
 from .views import View
 
@@ -80,8 +81,14 @@ class LaxConvolution:
         )
         is_swapped = lhs_spec[1] < lhs_spec[0] or self._counts[0] > 1
         self._strides: Shape = ()  # Those that pick from the pass's result.
-        if is_swapped and (not is_spread or set(dilation) == {1}) and not too_long:
-            self.pass_, self._is_adjoint = Pass.WGRAD, is_spread
+        # Only a weight gradient's pass keeps a long sum precise. If x is spread out and dy dilated,
+        # it takes a pass for each phase, where one input gradient will do for a shorter sum.
+        terms, has_both = inputs * math.prod(window), is_spread and set(dilation) != {1}
+        is_long_sum = isinstance(terms, int) and terms > TENSOR_CORE_TERMS
+        self.spread: Shape = ()  # By which x is spread out, if the problem leaves that out.
+        if is_swapped and (is_long_sum or not (has_both or too_long)):
+            self.pass_, self._is_adjoint = Pass.WGRAD, is_spread and not has_both
+            self.spread = spread if has_both else ()
             batch, inputs, window, out, strides, dilation = (
                 inputs,
                 batch,

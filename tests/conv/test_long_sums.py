@@ -12,16 +12,19 @@ import pytest
 import jax_cudnn_conv as jcc
 from jax_cudnn_conv._conv.rewrites import parts
 from jax_cudnn_conv._native import hooks
+from jax_cudnn_conv._passes import raising
 
 from ..helpers.drawn_rewrites import problem_of
 from ..helpers.handler_model import attributes_of, compute, stored_shape
 from ..helpers.random_cases import random_case
 from ..helpers.reference import Conv
 from ..helpers.support import (
+    as_on_cuda,
     assert_close,
     drop_in,
     lower_for_cuda,
     normal,
+    passes_in,
     run,
     tensors,
     three_passes,
@@ -74,18 +77,40 @@ def test_parts_add_up_to_the_whole(force, monkeypatch, seed):
         problem = problem_of(case, np.dtype("float32"))
         can_stack = members == 1 or case.w[-2] % 4 == 0 == case.w[-1] // case.groups % 4
         is_long = not problem.is_empty and math.prod(problem.shape("y")[:-1]) > 40
-        # With both, lax's weight gradient has the form of no weight gradient of ours.
-        if can_stack and is_long and min(max(case.strides), max(case.spread)) == 1:
+        if can_stack and is_long:
             break
     force(lambda rewrite: seed % 4 > 1, seed, stack=True)
     monkeypatch.setattr(parts, "longest_sum", lambda p, _: -(-math.prod(p.shape("y")[:-1]) // 5))
+    monkeypatch.setattr(raising, "TENSOR_CORE_TERMS", 0)
     each = [tensors(rng, case) for _ in range(members)]
     x, _, dy = map(np.stack, zip(*each, strict=True))
     gradient = jax.vmap(weight_gradient(case, precision="highest"))
     with jcc.options(engine="cudnn"):
         assert_close(run(gradient, x, dy), np.stack([case.passes(*data)[2] for data in each]))
-        count = int(re.search(r"members = (\d+)", lower_for_cuda(gradient, x, dy))[1])
-    assert count > members
+        counts = re.findall(r"members = (\d+)", lower_for_cuda(gradient, x, dy))
+    assert sum(map(int, counts)) > members
+
+
+@pytest.mark.parametrize("seed", seeds(6, 100))
+def test_a_layer_with_a_stride_and_a_spread_has_a_weight_gradient_for_each_phase(monkeypatch, seed):
+    monkeypatch.setattr(raising, "TENSOR_CORE_TERMS", 0)
+    rng = np.random.default_rng([seed, 25])
+    case = random_case(rng)
+    while min(max(case.strides), max(case.spread)) == 1 or not all(case.y):
+        case = random_case(rng)
+    x, _, dy = data = tensors(rng, case)
+    gradient = weight_gradient(case, precision="highest")
+    assert {str(node.params["fused"].call.pass_) for node, _ in passes_in(gradient, x, dy)} <= {
+        "wgrad"
+    }
+    with as_on_cuda():
+        assert_close(jax.jit(gradient)(x, dy), case.passes(*data)[2])
+
+
+def test_a_long_sum_with_a_stride_and_a_spread_is_cut():
+    case = Conv((8192, 1536, 1024), (3, 1024, 1024), (3,), ((1, 1),), spread=(2,))
+    with jcc.options(engine="cudnn"):
+        assert call_of(case, "float32")[2] == 8
 
 
 @pytest.mark.parametrize(("inputs", "outputs", "groups"), [(9, 11, 1), (3, 5, 3), (1, 1, 5)])
