@@ -67,9 +67,11 @@ def _copies(pass_: Pass, problem: Problem, dtype: np.dtype, engines: Engines) ->
     channels = (problem.in_channels, problem.out_channels)
     vector = max(VECTOR_BYTES // dtype.itemsize, 4)
     x, y = problem.elements("x"), problem.elements("y")
-    padded = sum(n // c * round_up(c, vector) for n, c in zip((x, y), channels, strict=True))
-    size = padded * dtype.itemsize
-    is_plain = problem.has_plain_groups and not any(count % vector for count in channels)
+    sizes = [
+        n // c * round_up(c, vector) * dtype.itemsize for n, c in zip((x, y), channels, strict=True)
+    ]
+    size, odd = sum(sizes), sum(n for n, c in zip(sizes, channels, strict=True) if c % vector)
+    is_plain = problem.has_plain_groups and not odd
     if is_plain and dtype.itemsize == 2 and (problem.groups == 1 or ours):
         return 0
     is_strided = pass_ is Pass.DGRAD and max(problem.along("stride")) > 1
@@ -77,7 +79,8 @@ def _copies(pass_: Pass, problem: Problem, dtype: np.dtype, engines: Engines) ->
     is_usual = pass_ is not Pass.WGRAD and not has_odd_groups and problem.taps <= _USUAL_TAPS
     if is_plain and is_usual and problem.uses_tensor_cores(dtype):
         return size if size <= _FEW_COPIED_BYTES else 0  # The best engines need none.
-    if ours:
+    if ours:  # An engine that copies a tensor even though its channels suit would lose to them.
+        size = odd if odd and problem.groups == 1 else size
         return size if size <= _MANY_COPIED_BYTES else 0
     # Without room, only an engine that is a hundred times slower would be left.
     return min(size, max(_MANY_COPIED_BYTES, 2 * (x + y) * dtype.itemsize))
