@@ -25,15 +25,17 @@ Shape ShapeOf(const Separate& t) {
   for (int operand : whole) width = std::max(width, ByteWidth(r.operands[operand].dtype));
   const int vector = std::gcd(t.channels(), kMaxVectorBytes / width);
   const uint32_t columns = CeilDiv(t.channels() / vector, kMaxLanes);
-  const int tensors = whole.size() + r.reads_input(), loads = tensors > 2 ? 2 : 4;
+  const int tensors = whole.size() + r.reads_input(), loads = tensors > 1 ? 2 : 4;
   // What a thread keeps in registers throughout, and what it has on its way from memory.
   const int kept = vector * (r.Reads(false).size() + r.columns() + r.has_moments());
   const int registers = kept + 4 * loads * tensors;
-  return {vector, loads,
-          registers <= 40 && r.cost() < 16 ? 4
-          : registers <= 104               ? 2
-                                           : 1,
-          static_cast<uint32_t>(CeilDiv(t.channels() / vector, columns)), columns};
+  const bool is_light = r.cost() < 16;
+  const int blocks = registers <= 40 && is_light   ? 4
+                     : registers <= 56 && is_light ? 3
+                     : registers <= 104            ? 2
+                                                   : 1;
+  return {vector, loads, blocks, static_cast<uint32_t>(CeilDiv(t.channels() / vector, columns)),
+          columns};
 }
 
 // The number of splits that fills one wave of blocks, and leaves each block a few steps.
