@@ -95,7 +95,8 @@ Candidates FindCandidates(Query query, const Binaries& binaries) {
   query.has_favourite =
       has_kernels && std::ranges::any_of(contenders, &Support::is_favourite, &Contender::support);
   const bool ours_lead = !contenders.empty() && contenders.front().support.microseconds <= cudnn;
-  Candidates theirs = FindCudnnEngines(query);
+  Candidates theirs =
+      has_kernels && TakesPieces(contenders) ? Candidates{} : FindCudnnEngines(query);
   Candidates ours = LoadOurs(query, binaries);
   if (binaries.empty() && query.policy.engine == "kernel") {
     ours.refusals.push_back({"", DescribeFamilies()});

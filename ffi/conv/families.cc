@@ -27,6 +27,11 @@ double CudnnLimit(const Problem& p, double microseconds) {
   return (p.is_long_sum() && ByteWidth(p.dtype) == 2 ? 2 : 1) * kMargin * microseconds;
 }
 
+// To join or split one of the problem's activations: a launch, and a trip through memory.
+double CopyMicroseconds(const Problem& p) {
+  return 2 + 2 * std::min(p.bytes(kX), p.bytes(kY)) / 4.3e6;
+}
+
 // Whichever race, by the pass alone.
 std::vector<Contender> ContendersForPass(const Problem& p, const Target& target,
                                          std::string_view engine) {
@@ -63,6 +68,7 @@ void ShareRegion(Contender& contender, const Problem& p, bool is_by_choice) {
     if (!support || (support->is_cramped && is_by_choice)) continue;
     contender.support.least_workspace = support->least_workspace;
     contender.support.is_favourite |= support->is_favourite;
+    contender.support.takes_pieces = support->takes_pieces && way.tail.empty();
     contender.halves = std::move(way);
     return;
   }
@@ -73,12 +79,20 @@ void ShareRegion(Contender& contender, const Problem& p, bool is_by_choice) {
 std::vector<Contender> FindContenders(const Problem& p, const Target& target,
                                       std::string_view engine) {
   std::vector<Contender> found = ContendersForPass(p.With({}), target, engine);
-  if (p.region.empty()) return found;
-  for (Contender& contender : found) ShareRegion(contender, p, engine == "auto");
+  if (!p.region.empty()) {
+    for (Contender& contender : found) ShareRegion(contender, p, engine == "auto");
+  }
   // A further pass over memory leaves no chance against a faster family that needs none.
   auto is_apart = [](const Contender& c) { return !c.halves.tail.empty(); };
   if (engine == "auto" && !found.empty() && !is_apart(found.front()))
     std::erase_if(found, is_apart);
+  // The tuner does not time the copies that the others would need for pieces.
+  const auto taker =
+      std::ranges::find_if(found, [](const Contender& c) { return c.support.takes_pieces; });
+  if (taker != found.end() && engine.find('/') == engine.npos &&
+      taker->support.microseconds < found.front().support.microseconds + CopyMicroseconds(p)) {
+    return {*taker};
+  }
   return found;
 }
 

@@ -33,6 +33,10 @@ struct Contender {
 std::vector<Contender> FindContenders(const Problem& problem, const Target& target,
                                       std::string_view engine);
 
+inline bool TakesPieces(const std::vector<Contender>& contenders) {
+  return !contenders.empty() && contenders.front().support.takes_pieces;
+}
+
 std::vector<jit::Recipe> ProposeRecipes(const Problem& problem, const Target& target,
                                         std::string_view engine);
 

@@ -23,6 +23,8 @@ struct Support {
   bool is_favourite = false;
   // Whether the region's rows cut its tiles so small that the region is better run apart.
   bool is_cramped = false;
+  // Whether it uses the problem's pieces where they lie, and so gains more than any rival could.
+  bool takes_pieces = false;
 };
 
 struct Family {

@@ -40,6 +40,7 @@ class Convolution : public Operation {
     specs.push_back(result);
     std::ranges::copy(FurtherResultSpecs(problem_.region, result.dtype, result.shape),
                       std::back_inserter(specs));
+    for (TensorSpec& each : specs) each.first_channels = problem_.first_channels(each.slot);
     return specs;
   }
   int64_t lanes() const override { return stack_.lanes; }

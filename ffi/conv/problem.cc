@@ -24,6 +24,26 @@ void RequireSizes(const Sizes& sizes, size_t count, int64_t least, const char* n
   }
 }
 
+std::map<size_t, int64_t> ReadPieces(const Attributes& a) {
+  std::map<size_t, int64_t> pieces;
+  if (!a.Has("piece_slots")) return pieces;
+  const Sizes slots = a.Integers("piece_slots"), channels = a.Integers("first_channels");
+  RequireSizes(channels, slots.size(), 1, "the first pieces' channels");
+  for (size_t i = 0; i < slots.size(); ++i) pieces[slots[i]] = channels[i];
+  return pieces;
+}
+
+void ValidatePieces(const Problem& p) {
+  const auto& operands = p.region.operands;
+  for (const auto& [slot, channels] : p.pieces) {
+    const size_t operand = slot - region::kFirstOperandSlot;
+    Require(slot == kX || slot == kY || (operand < operands.size() && operands[operand].is_whole()),
+            "only x, y and a region's whole operands can be in pieces");
+    Require(channels < p.shape(slot > kY ? p.result() : static_cast<Tensor>(slot)).back(),
+            "a first piece must have fewer channels than its tensor");
+  }
+}
+
 void Validate(const Problem& p) {
   const size_t rank = p.strides.size();
   Require(rank >= 1 && rank <= 3, "there must be 1 to 3 spatial axes");
@@ -51,6 +71,7 @@ void Validate(const Problem& p) {
           "only 16-bit operands can have a result of another dtype, which is float32");
   Require(!p.widens() || p.pass != Pass::kWgrad || p.outputs_last,
           "a weight gradient with a wider result must have its outputs last");
+  ValidatePieces(p);
   if (p.region.code.empty()) return;
   Require(p.pass != Pass::kWgrad, "a weight gradient takes no region");
   Require(p.region.stores[0] && p.region.reads_input(), "a pass's region must read it, and store");
@@ -82,6 +103,8 @@ bool Problem::is_long_sum() const {
 Problem Problem::With(region::Region other) const {
   Problem changed = *this;
   changed.region = std::move(other);
+  const size_t end = region::kFirstOperandSlot + changed.region.operands.size();
+  changed.pieces.erase(changed.pieces.lower_bound(end), changed.pieces.end());
   return changed;
 }
 
@@ -117,7 +140,8 @@ Problem ReadProblem(const Attributes& a) {
       .pad_high = a.Integers("pad_high"),
       .exact = a.Integer("exact") != 0 || (dtype == DType::kF32 && cuda::IsTf32SwitchedOff()),
       .outputs_last = a.Integer("outputs_last") != 0,
-      .region = version < 7 ? region::MigrateEpilogue(a, result) : region::ReadRegion(a)};
+      .region = version < 7 ? region::MigrateEpilogue(a, result) : region::ReadRegion(a),
+      .pieces = ReadPieces(a)};
   try {
     Validate(p);
   } catch (const InvalidArgument& error) {
@@ -129,7 +153,7 @@ Problem ReadProblem(const Attributes& a) {
 std::string Describe(const Problem& p) {
   // The binding stops compiling when a field is added, which must then show here or in Details.
   const auto& [pass, dtype, result_dtype, x, w, y, strides, dilation, pad_low, pad_high, exact,
-               outputs_last, region] = p;
+               outputs_last, region, pieces] = p;
   return Concat(Name(pass), " of ", Name(dtype), " x", Format(x), " w", Format(w), " y", Format(y),
                 ", strides ", Format(strides), ", dilation ", Format(dilation), ", padding ",
                 Format(pad_low), " low and ", Format(pad_high), " high", region::Describe(region),
@@ -137,7 +161,10 @@ std::string Describe(const Problem& p) {
 }
 
 std::string Details(const Problem& p) {
-  return Concat("exact ", p.exact, ", outputs last ", p.outputs_last);
+  std::string text = Concat("exact ", p.exact, ", outputs last ", p.outputs_last);
+  for (const auto& [slot, channels] : p.pieces)
+    text += Concat(", tensor ", slot, " cut at ", channels);
+  return text;
 }
 
 }  // namespace jcc

@@ -1,6 +1,7 @@
 // One pass of a convolution, as the handler gets it.
 #pragma once
 
+#include <map>
 #include <string>
 #include <vector>
 
@@ -30,6 +31,8 @@ struct Problem {
   bool exact;         // Forbids TF32.
   bool outputs_last;  // Whether w lies in memory with its first axis moved to the end.
   region::Region region;
+  // By slot, for each tensor that the call has in two pieces, the channels of the first.
+  std::map<size_t, int64_t> pieces = {};
 
   int rank() const { return static_cast<int>(strides.size()); }
   int64_t groups() const { return x.back() / w.back(); }
@@ -44,6 +47,8 @@ struct Problem {
   // Axis i of three. A problem with fewer has axes of length one before its own.
   Axis axis(int i) const;
   Sizes shape(Tensor tensor) const;
+  // It is 0 for a tensor that is whole.
+  int64_t first_channels(size_t slot) const { return pieces.contains(slot) ? pieces.at(slot) : 0; }
   Sizes stored_shape(Tensor tensor) const;
   DType dtype_of(Tensor tensor) const;
   int64_t bytes(Tensor t) const { return Elements(shape(t)) * ByteWidth(dtype_of(t)); }
@@ -64,7 +69,8 @@ struct Problem {
 // jax_cudnn_conv/_conv/attributes.py writes them. Exported programs store them, so their meaning
 // may change only with this number. Version 4 is the first that was released. Version 5 added a
 // dtype for the result and for each term of the epilogue, the bias's rows and a reduction, and
-// version 6 the reduction's remainders. Version 7 has a region in the place of both.
+// version 6 the reduction's remainders. Version 7 has a region in the place of both, and
+// may have tensors in pieces.
 inline constexpr int64_t kOldestVersion = 4, kAttributesVersion = 7;
 
 // Throws InvalidArgument unless the shapes, the geometry and the dtypes agree with each other.

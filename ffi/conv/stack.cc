@@ -84,7 +84,8 @@ Stack ReadStack(const Attributes& a, const Problem& p) {
   Require(members >= 1 && members <= INT32_MAX, "members must be from 1 to 2147483647");
   Require(lanes >= 1 && lanes <= std::min(members, kMaxLanes),
           "a stack must have 1 to 4 lanes, each with a member");
-  Require(members == 1 || p.region.code.empty(), "stacks take no region");
+  Require(members == 1 || (p.region.code.empty() && p.pieces.empty()),
+          "stacks take no region, and no pieces");
   bool aligned = lanes == 1 || a.Integer("workspace_bytes") % kWorkspaceAlignment == 0;
   for (Tensor t : {kX, kW, kY}) {
     Elements({members, Elements(p.shape(t))});  // May throw.

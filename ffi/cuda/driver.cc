@@ -76,6 +76,19 @@ std::shared_ptr<void> AllocateOnHost(size_t bytes, CUstream stream) {
   });
 }
 
+void CopyRows(Rows to, Rows from, size_t width, size_t count, CUstream stream) {
+  if (to.pitch == width && from.pitch == width) {
+    JCC_CUDA(MemcpyDtoDAsync, Address(to.start), Address(from.start), width * count, stream);
+    return;
+  }
+  CUDA_MEMCPY2D copy{};
+  copy.srcMemoryType = copy.dstMemoryType = CU_MEMORYTYPE_DEVICE;
+  copy.srcDevice = Address(from.start), copy.srcPitch = from.pitch;
+  copy.dstDevice = Address(to.start), copy.dstPitch = to.pitch;
+  copy.WidthInBytes = width, copy.Height = count;
+  JCC_CUDA(Memcpy2DAsync, &copy, stream);
+}
+
 size_t CountNodes(CUstream stream, const std::function<void()>& enqueue) {
   using Graph = Owner<CUgraph, &Driver::GraphDestroy>;
   CUgraph captured = nullptr;

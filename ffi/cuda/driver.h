@@ -43,6 +43,7 @@ struct Driver {
   JCC_SYMBOL(MemFreeHost, cuMemFreeHost);
   JCC_SYMBOL(MemGetInfo, cuMemGetInfo_v2);
   JCC_SYMBOL(MemHostAlloc, cuMemHostAlloc);
+  JCC_SYMBOL(Memcpy2DAsync, cuMemcpy2DAsync_v2);
   JCC_SYMBOL(MemcpyDtoDAsync, cuMemcpyDtoDAsync_v2);
   JCC_SYMBOL(MemcpyDtoHAsync, cuMemcpyDtoHAsync_v2);
   JCC_SYMBOL(MemsetAsync, cuMemsetD8Async);
@@ -88,6 +89,13 @@ std::shared_ptr<void> Allocate(size_t bytes, CUstream stream);
 // Pinned host memory that kernels can address, or null if the host has none. Freeing it waits for
 // the whole GPU.
 std::shared_ptr<void> AllocateOnHost(size_t bytes, CUstream stream);
+
+struct Rows {
+  char* start;
+  size_t pitch;
+};
+// Copies `width` bytes of each of `count` rows, within the device.
+void CopyRows(Rows to, Rows from, size_t width, size_t count, CUstream stream);
 
 // Captures what `enqueue` puts on `stream` as a CUDA graph, and returns how many kernels, copies
 // and fills that has. Nothing runs: CUPTI can corrupt memory when a graph is launched, and we

@@ -27,6 +27,9 @@ struct Evaluate {
   void operator()(const TensorMap& m) const {
     value.map = cuda::MakeTensorMap(m.layout, static_cast<char*>(tensors[m.slot]) + m.offset);
   }
+  void operator()(const PieceMap& m) const {
+    (*this)(tensors[m.second_slot] ? m.apart : m.in_whole);
+  }
   void operator()(Workspace) const { value.address = workspace; }
   void operator()(Splits s) const { value.narrow = splits * s.times; }
   void operator()(uint32_t number) const { value.narrow = number; }

@@ -32,11 +32,16 @@ struct TensorMap {
   cuda::TensorLayout layout;
   int64_t offset = 0;  // In bytes, from the start of the tensor.
 };
+// For one piece of a tensor, which may turn out to lie whole in one buffer (runtime/pieces.h).
+struct PieceMap {
+  TensorMap apart, in_whole;
+  size_t second_slot;  // It is null if the tensor is whole.
+};
 struct Workspace {};
 struct Splits {  // As an unsigned.
   uint32_t times = 1;
 };
-using Argument = std::variant<Address, TensorMap, Workspace, Splits, uint32_t, int64_t>;
+using Argument = std::variant<Address, TensorMap, PieceMap, Workspace, Splits, uint32_t, int64_t>;
 
 struct Launch {
   std::string function;
@@ -66,7 +71,8 @@ struct Recipe {
   bool loops = false;
   int64_t split_bytes = 0;           // The workspace that each split needs.
   bool starts_at_any_pixel = false;  // Whether no access spans two pixels.
-  int64_t fixed_bytes = 0;           // The workspace, if it does not depend on the splits.
+  bool takes_pieces = false;
+  int64_t fixed_bytes = 0;  // The workspace, if it does not depend on the splits.
 };
 
 // The dtype's name in kernel source.

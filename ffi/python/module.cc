@@ -103,6 +103,10 @@ NB_MODULE(_native, m) {
     return SpecificWorkspace(ReadProblem(PythonAttributes(attributes)),
                              {capability, multiprocessors});
   });
+  m.def("takes_pieces", [](const nb::dict& attributes, int capability, const std::string& engine) {
+    return TakesPieces(
+        FindContenders(ReadProblem(PythonAttributes(attributes)), {capability, 0}, engine));
+  });
   m.def("region_workspace", &RegionWorkspace);
   m.def("separate_workspace", [](const nb::dict& attributes) {
     return Workspace(region::ReadSeparate(PythonAttributes(attributes)));

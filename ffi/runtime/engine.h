@@ -14,12 +14,13 @@
 namespace jcc {
 
 constexpr size_t kSlots = 20;
+constexpr size_t SecondPiece(size_t slot) { return kSlots + slot; }  // See pieces.h.
 constexpr int64_t kTensorAlignment = 16, kWorkspaceAlignment = 256;
 
 // Device pointers, aligned as the engine asks. A result overlaps no other tensor, unless its
 // `TensorSpec` says that it may.
 struct Buffers {
-  std::array<void*, kSlots> tensors;  // Null where the operation has none.
+  std::array<void*, SecondPiece(kSlots)> tensors;  // Null where the operation has none.
   void* workspace;
 };
 
@@ -45,6 +46,9 @@ class Engine {
 
   // Whether a tensor may start at any pixel of a larger one, and not only at kTensorAlignment.
   virtual bool starts_at_any_pixel() const { return false; }
+
+  // Whether it can use a tensor's two pieces where they lie.
+  virtual bool takes_pieces() const { return false; }
 
   // False if it leaves a part of the operation, such as an epilogue, to a further pass over memory.
   virtual bool is_fused() const { return true; }

@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "runtime/compile_queue.h"
+#include "runtime/pieces.h"
 #include "runtime/plan_cache.h"
 #include "runtime/poison.h"
 #include "runtime/staging.h"
@@ -25,6 +26,7 @@ class CallSite {
 
   const Request& request() const { return request_; }
   const std::vector<TensorSpec>& tensors() const { return tensors_; }
+  const std::vector<TensorSpec>& buffers() const { return buffers_; }
 
   struct OnDevice {
     OnDevice(std::shared_ptr<const Plan> held, const std::vector<TensorSpec>& tensors,
@@ -51,6 +53,7 @@ class CallSite {
  private:
   const Request request_;
   const std::vector<TensorSpec> tensors_ = request_.operation->Tensors();
+  const std::vector<TensorSpec> buffers_ = BufferSpecs(tensors_);
   std::mutex mutex_;
   std::map<int, OnDevice> devices_;
   std::optional<CompileQueueEntry> waiting_{request_};
@@ -131,7 +134,7 @@ Sizes Squeezed(const auto& shape) {
 // Throws unless the call's buffers are what its attributes say. They are the same for every
 // execution, and so are checked once, before anything is tuned for them.
 void CheckBuffers(const CallSite& site, const CallBuffers& buffers) {
-  const std::vector<TensorSpec>& tensors = site.tensors();
+  const std::vector<TensorSpec>& tensors = site.buffers();
   const size_t operands = std::ranges::count(tensors, false, &TensorSpec::is_result);
   auto count = [](size_t needed, size_t given, const char* what) {
     if (needed != given) throw InvalidArgument(Concat("the call needs ", needed, what, given));
@@ -162,7 +165,7 @@ ffi::ErrorOr<std::unique_ptr<CallSite>> MakeSite(Reader read, ffi::Dictionary at
 }
 
 Buffers AddressesOf(const CallSite& site, const CallBuffers& given) {
-  const std::vector<TensorSpec>& tensors = site.tensors();
+  const std::vector<TensorSpec>& tensors = site.buffers();
   Buffers buffers{{}, given[tensors.size()].untyped_data()};
   for (size_t i = 0; i < tensors.size(); ++i) {
     buffers.tensors[tensors[i].slot] = given[i].untyped_data();
@@ -195,10 +198,10 @@ ffi::Error LaunchSitesPlan(CallSite* site, int32_t ordinal, CUstream stream,
     CallSite::OnDevice* here = site->on(ordinal);
     if (!here) throw Failure("XLA executed the call without initializing it");
     const CallBuffers given{operands, results};
-    const std::vector<TensorSpec>& tensors = site->tensors();
     auto from_xla = [&](size_t bytes) { return scratch.Allocate(bytes).value_or(nullptr); };
     here->staging.Launch(AddressesOf(*site, given), stream, from_xla, [&](const Buffers& usable) {
-      if (poisons) Poison(tensors, usable, given[tensors.size()].size_bytes(), stream);
+      if (poisons)
+        Poison(site->tensors(), usable, given[site->buffers().size()].size_bytes(), stream);
       here->plan->engine->Launch(stream, usable);
     });
     ++here->plan->launches;

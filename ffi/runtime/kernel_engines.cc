@@ -17,6 +17,7 @@ class KernelEngine : public Engine {
   std::string name() const override { return kernel_.recipe().name; }
   int64_t workspace_bytes() const override { return kernel_.workspace_bytes(); }
   bool starts_at_any_pixel() const override { return kernel_.recipe().starts_at_any_pixel; }
+  bool takes_pieces() const override { return kernel_.recipe().takes_pieces; }
   void Launch(CUstream stream, const Buffers& buffers) const override {
     kernel_.Launch(stream, buffers.tensors, buffers.workspace);
   }

@@ -21,6 +21,7 @@ struct TensorSpec {
   Sizes shape;
   bool is_result;
   unsigned may_overwrite = 0;  // A bit for the slot of each operand whose very memory it may have.
+  int64_t first_channels = 0;  // Those of the first piece, if the call has it in two.
 
   int64_t bytes() const { return Elements(shape) * ByteWidth(dtype); }
 };

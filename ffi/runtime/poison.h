@@ -5,7 +5,7 @@
 #include <span>
 
 #include "cuda/driver.h"
-#include "runtime/operation.h"
+#include "runtime/pieces.h"
 
 namespace jcc {
 
@@ -16,7 +16,10 @@ inline void Poison(std::span<const TensorSpec> tensors, const Buffers& buffers,
   };
   for (const TensorSpec& tensor : tensors) {
     const bool is_operand = std::ranges::count(buffers.tensors, buffers.tensors[tensor.slot]) > 1;
-    if (tensor.is_result && !is_operand) fill(buffers.tensors[tensor.slot], tensor.bytes());
+    if (!tensor.is_result || is_operand) continue;
+    const bool is_apart = buffers.tensors[SecondPiece(tensor.slot)];
+    for (const TensorSpec& piece : is_apart ? PiecesOf(tensor) : std::vector{tensor})
+      fill(buffers.tensors[piece.slot], piece.bytes());
   }
   fill(buffers.workspace, workspace_bytes);
 }

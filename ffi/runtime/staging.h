@@ -2,6 +2,7 @@
 //
 // XLA passes a slice in place, at any offset, and may have the result written straight into a
 // larger array, even the one that an operand is a slice of. It plans no memory for a way out.
+// And only some engines take a tensor in pieces. The others get a copy in one.
 #pragma once
 
 #include <functional>
@@ -39,7 +40,12 @@ class Staging {
                       const Allocate& from_xla, const std::function<void(const Buffers&)>& launch);
 
   const std::vector<TensorSpec> tensors_;
-  std::vector<int64_t> bytes_, alignment_;
+  // A whole tensor is its own only piece.
+  struct Piece {
+    size_t tensor, slot;
+    int64_t bytes, pixel_bytes, alignment;
+  };
+  std::vector<Piece> pieces_;  // In the order of the tensors.
   Tensors reserved_ = 0;
 
   std::mutex mutex_;  // Keeps two threads' launches from taking turns on the copies.

@@ -16,4 +16,5 @@ def attributes(plan: NativePlan) -> custom_call.Attributes:
         "members": plan.rewrite.stack,
         "lanes": plan.workspace.lanes,
         **dict(plan.region),
+        **plan.pieces.attributes(call.pass_),
     }

@@ -69,6 +69,13 @@ class Engines:
         """What the engines need to run the call's region. None if they gain nothing by it."""
         return native().region_workspace(attributes, self.target.capability, self._source)
 
+    def take_pieces(self, attributes: Attributes) -> bool:
+        """Whether the likely winner uses the call's pieces where they lie. Any other engine needs
+        memory outside of XLA's pool for them, so the GPU must be known."""
+        if self.target.is_portable or "/" in self.engine:
+            return False
+        return native().takes_pieces(attributes, self.target.capability, self.engine)
+
     def field(
         self, pass_: Pass, problem: Problem, dtype: np.dtype, result_dtype: np.dtype | None = None
     ) -> "Field":

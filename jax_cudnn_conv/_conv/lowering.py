@@ -34,6 +34,9 @@ def _call_handler(
     ]
     shape = kernels.outputs_first(problem, role) if role == transposed else problem.shape(role)
     wanted = jax.ShapeDtypeStruct((*stack, *shape), plan.result_dtype)
+    if first := plan.pieces.result:
+        more_results = [*more_results, wanted.update(shape=(*shape[:-1], shape[-1] - first))]
+        wanted = wanted.update(shape=(*shape[:-1], first))
     result, *others = custom_call.call(
         TARGET,
         attributes(plan),
@@ -53,7 +56,8 @@ def run_native(
     more_results: Sequence[jax.ShapeDtypeStruct] = (),
     aliases: dict[int, int] | None = None,
 ) -> list[jax.Array]:
-    """Returns the first result, then `more_results`. Those and `more_operands` are a region's."""
+    """Returns the first result, then `more_results`. Those and `more_operands` are a region's,
+    and any second pieces follow them."""
     call, rewrite, pass_ = plan.call, plan.rewrite, plan.call.pass_
     others: list[jax.Array] = []
 

@@ -13,6 +13,7 @@ from .._sharding.mode import Mode
 from . import choice, cost, workspace
 from .call import Call
 from .kernels import Engines
+from .pieces import Pieces
 from .problem import ROLES, Axis, Pass, Problem
 from .rewrites import Parts, Rewrite, in_parts
 from .workspace import Workspace
@@ -49,6 +50,7 @@ class NativePlan:
     workspace: Workspace
     outputs_last: bool  # cuDNN's fast engines want w's output channels first, and our kernels last.
     region: tuple[tuple[str, Any], ...] = ()  # The attributes of its region, if it takes one.
+    pieces: Pieces = Pieces()  # noqa: RUF009
 
 
 Plan = NativePlan | OtherPlan

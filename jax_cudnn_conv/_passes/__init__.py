@@ -27,9 +27,9 @@ from .sums import Sums
 from .thresholds import Thresholds
 
 
-def optimise(jaxpr: Jaxpr, mode_for: Callable[..., Mode]) -> Graph:
+def optimise(jaxpr: Jaxpr, mode_for: Callable[..., Mode], is_exported: bool = False) -> Graph:
     """`mode_for` says how an operation on values of those types gets onto the devices."""
     graph = Layout(flatten.flatten(jaxpr), mode_for).run()
     for stage in (IndexMaps, Pooling, Sums, Statistics, Thresholds):
         graph = stage(graph).run()
-    return as_calls(Fusion(graph))
+    return as_calls(Fusion(graph), is_exported)

@@ -8,9 +8,11 @@ from typing import Any
 import jax
 from jax import lax
 
+from .._conv.pieces import Pieces
 from .._conv.problem import Shape
 from .._region.primitive import FUSED, Fused, packed
 from .._region.region import Region
+from .concatenations import Concatenations
 from .fuse import Fusion, Group
 from .graph import INPUT, LITERAL, POINTWISE, RESULT, Graph, Node, Type, postorder
 from .notes import Joined
@@ -20,10 +22,12 @@ from .sums import position_moments
 from .wording import in_words
 
 
-def _recompute(*operands: jax.Array, region: Region, shape: Shape, apart: Any) -> jax.Array:
+def _recompute(
+    *operands: jax.Array, region: Region, shape: Shape, apart: Any, pieces: Pieces
+) -> jax.Array:
     # Without the barrier, XLA would share float32 intermediates with other uses, and store them.
     held = dict(zip(apart, lax.optimization_barrier([operands[i] for i in apart]), strict=True))
-    arrays = [held.get(i, array) for i, array in enumerate(operands)]
+    arrays = pieces.joined([held.get(i, array) for i, array in enumerate(operands)])
     return region.evaluate(shape, packed(region, shape, arrays))[0]
 
 
@@ -31,8 +35,12 @@ def _over_examples(sums: jax.Array) -> jax.Array:
     return sums.sum(0, keepdims=True)
 
 
+def _in_words(pieces: Pieces) -> list[str]:
+    return [name for name, has in zip(("concatenation", "split"), pieces, strict=True) if has]
+
+
 class _Calls:
-    def __init__(self, fusion: Fusion) -> None:
+    def __init__(self, fusion: Fusion, is_exported: bool) -> None:
         self._fusion, self._new, old = fusion, Graph(), fusion.graph
         self._needed = postorder(old.roots, self._inputs)
         self._readers: dict[Node, set[Group | Node | None]] = collections.defaultdict(set)
@@ -41,6 +49,8 @@ class _Calls:
                 self._readers[used].add(fusion.groups.get(node, node))
         for node in old.outputs:
             self._readers[node].add(None)
+        # An exported program may run on a GPU whose kernels take no pieces.
+        self._concatenations = Concatenations({} if is_exported else self._readers)
 
     def _inputs(self, node: Node) -> Sequence[Node]:
         group = self._fusion.groups.get(node)
@@ -55,7 +65,7 @@ class _Calls:
             new.origin = node.origin
             if node in groups:
                 made |= self._call(groups[node], [made[used] for used in groups[node].inputs])
-            elif node.op is RESULT and node.inputs[0] in groups:
+            elif node.op is RESULT and isinstance(made[node.inputs[0]], list):
                 made[node] = made[node.inputs[0]][node.params["index"]]
             else:
                 made[node] = new.copy(node, [made[used] for used in node.inputs])
@@ -69,6 +79,8 @@ class _Calls:
         work out a whole chain of residuals anew for each block, unrounded, and keep the pieces of
         a concatenation in memory beside it."""
         readers, steps = self._readers[node], self._fusion.storage.steps
+        if node in self._concatenations.unmade:
+            return False
         if node.name == "concatenate":
             return any(user and user.name in POINTWISE for user in self._fusion.graph.users[node])
         return node in steps and any(isinstance(r, Group) and node in r.operands for r in readers)
@@ -82,6 +94,7 @@ class _Calls:
         read = postorder([second], lambda node: node.inputs if node in inside else ())
         for i, node in enumerate(group.operands):
             is_free = self._readers[node] == {group} and group.inputs.count(node) == 1
+            is_free &= node not in self._concatenations.unmade
             is_alike = (node.shape, node.dtype) == (second.shape, second.dtype)
             if is_free and is_alike and node in read and node.op not in (INPUT, LITERAL):
                 return dataclasses.replace(region, overwrites=i)
@@ -90,12 +103,18 @@ class _Calls:
     def _call(self, group: Group, inputs: list[Node]) -> dict[Node, Any]:
         new, source, built = self._new, group.source, group.built
         types = [Type(node.shape, node.dtype) for node in group.stores]
+        pieces, split = self._concatenations.pieces_of(group), self._concatenations.split_of(group)
+        places = [*range(len(inputs)), *(place for place, _ in pieces.operands)]
+        for place, _ in pieces.operands:
+            inputs[place], second = inputs[place].inputs
+            inputs.append(second)
         if built and not (source or group.sums):
-            apart = tuple(i for i, node in enumerate(built.operands) if node in self._fusion.summed)
+            summed = (built.operands[place] in self._fusion.summed for place in places)
             settings: dict[str, Any] = {
                 "region": built.region,
                 "shape": group.shape,
-                "apart": apart,
+                "apart": tuple(i for i, is_summed in enumerate(summed) if is_summed),
+                "pieces": pieces,
             }
             return {group.stores[0]: new.apply(_recompute, inputs, types[0], **settings)}
 
@@ -105,17 +124,23 @@ class _Calls:
             for taken in region.sums:
                 starts.append(len(types))
                 types += [small_type(whole, region.by_example)] * (1 + 2 * taken.takes_moments)
+        if split:
+            types[0], second = split.type
+            types.append(second)
         call, new.origin = lead.params.get("call"), lead.origin
         options = call.options if call else lead.params["options"]
-        fused = Fused(call, region, options, group.shape, lead.params["devices"])
+        fused = Fused(call, region, options, group.shape, lead.params["devices"], pieces)
         node, note = new.apply(FUSED, inputs, types, fused=fused), lead.note or Joined()
         node.note = note._replace(
+            taken_in=(*note.taken_in, *_in_words(pieces)),
             not_joined=(*note.not_joined, *filter(None, [group.not_joined])),
             epilogue=in_words(built, source) if built else "",
         )
 
         results = new.results(node)
         made: dict[Node, Any] = dict(zip(group.stores, results, strict=False))
+        if split:
+            made[split] = [results[0], results[-1]]
         for total, place in zip(group.sums, built.places if built else (), strict=True):
             own = results[starts[place] :]
             if total.op is position_moments:
@@ -127,5 +152,5 @@ class _Calls:
         return made
 
 
-def as_calls(fusion: Fusion) -> Graph:
-    return _Calls(fusion).run()
+def as_calls(fusion: Fusion, is_exported: bool) -> Graph:
+    return _Calls(fusion, is_exported).run()

@@ -53,7 +53,8 @@ def _lower(plainly: Any, module: Any, jaxpr: Jaxpr, *args: Any, **kwargs: Any) -
     with unmarked():
         if is_for_cuda(module):
             with _collector_paused():
-                jaxpr = emit(optimise(jaxpr, partial(mode_in_module, module)), jaxpr)
+                is_exported = module.lowering_parameters.for_export
+                jaxpr = emit(optimise(jaxpr, partial(mode_in_module, module), is_exported), jaxpr)
         else:
             jaxpr = without_marks(jaxpr)
         return plainly(module, jaxpr, *args, **kwargs)

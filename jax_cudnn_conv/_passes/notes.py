@@ -8,7 +8,7 @@ from .._conv.plan import OtherPlan
 class Joined(NamedTuple):
     """Of a pass."""
 
-    taken_in: tuple[str, ...] = ()  # What has become part of its problem.
+    taken_in: tuple[str, ...] = ()  # What has become part of its call.
     not_joined: tuple[str, ...] = ()  # Why something beside it has not.
     epilogue: str = ""  # Its region, in words.
 

@@ -43,7 +43,8 @@ class Statistics(Stage):
                 whole = node.inputs[0]
                 sizes[node] = whole.shape[0] * whole.shape[-1]
                 continue
-            most = max((sizes.get(used, 0) for used in node.inputs), default=0)
+            own = [sizes.get(used, 0) for used in node.inputs]
+            most = sum(own) if node.name == "concatenate" else max(own, default=0)
             if most and node.shape is not None and node.origin.is_open and node.size <= most:
                 sizes[node] = most
         self._runs = {

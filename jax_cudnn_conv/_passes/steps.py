@@ -8,7 +8,7 @@ import numpy as np
 from .._region.operations import COMPARISONS, LOGIC, OPERATIONS
 from .._region.region import DTYPES, Instruction, Region, Sum
 from .constants import scalar_of
-from .graph import Node, postorder
+from .graph import Graph, Node, postorder
 
 CAST = "convert_element_type"
 _SPELLED = ("add_any", "square", "one_minus_square", "integer_pow", "clamp", CAST)
@@ -41,6 +41,20 @@ def is_step(node: Node) -> bool:
     allowed = _FLOATS_AND_BOOL if takes_predicates else _FLOATS
     is_result_allowed = name in COMPARISONS or node.dtype in allowed
     return is_result_allowed and all(used.dtype in allowed for used in node.inputs)
+
+
+def last_step(graph: Graph, node: Node) -> Node:
+    """The end of the chain of steps from a node, each of which alone reads the one before."""
+    while (user := graph.only_user(node)) and is_step(user) and user.shape == node.shape:
+        node = user
+    return node
+
+
+def is_along_channels(node: Node, name: str) -> bool:
+    """Whether it is a "concatenate" or a "split", as named, along its last axis."""
+    if node.name != name or not node.origin.is_open:
+        return False
+    return node.params["axis" if name == "split" else "dimension"] == len(node.inputs[0].shape) - 1
 
 
 def is_widening(node: Node) -> bool:

@@ -9,12 +9,13 @@ import collections
 from collections.abc import Iterator, Sequence
 
 from .._region.operations import COMPARISONS
+from .._region.select import has_fast_epilogue
 from .constants import scalar_of
-from .graph import PASS, Graph, Node
-from .steps import is_step, narrowest, whole_inputs
+from .graph import PASS, Graph, Node, postorder
+from .steps import is_step, last_step, narrowest, whole_inputs
 from .sums import is_sum
 
-Stage = tuple[int, int]
+Stage = tuple[float, int]
 _LONGEST_CHAIN = 24  # Of steps that are computed again.
 
 
@@ -28,12 +29,12 @@ class Storage:
         self.by_stage: dict[Stage, list[Node]] = collections.defaultdict(list)
         self.stored: set[Node] = set()
         self._reads: dict[Node, tuple[frozenset[Node], int]] = {}
+        self._set_stages(graph, {})
+        if delays := self._delays(graph):
+            self._set_stages(graph, delays)
         for node in graph.nodes:
-            ready = (self._ready(used, node) for used in node.dependencies)
-            stage = (node.number, 0) if node.op is PASS else max(ready, default=(0, 0))
-            self.stage[node] = stage
-            self.by_stage[stage].append(node)
-            if any(map(_needs_memory, self._users[node])):
+            self.by_stage[self.stage[node]].append(node)
+            if any(map(_needs_memory, self._users[node])) or self._is_drawn_mask(node):
                 self.stored.add(node)
             # Computed twice, a value may differ in its last bit, and no longer equal its maximum.
             if node.name in COMPARISONS and _compares_strangers(node):
@@ -42,6 +43,34 @@ class Storage:
             for factor in node.inputs if is_sum(node) else ():
                 if not all(self.is_inner(factor, user) for user in self._users[factor]):
                     self.stored.add(narrowest(factor))
+
+    def _set_stages(self, graph: Graph, delays: dict[Node, float]) -> None:
+        for node in graph.nodes:
+            if node.op is PASS:
+                self.stage[node] = (delays.get(node, node.number), 0)
+            else:
+                ready = (self._ready(used, node) for used in node.dependencies)
+                self.stage[node] = max(ready, default=(0, 0))
+
+    def _delays(self, graph: Graph) -> dict[Node, float]:
+        """A pass whose result goes only into steps that wait for a later pass's sums runs after
+        those, so that the steps can be its epilogue. A block's projection is such a pass, when its
+        gradient is added to a norm's."""
+        delays = {}
+        for node in (node for node in graph.nodes if node.op is PASS):
+            last, kernels = self.stage[last_step(graph, node)]
+            if kernels and last > node.number and has_fast_epilogue(node.params["call"]):
+                delays[node] = last + node.number / (graph.nodes[-1].number + 1)
+        return delays
+
+    def _is_drawn_mask(self, node: Node) -> bool:
+        """Whether it compares numbers that XLA makes for that alone, as dropout's random ones. The
+        mask takes a quarter of their memory."""
+        if node not in self.steps or node.name not in COMPARISONS:
+            return False
+        chain = postorder(whole_inputs(node), lambda n: whole_inputs(n) if n in self.steps else ())
+        inside = {node, *chain}
+        return all(n.op is not PASS and inside.issuperset(self._users[n]) for n in chain)
 
     def is_inner(self, used: Node, user: Node | None) -> bool:
         """Whether one kernel could pass the value from the one to the other in a register."""

@@ -2,7 +2,8 @@
 
 - A factor that is the same at every position moves out of its sum.
 - A sum of x - m, or of its square, follows from x's moments, which need not wait for m.
-- The sums of tensors that are concatenated along the channels are those of each.
+- The sums of tensors that are concatenated along the channels are those of each, and the sums of a
+  piece of a pass's result are a piece of the result's.
 
 None of these adds a rounding that cancellation could magnify.
 """
@@ -16,10 +17,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from .._conv.pieces import Pieces
 from .._region.region import DTYPES, moments, wide_dtype
-from .graph import PASS, Graph, Node, Stage, Type
+from .._region.select import plan_in_pieces
+from .._sharding.mode import Mode
+from .graph import PASS, RESULT, Graph, Node, Stage, Type
 from .partial_sums import cast, position_sums, small_type
-from .steps import CAST, is_step, narrowest, whole_inputs
+from .steps import CAST, is_along_channels, is_step, last_step, narrowest, whole_inputs
 
 _MOST_STEPS = 16  # That are looked through from one sum.
 
@@ -63,6 +67,10 @@ def _scaled(total: jax.Array, *scales: jax.Array, powers: Any, sign: int, shape:
     return total if total.shape == shape else total.sum(0, keepdims=True)
 
 
+def _channels(total: jax.Array, start: int, stop: int) -> jax.Array:
+    return lax.slice_in_dim(total, start, stop, axis=-1)
+
+
 class _Product(NamedTuple):
     """What a sum adds up."""
 
@@ -87,6 +95,7 @@ class Sums(Stage):
         self._alike = collections.defaultdict(list)
         for node, product in self._products.items():
             self._alike[self._key(product)].append(node)
+        self._hosts = {last_step(self.old, n): n for n in self.old.nodes if sums and n.op is PASS}
         self._totals: dict[Any, list[Node]] = {}
         return bool(sums)
 
@@ -141,8 +150,19 @@ class Sums(Stage):
     def _is_joined_for_steps(self, node: Node) -> bool:
         """Whether it is a concatenation along the channels that pointwise work reads. The pieces
         of any other need not lie in memory by themselves."""
-        is_joined = node.name == "concatenate" and node.params["dimension"] == len(node.shape) - 1
+        is_joined = is_along_channels(node, "concatenate")
         return is_joined and any(user and is_step(user) for user in self.old.users[node])
+
+    def _is_piece_of_an_epilogue(self, node: Node) -> bool:
+        """Whether it is split off a tensor that a pass can make, and store in those pieces."""
+        if node.op is not RESULT or not is_along_channels(split := node.inputs[0], "split"):
+            return False
+        source = self._hosts.get(split.inputs[0])
+        if not source or source.params["devices"].mode is not Mode.WHOLE or len(split.type) != 2:
+            return False
+        first = split.type[0].shape[-1]
+        is_cut = 0 < first < source.shape[-1]
+        return is_cut and bool(plan_in_pieces(source.params["call"], None, Pieces(result=first)))
 
     def _total(self, op: Any, factors: tuple[Node, ...], params: dict[str, Any]) -> list[Node]:
         key = (op, factors, *params.items())
@@ -155,6 +175,13 @@ class Sums(Stage):
             results = [
                 graph.apply(lax.concatenate_p, each, type_, dimension=last)
                 for each in zip(*pieces, strict=True)
+            ]
+        elif first is factors[-1] and self._is_piece_of_an_epilogue(first):
+            split, index = first.inputs[0], first.params["index"]
+            start = index * split.type[0].shape[-1]
+            results = [
+                graph.apply(_channels, [total], type_, start=start, stop=start + first.shape[-1])
+                for total in self._total(op, split.inputs * len(factors), params)
             ]
         else:
             inputs, has_several = [self.made[factor] for factor in factors], op is position_moments

@@ -11,6 +11,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from .._conv.call import Call
+from .._conv.pieces import Pieces
 from .._conv.problem import Shape
 from .._runtime.jax_private import with_numbered_devices
 from .._runtime.options import Options
@@ -19,7 +20,7 @@ from .._sharding import automatic, explicit
 from .._sharding.mode import Mode
 from .._sharding.operation import Cuts
 from .region import Region
-from .select import run_in_xla, run_on_cuda
+from .select import plan_in_pieces, run_in_call, run_in_xla, run_on_cuda
 from .shard import Run, Sharded
 
 FUSED = Primitive("cudnn_conv_fused")
@@ -43,6 +44,7 @@ class Fused:
     options: Options
     shape: Shape
     devices: Devices
+    pieces: Pieces = Pieces()  # noqa: RUF009
 
     def run(self, run_local: Run, *operands: jax.Array) -> list[jax.Array]:
         mode, mesh, cuts = self.devices
@@ -51,21 +53,26 @@ class Fused:
             return explicit.run_on_shards(sharded, mesh, cuts, *operands)
         if mode is Mode.AUTOMATIC and run_local is run_on_cuda:
             return automatic.run_on_shards(sharded, *operands)
-        return run_local(self.call, self.region, self.options, *operands)
+        call, region, pieces = self.call, self.region, self.pieces
+        is_native = call and pieces and run_local is run_on_cuda
+        if call and is_native and (plan := plan_in_pieces(call, region, pieces)):
+            return run_in_call(plan, region, *operands)
+        return pieces.cut(run_local(call, region, self.options, *pieces.joined(operands)))
 
 
 def packed(region: Region, shape: Shape, operands: Sequence[jax.Array]) -> list[jax.Array]:
     """The small operands lose their axes of size 1, and get a value for every channel."""
-    return [
-        array if array.shape == sizes else jnp.broadcast_to(array.reshape(*sizes[:-1], -1), sizes)
-        for array, sizes in zip(operands, region.operand_axes(shape), strict=True)
-    ]
+    arrays = [*operands]
+    for i, sizes in enumerate(region.operand_axes(shape)):
+        if region.operands[i].name != "whole" and arrays[i].shape != sizes:
+            arrays[i] = jnp.broadcast_to(arrays[i].reshape(*sizes[:-1], -1), sizes)
+    return arrays
 
 
 def _lower(run_local: Run, ctx: Any, *operands: Any, fused: Fused) -> Any:
     def run(*arrays: jax.Array) -> list[jax.Array]:
         count = 2 if fused.call else 0
-        more = packed(fused.region, fused.shape, arrays[count:]) if fused.region else []
+        more = packed(fused.region, fused.shape, arrays[count:]) if fused.region else arrays[count:]
         results = fused.run(run_local, *arrays[:count], *more)
         return [a.reshape(aval.shape) for a, aval in zip(results, ctx.avals_out, strict=True)]
 

@@ -11,8 +11,9 @@ import numpy as np
 from .._conv.attributes import attributes
 from .._conv.call import Call
 from .._conv.lowering import run_native, run_plan
+from .._conv.pieces import Pieces
 from .._conv.plan import NativePlan, Plan, make_plan
-from .._conv.problem import Shape
+from .._conv.problem import ROLES, Shape
 from .._conv.workspace import Workspace
 from .._runtime import custom_call
 from .._runtime.library import native
@@ -64,6 +65,35 @@ def plan_in_call(plan: Plan, region: Region) -> NativePlan | str:
     return dataclasses.replace(plan, workspace=Workspace(1, size, "partial sums, a region's too"))
 
 
+def has_fast_epilogue(call: Call) -> bool:
+    """Whether a kernel races that runs the pass with any region at about the speed of memory. With
+    the others, a region may cost a trip through memory that XLA's own fusion would not."""
+    if not isinstance(plan := make_plan(call), NativePlan):
+        return False
+    field = plan.engines.field(
+        call.pass_, plan.rewrite.inner, plan.operand_dtype, plan.result_dtype
+    )
+    return any(kernel.family == "hopper" for kernel in field.kernels)
+
+
+def plan_in_pieces(call: Call, region: Region | None, pieces: Pieces) -> NativePlan | None:
+    """If the handler can take the region and those pieces, and XLA copies none of them anyway."""
+    # A limit may rule out the kernels that take pieces.
+    if not call.options.fusion or call.options.workspace_limit is not None:
+        return None
+    plan = plan_in_call(make_plan(call), region) if region else make_plan(call)
+    if not isinstance(plan, NativePlan) or any(map(any, plan.cut)):
+        return None
+    is_converted = (plan.operand_dtype, plan.result_dtype) != (call.operand_dtype, call.dtype)
+    if is_converted or not all(map(plan.rewrite.keeps, ROLES)):
+        return None
+    roles = [call.pass_.operands[place] for place, _ in pieces.operands if place < 2]
+    if "w" in roles or (pieces.result and call.pass_.result == "w"):
+        return None
+    plan = dataclasses.replace(plan, pieces=pieces)
+    return plan if plan.engines.take_pieces(attributes(plan)) else None
+
+
 def separate_call(region: Region, shape: Shape, options: Options) -> custom_call.Attributes | str:
     """The attributes of a call for a region without a pass, or else why XLA runs it."""
     if not region.sums:
@@ -108,8 +138,15 @@ def run_on_cuda(
         return [run_plan(plan, a, b)]
     if isinstance(fused := plan_in_call(plan, region), str):
         return run_alone(region.without_pass(), options, run_plan(plan, a, b), *more)
-    further = region.result_types(call.problem.shape(call.pass_.result))[1:]
-    return run_native(fused, a, b, more, further, region.aliases(2))
+    return run_in_call(fused, region, *operands)
+
+
+def run_in_call(plan: NativePlan, region: Region | None, *operands: jax.Array) -> list[jax.Array]:
+    a, b, *more = operands
+    if region is None:
+        return run_native(plan, a, b, more)
+    further = region.result_types(plan.call.problem.shape(plan.call.pass_.result))[1:]
+    return run_native(plan, a, b, more, further, region.aliases(2))
 
 
 def run_in_xla(

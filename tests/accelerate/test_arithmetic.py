@@ -1,5 +1,7 @@
 """`accelerate` keeps the user's arithmetic: its zeros, signs, cancellations and range."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +13,7 @@ import jax_cudnn_conv as jcc
 import jax_cudnn_conv.linen
 from jax_cudnn_conv import accelerate, explain
 
-from ..helpers.support import assert_close, channels_last, normal, on_cpu, run
+from ..helpers.support import assert_close, channels_last, lower_for_cuda, normal, on_cpu, run
 
 pytestmark = pytest.mark.usefixtures("through_the_pass")
 
@@ -174,3 +176,17 @@ def test_numpys_scalars_serve_as_options_and_sizes(data):
             4,
             4,
         )
+
+
+def test_dropout_keeps_its_mask_and_not_the_random_numbers(data):
+    def block(x, w):
+        y = jax.nn.silu(conv(x, w))
+        return conv(jnp.where(jax.random.bernoulli(jax.random.key(0), 0.9, y.shape), y, 0), w)
+
+    step = jax.grad(lambda f, *a: jnp.sin(f(*a)).sum(), (1, 2))
+    with on_cpu():
+        expected = step(block, *data)
+    fast = partial(step, accelerate(block))
+    with jcc.options(engine="kernel"), jax.default_matmul_precision("highest"):
+        assert lower_for_cuda(fast, *data).count("whole bool") == 2
+        assert_close(run(fast, *data), expected)

@@ -11,12 +11,13 @@ import pytest
 
 import jax_cudnn_conv as jcc
 from jax_cudnn_conv import accelerate
-from jax_cudnn_conv._passes import fuse, layout, steps, sums
+from jax_cudnn_conv._passes import concatenations, fuse, layout, steps, storage, sums
 from jax_cudnn_conv._region import select
 
 from ..helpers.cuda_on_cpu import stand_in
 from ..helpers.drawn_blocks import draw_block
 from ..helpers.drawn_programs import NO_GRADIENT, draw_mixed_precision, draw_program
+from ..helpers.imagined import planned_for
 from ..helpers.support import TOLERANCE, on_cpu, on_gpu, run
 from ..helpers.sweeps import seeds
 
@@ -43,6 +44,9 @@ def regions_in_float64():
         stack.enter_context(
             mock.patch("jax_cudnn_conv._conv.plan._why_xla_is_faster", return_value="")
         )
+        for module in (concatenations, sums):
+            stack.enter_context(mock.patch.object(module, "plan_in_pieces", return_value=True))
+        stack.enter_context(mock.patch.object(storage, "has_fast_epilogue", return_value=True))
         stack.enter_context(mock.patch.multiple(select, _LEAST_ELEMENTS=0, _LEAST_POSITIONS=0))
         yield stack.enter_context(stand_in())
 
@@ -105,7 +109,11 @@ def test_a_block_is_as_near_to_float64_as_plain_jax_is(seed):
     with on_cpu():
         plain = jax.jit(with_gradients(partial(block, lambda step: step)))(*arguments)
     precision = "highest" if kind == "float32" else None
-    with jax.default_matmul_precision(precision), jcc.options(engine="kernel", autotune=False):
+    with (
+        jax.default_matmul_precision(precision),
+        jcc.options(engine="kernel", autotune=False),
+        contextlib.nullcontext() if on_gpu() else planned_for(90),
+    ):
         results = run(PLACES[place](block), *jax.tree.map(lambda a: a.astype(dtype), arguments))
     # Plain JAX in bfloat16 stands in for TF32, which has three bits more.
     share = (1 if kind == "tf32" else 4) if on_gpu() or kind != "tf32" else 0.01

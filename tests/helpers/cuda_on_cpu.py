@@ -46,6 +46,21 @@ def _member(call, a, b):
     return jnp.moveaxis(result, -1, outputs_axis) if pass_ is Pass.WGRAD else result
 
 
+def _results_in_pieces(call, operands):
+    """Second pieces come last. A region's operands have the slots after those of x, w and y."""
+    cuts = dict(zip(call.get("piece_slots", ()), call.get("first_channels", ()), strict=True))
+    result = {"dgrad": 0, "wgrad": 1, "fprop": 2}.get(call.get("pass"))
+    first, count = cuts.pop(result, None), len(operands) - len(cuts)
+    slots = [slot for slot in range(count + 1) if slot != result]
+    operands, seconds = [*operands[:count]], iter(operands[count:])
+    for place, slot in enumerate(slots):
+        if slot in cuts:
+            assert operands[place].shape[-1] == cuts[slot]
+            operands[place] = jnp.concatenate([operands[place], next(seconds)], -1)
+    whole, *others = _results(call, operands)
+    return [whole[..., :first], *others, whole[..., first:]] if first else [whole, *others]
+
+
 def _results(call, operands):
     source, shape, dtype = None, call.get("shape"), call.get("result_dtype", call["dtype"])
     if "pass" in call:
@@ -68,7 +83,7 @@ def stand_in():
         call = {name: np.asarray(value).tolist() for name, value in attributes.items()}
         calls.append(call)
         # As with a custom call, XLA must not fold what comes before into it.
-        given = _results(call, lax.optimization_barrier(operands))
+        given = _results_in_pieces(call, lax.optimization_barrier(operands))
         assert [(a.size, a.dtype) for a in given] == [(r.size, r.dtype) for r in results[:-1]]
         return *(a.reshape(result.shape) for a, result in zip(given, results, strict=False)), None
 

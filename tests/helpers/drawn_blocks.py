@@ -113,8 +113,9 @@ def binary(b, shape):
 
 
 def dropout(b, shape):
-    keeps = b.rng.random(b.pick(b.placed(shape), b.spread(0, 3))) < 0.8
-    return lambda x, r: jnp.where(keeps, x / 0.8, 0), shape
+    draws = b.rng.random(b.pick(b.placed(shape), b.spread(0, 3))).astype("float32")
+    keeps = b.pick(lambda: draws < 0.8, lambda: 2 * jnp.asarray(draws) < 1.6)
+    return lambda x, r: jnp.where(keeps(), x / 0.8, 0), shape
 
 
 def _axes(b):
@@ -157,7 +158,32 @@ def concatenation(b, shape):
     return lambda x, r: jnp.concatenate([x, r.values[earlier]], axis), new
 
 
-STEPS = {unary: 4, binary: 5, dropout: 0.7, norm: 2.5, statistic: 1, concatenation: 0.5}
+def skip(b, shape):
+    """A U-Net's block, on a concatenation whose first piece is whole rows of the Hopper kernels."""
+    axis, layout = (1, "NCHW") if b.is_first else (3, "NHWC")
+    first, outputs = b.pick(32, 64, 64), b.pick(16, 32)
+    both = (*shape[:3], first + shape[3])
+    sizes = (1, shape[3], first), (3, both[3], outputs), (1, both[3], outputs)
+    kernels = [b.parameter((k, k, c, n), (k * k * c) ** -0.5) for k, c, n in sizes]
+    bias = b.parameter(b.placed((1, 1, 1, first)))
+    between, has_projection = b.pick(norm, norm, unary)(b, both)[0], b.rng.random() < 0.7
+
+    def block(x, r):
+        def convolve(x, i):
+            w = r.parameters[kernels[i]].astype(x.dtype)
+            return lax.conv_general_dilated(
+                x, w, (1, 1), "SAME", None, None, (layout, "HWIO", layout)
+            )
+
+        x = jnp.concatenate([convolve(x, 0) + r.parameters[bias].astype(x.dtype), x], axis)
+        return convolve(between(x, r), 1) + convolve(x, 2) if has_projection else convolve(x, 1)
+
+    return block, (*shape[:3], outputs)
+
+
+STEPS = {
+    unary: 4, binary: 5, dropout: 0.7, norm: 2.5, statistic: 1, concatenation: 0.5, skip: 0.8,
+}  # fmt: skip
 
 
 def draw_block(rng, has_kinks):

@@ -408,6 +408,31 @@ def concatenate(p, shape):
     return lambda x, *_: jnp.concatenate([x, jnp.sin(x[..., ::-1])], axis)
 
 
+def skip(p, shape):
+    """Layers beside a concatenation or a split, which may be along their channels."""
+    axis, channels, letters = p.pick(-1, -1, -1, 1), shape[-1], "abcd"[: len(shape) - 2]
+    inputs = 2 * channels if axis == -1 else channels
+    sizes = (channels, channels), (inputs, 2 * channels), (inputs, 2 * channels)
+    kernels = [p.parameter((*[1] * len(letters), *size), 0.5) for size in sizes]
+    numbers, bias = (f"N{letters}C", f"{letters}IO", f"N{letters}C"), p.parameter((channels,))
+    others = tuple(range(p.pick(0, 1), len(shape) - 1))
+    between = p.pick(jnp.tanh, lambda x: x * jnp.cos(x.mean(others, keepdims=True)), jnp.negative)
+    has_projection = p.pick(True, True, False)
+
+    def block(x, parameters, _):
+        def layer(x, i):
+            w, ones = kernels[i](parameters), (1,) * len(letters)
+            return lax.conv_general_dilated(x, w, ones, "SAME", None, None, numbers)
+
+        own = jnp.broadcast_to(bias(parameters), shape)
+        x = jnp.concatenate([layer(x, 0) + own, x], axis)
+        y = layer(between(x), 1) + layer(x, 2) if has_projection else layer(x, 1)
+        value, gate = jnp.split(y, 2, -1)
+        return value * jnp.cos(gate) + gate.mean(others, keepdims=True)
+
+    return block
+
+
 def crop(p, shape):
     axes = [axis for axis in _some_axes(p, shape) if shape[axis] > 1]
     ends = [p.pick(slice(1, None), slice(-1), slice(None, None, 2)) for _ in shape]
@@ -467,7 +492,7 @@ STEPS = {
     activation: 3, almost_an_activation: 1, cast: 0.7, control_flow: 1.5,
     norm_in_inference: 1.5, norm: 2.5, pad: 0.7, upsample: 0.7, pool: 0.7,
     mask: 1, uncentred_norm: 1, masked_weight_norm: 0.5, stencil: 0.7, extreme_scale: 0.7,
-    reduction: 2.5, concatenate: 0.7, crop: 0.7,
+    reduction: 2.5, concatenate: 0.7, crop: 0.7, skip: 0.8,
 }  # fmt: skip
 
 

@@ -85,6 +85,7 @@ struct AsTuple {
                       "sizes"_a = l.sizes, "strides"_a = l.byte_strides, "box"_a = l.box,
                       "steps"_a = l.steps, "swizzle"_a = static_cast<int>(l.swizzle)));
   }
+  nb::tuple operator()(const jit::PieceMap& m) const { return (*this)(m.apart); }
   nb::tuple operator()(jit::Workspace) const { return nb::make_tuple("workspace", 0); }
   nb::tuple operator()(jit::Splits s) const { return nb::make_tuple("splits", s.times); }
   nb::tuple operator()(std::integral auto n) const { return nb::make_tuple("number", n); }

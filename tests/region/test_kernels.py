@@ -1,5 +1,7 @@
 """Drawn regions in every kernel that runs one, against NumPy: emulated, and on a GPU."""
 
+import dataclasses
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -16,8 +18,8 @@ from ..helpers.random_cases import random_depthwise_case, random_hopper_case
 from ..helpers.recipes import check_compiles
 from ..helpers.reference import Conv
 from ..helpers.region_model import lines_of, operand_types, run_region
-from ..helpers.region_runs import POLICY, everywhere, recipes_of, run_call
-from ..helpers.support import TOLERANCE, normal, on_gpu, on_hopper
+from ..helpers.region_runs import FIRST_OPERAND, POLICY, everywhere, recipes_of, run_call
+from ..helpers.support import TOLERANCE, assert_close, normal, on_gpu, on_hopper
 from ..helpers.sweeps import seeds
 
 
@@ -265,3 +267,51 @@ def test_bad_attributes_are_refused(changes, message):
     _native.check_call(SEPARATE_TARGET, good)
     with pytest.raises(ValueError, match=message):
         _native.check_call(SEPARATE_TARGET, good | changes)
+
+
+def draw_in_pieces(seed, is_large):
+    """A dense layer, and for each tensor that is to be in pieces, its first one's channels."""
+    rng = np.random.default_rng([seed, 33])
+    pass_, dtype = ("fprop", "dgrad", "wgrad")[seed % 3], ("bfloat16", "float32")[seed // 3 % 2]
+    row = 128 // jnp.dtype(dtype).itemsize
+    firsts = row * rng.integers(1, 4 if is_large else 2, 2)
+    inputs, outputs = (
+        int(n) for n in firsts + rng.choice([8, 48, row, 2 * row][: 3 + is_large], 2)
+    )
+    case = random_hopper_case(rng, *((1e6, 1e8) if is_large else (2e4, 2e5)))
+    case = dataclasses.replace(case, x=(*case.x[:-1], inputs), w=(*case.w[:-2], inputs, outputs))
+    if np.prod(case.y, dtype=float) * np.prod(case.w[:-1]) > (2e9 if is_large else 8e6):
+        return draw_in_pieces(seed + 600, is_large)
+    outputs_last = int((pass_, dtype) != ("fprop", "float32"))
+    plain = attributes_of(case, pass_, dtype, **POLICY, version=7, outputs_last=outputs_last)
+    pair = [normal(rng, stored_shape(plain, role), dtype) for role in operand_roles(plain)]
+    pair[1] = (pair[1] / np.prod(case.w[:-1]) ** 0.5).astype(pair[1].dtype)
+    source, cuts = compute(plain | {"result_dtype": "float64"}, *pair), {0: int(firsts[0])}
+    if pass_ == "wgrad":
+        return plain, pair, source, cuts
+    region = draw_region(rng, [dtype], case.x[0], has_pass=True, whole=2, masks=False)
+    operands = draw_operands(rng, region, source.shape)
+    whole = [FIRST_OPERAND + i for i, a in enumerate(operands) if a.shape == source.shape]
+    cuts |= {2: int(firsts[1])} | dict.fromkeys(whole[-1:], row)
+    kept = rng.permutation([*cuts])[: rng.integers(1, 5)]
+    return plain | region, [*pair, *operands], source, {s: n for s, n in cuts.items() if s in kept}
+
+
+@everywhere
+@pytest.mark.parametrize("seed", seeds(6, 60, "REGION_CASES"))
+def test_tensors_in_pieces(tmp_path, where, seed):
+    """On a GPU, cuDNN gets copies that are in one piece."""
+    attributes, operands, source, cuts = draw_in_pieces(seed, where == "gpu")
+    attributes |= {"piece_slots": [*cuts], "first_channels": [*cuts.values()]}
+    print(attributes)
+    recipes = recipes_of(attributes, "hopper", 2) if where != "gpu" or on_hopper() else []
+    for recipe in recipes[:1] if where != "gpu" else [*recipes, {"name": "cudnn"}]:
+        results = run_call(tmp_path, where, attributes, recipe, operands, source)
+        noise = 4e-3 if where == "gpu" and attributes["dtype"] == "float32" else 1e-5
+        if attributes["pass"] == "wgrad":
+            assert_close(results[0], source, "tf32" if attributes["dtype"] == "float32" else None)
+        else:
+            check(
+                attributes, source.shape, attributes["dtype"], source, operands[2:], results, noise
+            )
+    assert recipes or (on_gpu() and not on_hopper())

@@ -56,6 +56,12 @@ FpropDgrad Untiled(const Problem& p, const Window& window) {
   g.rooms = epilogue.rooms;
   g.masks = epilogue.masks;
   g.part_bytes = PartBytes(p.region, {1});
+  g.source_cut = FirstChannels(p, SourceOf(p));
+  g.result_cut = FirstChannels(p, p.result());
+  for (int operand : epilogue.loaded) {
+    if (const int cut = FirstChannels(p, region::kFirstOperandSlot + operand))
+      g.operand_cut = cut, g.cut_operand = operand;
+  }
   return g;
 }
 
@@ -211,17 +217,23 @@ jit::Recipe RecipeOf(const Problem& p, const FpropDgrad& g, const Window& window
     map.slot = slot;
     return map;
   };
-  const jit::TensorMap result = like_result(p.result(), p.result_dtype);
-  std::vector<jit::Argument> arguments = {
-      PixelMap(p, SourceOf(p), g.chunk, g.tiling.patch, g.source_step),
-      g.weights_across ? WeightMap(p, g.weight_block(), g.chunk)
-                       : WeightMap(p, g.chunk, g.channels),
-      result, p.region.stores[1] ? like_result(region::kSecondStoreSlot, p.result_dtype) : result};
-  for (int operand : epilogue.loaded) {
-    arguments.push_back(
-        like_result(region::kFirstOperandSlot + operand, p.region.operands[operand].dtype));
+  const auto source =
+      PieceMaps(p, PixelMap(p, SourceOf(p), g.chunk, g.tiling.patch, g.source_step));
+  const jit::TensorMap weights = g.weights_across ? WeightMap(p, g.weight_block(), g.chunk)
+                                                  : WeightMap(p, g.chunk, g.channels);
+  const auto result = PieceMaps(p, like_result(p.result(), p.result_dtype));
+  std::vector<jit::Argument> arguments = {source[0], source[1], weights,
+                                          result[0], result[1], weights};
+  if (p.region.stores[1]) arguments.back() = like_result(region::kSecondStoreSlot, p.result_dtype);
+  // The weights' map also fills the parameters that the kernel does not use.
+  std::vector<jit::Argument> operands(kMaxWholeOperands + 1, weights);
+  for (int i = 0; int operand : epilogue.loaded) {
+    const auto pieces = PieceMaps(
+        p, like_result(region::kFirstOperandSlot + operand, p.region.operands[operand].dtype));
+    operands[i++] = pieces[0];
+    if (operand == g.cut_operand) operands.back() = pieces[1];
   }
-  arguments.resize(4 + kMaxWholeOperands, result);
+  std::ranges::copy(operands, std::back_inserter(arguments));
   std::ranges::copy(Arguments(p.region), std::back_inserter(arguments));
   arguments.push_back(jit::Splits{});
   recipe.launches = {

@@ -91,7 +91,8 @@ std::optional<Support> SupportFor(const Problem& p) {
       .microseconds = Microseconds(p),
       .architecture = kArchitecture,
       .is_favourite = !mostly_writes && !would_split,
-      .is_cramped = rows > 1 && Elements(result) / result.back() < rows * kLeastRowPixels};
+      .is_cramped = rows > 1 && Elements(result) / result.back() < rows * kLeastRowPixels,
+      .takes_pieces = CanMapPieces(p) && !would_split};
 }
 
 std::vector<jit::Recipe> Propose(const Problem& p, const Target& target) {

@@ -1,6 +1,7 @@
 #include "region/source.h"
 
 #include "conv/hopper/recipes.h"
+#include "conv/hopper/tma.h"
 
 namespace jcc::hopper {
 namespace {
@@ -39,7 +40,8 @@ jit::Recipe StartRecipe(const Problem& p, const std::string& kind, const std::st
                                    ";\nnamespace hopper {\n", constants, "}\n}\n"),
           .architecture = kArchitecture,
           .launches = {},
-          .loops = true};
+          .loops = true,
+          .takes_pieces = CanMapPieces(p)};
 }
 
 std::string Name(Point box, int rank) {

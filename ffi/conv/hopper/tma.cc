@@ -9,7 +9,7 @@ namespace jcc::hopper {
 namespace {
 
 constexpr int kMaxBox = 256;  // Along one axis, with the pixels that it steps over.
-constexpr int kMaxLongStep = 64;
+constexpr int kMaxLongStep = 64, kLongestRowBytes = 128;
 
 // Those that cut the length evenly, and those that fill whole groups.
 std::vector<int> TileLengths(int length, int most) {
@@ -90,6 +90,36 @@ jit::TensorMap PixelMap(const Problem& p, Tensor tensor, int channels, Point cou
     layout.byte_strides[i] *= step.at[i];
   }
   return Map(p, tensor, dtype.value_or(p.dtype_of(tensor)), std::move(layout));
+}
+
+bool CanMapPieces(const Problem& p) {
+  int operands = 0;
+  for (const auto& [slot, channels] : p.pieces) {
+    const DType dtype = slot > kY ? p.region.operands[slot - region::kFirstOperandSlot].dtype
+                                  : p.dtype_of(static_cast<Tensor>(slot));
+    operands += slot > kY;
+    if (channels * ByteWidth(dtype) % kLongestRowBytes || (p.pass == Pass::kWgrad && slot == kY))
+      return false;
+  }
+  return !p.pieces.empty() && operands <= 1;
+}
+
+int FirstChannels(const Problem& p, size_t slot) {
+  return CanMapPieces(p) ? p.first_channels(slot) : 0;
+}
+
+std::array<jit::Argument, 2> PieceMaps(const Problem& p, const jit::TensorMap& whole) {
+  const int64_t first = FirstChannels(p, whole.slot), all = whole.layout.sizes.front();
+  if (!first) return {whole, whole};
+  auto piece = [&](size_t slot, int64_t start, int64_t channels) {
+    jit::PieceMap map{whole, whole, SecondPiece(whole.slot)};
+    map.apart.layout.sizes.front() = map.in_whole.layout.sizes.front() = channels;
+    map.apart.slot = slot;
+    for (int64_t& stride : map.apart.layout.byte_strides) stride = stride / all * channels;
+    map.in_whole.offset = start * ByteWidth(whole.layout.dtype);
+    return map;
+  };
+  return {piece(whole.slot, 0, first), piece(SecondPiece(whole.slot), first, all - first)};
 }
 
 jit::TensorMap WeightMap(const Problem& p, int inner, int outer) {

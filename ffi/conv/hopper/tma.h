@@ -22,6 +22,15 @@ void EachTiling(Point size, Point tile_step, const Window& window, int most_pixe
 jit::TensorMap PixelMap(const Problem& problem, Tensor tensor, int channels, Point count,
                         Point step, std::optional<DType> dtype = {});
 
+// Whether the kernels can use the problem's pieces where they lie. No tile may straddle two.
+bool CanMapPieces(const Problem& problem);
+
+// The channels of that tensor's first piece, or 0 if the kernels get it whole.
+int FirstChannels(const Problem& problem, size_t slot);
+
+// From the map of a whole tensor, those of its two pieces. If it has none, both are that map.
+std::array<jit::Argument, 2> PieceMaps(const Problem& problem, const jit::TensorMap& whole);
+
 // A tile is `inner` x `outer` channels of one tap. `inner` counts along w's innermost axis.
 jit::TensorMap WeightMap(const Problem& problem, int inner, int outer);
 

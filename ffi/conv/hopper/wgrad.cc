@@ -138,7 +138,8 @@ jit::Recipe RecipeOf(const Problem& p, const Wgrad& g, const Window& window, int
       StartRecipe(p, "wgrad", settings, g.n(),
                   Concat(Constants(g, window), "constexpr unsigned kSumBlock = ", kSumBlock,
                          ", kSharers = ", sharers, ", kInFlight = ", kInFlight, ";\n"));
-  std::vector<jit::Argument> arguments = {OperandMap(p, kX, g.x_row(), g.tiling.patch, g.stride)};
+  const auto x = PieceMaps(p, OperandMap(p, kX, g.x_row(), g.tiling.patch, g.stride));
+  std::vector<jit::Argument> arguments(x.begin(), x.end());
   for (unsigned axes = 0; axes < kYMaps; ++axes) arguments.push_back(YMap(p, g, axes));
   arguments.insert(arguments.end(), {jit::Address{kW}, jit::Workspace{}, jit::Splits{}});
   recipe.launches = {
@@ -170,6 +171,7 @@ std::vector<jit::Recipe> ProposeWgrads(const Problem& p, int multiprocessors) {
       Wgrad g{};
       g.stride = window.step;
       g.inputs = p.w.back(), g.outputs = p.w.front(), g.element_bytes = ByteWidth(p.dtype);
+      g.x_cut = FirstChannels(p, kX);
       g.sets = window.parts.size();
       g.patches = window.parts.front().patches.size();
       for (const Tiling& tiling : Tilings(p, window)) {
@@ -178,7 +180,7 @@ std::vector<jit::Recipe> ProposeWgrads(const Problem& p, int multiprocessors) {
         // Each MMA costs an accumulator some precision, and in TF32 one covers half as many pixels.
         g.run = kRunPositions * 2 / g.element_bytes / tiling.tile.volume();
         (g.is_tf32() ? EachTf32Schedule : Each16BitSchedule)(g, window, [&](Wgrad full) {
-          if (SplitBytes(full) > most_bytes) return;
+          if (SplitBytes(full) > most_bytes || full.x_cut % full.x_block) return;
           full.is_direct = Splits(full, multiprocessors) == 1 && tiling.counts.volume() <= full.run;
           list.Add({full.sets, full.patches, full.input_tile, full.output_tile},
                    Cycles(full, bytes, multiprocessors), {full, &window});

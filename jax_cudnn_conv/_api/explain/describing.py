@@ -16,7 +16,7 @@ from ..._conv.split import choose_split
 from ..._passes.notes import Joined, Left
 from ..._region.primitive import FUSED, Fused
 from ..._region.region import Region
-from ..._region.select import plan_in_call, run_on_cuda
+from ..._region.select import plan_in_call, plan_in_pieces, run_in_call
 from ..._runtime.library import is_cuda, native
 from ..._runtime.marks import unmarked
 from ..._runtime.x64 import x64_for
@@ -70,7 +70,11 @@ def _run_once(plan: NativePlan, region: Region | None, device: Any) -> None:
         types += zip(
             map(tuple, sizes), (jnp.dtype(operand.text) for operand in region.operands), strict=True
         )
-    run = jax.jit(partial(run_on_cuda, call, region, call.options))
+    for place, first in plan.pieces.operands:
+        (*others, channels), dtype = types[place]
+        types[place] = ((*others, first), dtype)
+        types.append(((*others, channels - first), dtype))
+    run = jax.jit(partial(run_in_call, plan, region))
     with (
         jax.set_mesh(None),
         jax.default_device(device),
@@ -119,6 +123,8 @@ def plans_of(fused: Fused) -> tuple[Plan, str]:
         call = dataclasses.replace(call, problem=split.local)
         if not split.has_whole_result:
             return make_plan(call), "the devices' sums are yet to be added up" if region else ""
+    if fused.pieces and (in_pieces := plan_in_pieces(call, region, fused.pieces)):
+        return in_pieces, ""
     plan = make_plan(call, mode)
     joined = plan_in_call(plan, region) if region else plan
     return (plan, joined) if isinstance(joined, str) else (joined, "")

@@ -61,7 +61,7 @@ class Convolution:
     not_joined: tuple[str, ...] = ()  # why what follows it is not part of the call
     on_cuda: CudaPlan = CudaPlan("xla")
     on_gpu: bool = False
-    taken_in: tuple[str, ...] = ()  # what has become part of its problem or its weights
+    taken_in: tuple[str, ...] = ()  # what has become part of its call
 
     @property
     def label(self) -> str:

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 HERE = Path(__file__).parent
-MARGIN, SLOTS = 4096, 20
+MARGIN, SLOTS = 4096, 40
 COMPILER = [
     os.environ.get("CXX", "c++"), "-std=c++20", "-fPIC", "-fvisibility=hidden",
     "-fsanitize=alignment,bounds,signed-integer-overflow", "-fsanitize-undefined-trap-on-error",

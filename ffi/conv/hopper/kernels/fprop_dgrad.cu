@@ -31,14 +31,14 @@ INLINE inline void EachPatch(const Job& job, auto visit) {
   }
 }
 
-INLINE inline void LoadPatches(Patches pipeline, const TensorMap& source, unsigned blocks) {
+INLINE inline void LoadPatches(Patches pipeline, PieceMaps<g.source_cut> source, unsigned blocks) {
 #pragma unroll 1
   for (unsigned i = 0; i < g.Jobs(blockIdx.x, blocks); ++i) {
     const Job job = g.JobOf(blockIdx.x, blocks, i);
     EachPatch(job, [&](const Patch& patch, int chunk) {
       const Point first = InMap(Place(job.corner, g.source_step, patch.offset), g.source_step);
       pipeline.Acquire(g.patch_bytes());
-      TmaLoad(pipeline.data(), source, pipeline.full_barrier(), chunk * g.chunk, first.at);
+      source.Load(pipeline.data(), pipeline.full_barrier(), chunk * g.chunk, first);
       pipeline.Next();
     });
   }
@@ -161,11 +161,12 @@ INLINE inline void Compute(unsigned warpgroup, Patches patches, Weights weights,
 }
 
 extern "C" __global__ void __launch_bounds__(g.team().threads(), 1) hopper_fprop_dgrad(
-    const __grid_constant__ TensorMap source, const __grid_constant__ TensorMap weights,
-    const __grid_constant__ TensorMap result, const __grid_constant__ TensorMap second,
+    const __grid_constant__ TensorMap source, const __grid_constant__ TensorMap source_rest,
+    const __grid_constant__ TensorMap weights, const __grid_constant__ TensorMap result,
+    const __grid_constant__ TensorMap result_rest, const __grid_constant__ TensorMap second,
     const __grid_constant__ TensorMap whole0, const __grid_constant__ TensorMap whole1,
     const __grid_constant__ TensorMap whole2, const __grid_constant__ TensorMap whole3,
-    JCC_REGION_PARAMETERS, unsigned blocks) {
+    const __grid_constant__ TensorMap operand_rest, JCC_REGION_PARAMETERS, unsigned blocks) {
   if (threadIdx.x == 2 * kWarpgroup) {
     PrefetchTensorMap(source);
     PrefetchTensorMap(weights);
@@ -192,10 +193,12 @@ extern "C" __global__ void __launch_bounds__(g.team().threads(), 1) hopper_fprop
   } else {
     if constexpr (kTeam.trades()) KeepRegisters<kTeam.producer_registers()>();
     if (!IsFirstLane()) return;
-    if (warp % kWarps == 0) LoadPatches(patch_pipeline, source, blocks);
+    if (warp % kWarps == 0) LoadPatches(patch_pipeline, {source, source_rest}, blocks);
     if (warp % kWarps == 1) LoadWeights(weight_pipeline, weights, blocks);
     if (warp % kWarps == 2)
-      slices.Serve({result, second, {&whole0, &whole1, &whole2, &whole3}}, blocks);
+      slices.Serve(
+          {{result, result_rest}, second, {&whole0, &whole1, &whole2, &whole3}, operand_rest},
+          blocks);
   }
 }
 

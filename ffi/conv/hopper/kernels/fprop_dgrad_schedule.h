@@ -47,6 +47,10 @@ struct FpropDgrad {
   int rooms, masks;  // In each stage of the slices.
   int part_bytes;    // Of its sums, for a channel.
 
+  // The channels of the first piece, or 0 for a whole tensor. One of the region's operands may be
+  // in pieces, and `cut_operand` is its number.
+  int source_cut, result_cut, operand_cut, cut_operand;
+
   int chunk, channels;
   // The MMAs cover `positions` positions, whose groups start `group_rows` apart. Positions that
   // fall on a halo are computed, and thrown away.

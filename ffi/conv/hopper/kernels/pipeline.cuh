@@ -8,6 +8,25 @@ namespace jcc::hopper {
 
 INLINE inline bool IsFirstLane() { return threadIdx.x % 32 == 0; }
 
+// The maps of a tensor whose first `kFirstChannels` lie in one piece, and the rest in another. With
+// none, it is whole.
+template <int kFirstChannels>
+struct PieceMaps {
+  const TensorMap &first, &second;
+
+  INLINE void Load(unsigned to, unsigned barrier, int channel, const Point& pixel) const {
+    TmaLoad(to, MapOf(channel), barrier, InPiece(channel), pixel.at);
+  }
+  INLINE void Store(unsigned from, int channel, const Point& pixel) const {
+    TmaStore(from, MapOf(channel), InPiece(channel), pixel.at);
+  }
+
+ private:
+  INLINE static bool IsSecond(int channel) { return kFirstChannels && channel >= kFirstChannels; }
+  INLINE static int InPiece(int channel) { return channel - IsSecond(channel) * kFirstChannels; }
+  INLINE const TensorMap& MapOf(int channel) const { return IsSecond(channel) ? second : first; }
+};
+
 // The producer and each consumer have their own copy, which tracks the stage that they are at.
 template <unsigned kStages, unsigned kStageBytes>
 struct Pipeline {

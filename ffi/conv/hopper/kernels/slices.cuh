@@ -11,8 +11,10 @@ namespace jcc::hopper {
 using Accumulators = float[kSchedule.mmas()][kSchedule.n() / 2];
 
 struct SliceMaps {
-  const TensorMap &result, &second;
+  PieceMaps<kSchedule.result_cut> result;
+  const TensorMap& second;
   const TensorMap* whole[4];
+  const TensorMap& operand_rest;  // The second piece of the operand that has two.
 };
 
 class Slices {
@@ -47,7 +49,7 @@ class Slices {
         Await(Written(number), number / kStages % 2);
         each_box(number, [&](int i, int c, Point p) {
           const unsigned box = Data(number) + i * g.box_room(g.result_bytes);
-          TmaStore(box, maps.result, c, p.at);
+          maps.result.Store(box, c, p);
           if (Epilogue::kStoresSecond) TmaStore(box + kSecondRoom, maps.second, c, p.at);
         });
         AwaitTmaStores();
@@ -61,7 +63,9 @@ class Slices {
           ForEachBit<Epilogue::kWhole>([&]<int j>() INLINE {
             constexpr unsigned kRoom = kRooms[j], kMap = BitsOf(Epilogue::kWhole % (1u << j));
             const unsigned box = i * g.box_room(sizeof(typename OperandType<j>::Type));
-            TmaLoad(Data(next) + kRoom + box, *maps.whole[kMap], ready, c, p.at);
+            constexpr int kCut = j == g.cut_operand ? g.operand_cut : 0;
+            PieceMaps<kCut>{*maps.whole[kMap], maps.operand_rest}.Load(Data(next) + kRoom + box,
+                                                                       ready, c, p);
           });
         });
       } else {

@@ -27,7 +27,7 @@ INLINE inline unsigned TransposedBarrier(const Stages& pipeline, unsigned stage)
   return pipeline.barriers + Stages::kBarriersBytes + stage * kBarrierBytes;
 }
 
-INLINE inline void LoadTiles(Stages pipeline, const TensorMap& x,
+INLINE inline void LoadTiles(Stages pipeline, PieceMaps<g.x_cut> x,
                              const TensorMap* const (&ys)[kYMaps], unsigned splits) {
   const Column column = g.ColumnOf(blockIdx.x % kColumns);
   const TapSet set = kSets[column.set];
@@ -55,8 +55,8 @@ INLINE inline void LoadTiles(Stages pipeline, const TensorMap& x,
           InMap(Place(corner, g.stride, kOffsets[set.first_patch + patch]), g.stride);
 #pragma unroll
       for (int i = 0; i < g.x_boxes(); ++i) {
-        TmaLoad(pipeline.data() + g.XOffset(patch * g.x_boxes() + i), x, pipeline.full_barrier(),
-                column.input + i * g.x_block, first.at);
+        x.Load(pipeline.data() + g.XOffset(patch * g.x_boxes() + i), pipeline.full_barrier(),
+               column.input + i * g.x_block, first);
       }
     }
 #pragma unroll
@@ -126,12 +126,12 @@ INLINE inline void Compute(int warpgroup, Stages pipeline, Result* weights, floa
 }
 
 extern "C" __global__ void __launch_bounds__(g.team().threads(), 1)
-    hopper_wgrad(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap y0,
-                 const __grid_constant__ TensorMap y1, const __grid_constant__ TensorMap y2,
-                 const __grid_constant__ TensorMap y3, const __grid_constant__ TensorMap y4,
-                 const __grid_constant__ TensorMap y5, const __grid_constant__ TensorMap y6,
-                 const __grid_constant__ TensorMap y7, Result* weights, float* partials,
-                 unsigned splits) {
+    hopper_wgrad(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap x_rest,
+                 const __grid_constant__ TensorMap y0, const __grid_constant__ TensorMap y1,
+                 const __grid_constant__ TensorMap y2, const __grid_constant__ TensorMap y3,
+                 const __grid_constant__ TensorMap y4, const __grid_constant__ TensorMap y5,
+                 const __grid_constant__ TensorMap y6, const __grid_constant__ TensorMap y7,
+                 Result* weights, float* partials, unsigned splits) {
   const Stages pipeline{SharedMemory(), SharedMemory() + g.stages * g.stage_bytes()};
   pipeline.Init(g.consumers * kWarps);
 #if JCC_IS_TF32
@@ -148,7 +148,8 @@ extern "C" __global__ void __launch_bounds__(g.team().threads(), 1)
   } else {
     if constexpr (kTeam.trades()) KeepRegisters<kTeam.producer_registers()>();
     const unsigned thread = threadIdx.x % kWarpgroup;
-    if (thread == 0) LoadTiles(pipeline, x, {&y0, &y1, &y2, &y3, &y4, &y5, &y6, &y7}, splits);
+    if (thread == 0)
+      LoadTiles(pipeline, {x, x_rest}, {&y0, &y1, &y2, &y3, &y4, &y5, &y6, &y7}, splits);
 #if JCC_IS_TF32
     if (thread >= 32) TransposeTiles(pipeline, thread - 32, splits);
 #endif

@@ -59,6 +59,7 @@ struct Wgrad {
   // neighbour's.
   Point overlap;
   int inputs, outputs, element_bytes;
+  int x_cut;          // The channels of x's first piece, or 0 if it is whole.
   int sets, patches;  // The latter is the most in any set.
 
   int x_block, y_block;  // The channels in a row.
