@@ -25,11 +25,12 @@ Shape ShapeOf(const Separate& t) {
   for (int operand : whole) width = std::max(width, ByteWidth(r.operands[operand].dtype));
   const int vector = std::gcd(t.channels(), kMaxVectorBytes / width);
   const uint32_t columns = CeilDiv(t.channels() / vector, kMaxLanes);
-  const int tensors = whole.size() + r.reads_input(), loads = tensors > 1 ? 2 : 4;
+  // Many blocks with few loads each come nearest to the speed of memory, if registers allow them.
+  const bool is_light = r.cost() < 16;
+  const int tensors = whole.size() + r.reads_input(), loads = tensors > 2 - is_light ? 2 : 4;
   // What a thread keeps in registers throughout, and what it has on its way from memory.
   const int kept = vector * (r.Reads(false).size() + r.columns() + r.has_moments());
   const int registers = kept + 4 * loads * tensors;
-  const bool is_light = r.cost() < 16;
   const int blocks = registers <= 40 && is_light   ? 4
                      : registers <= 56 && is_light ? 3
                      : registers <= 104            ? 2

@@ -11,7 +11,7 @@ from .._region.region import DTYPES
 from .._region.select import sum_obstacle
 from .._sharding.mode import Mode
 from .graph import PASS, POINTWISE, Graph, Node, postorder
-from .steps import Built, build
+from .steps import Built, build, narrowest, whole_inputs
 from .storage import Stage, Storage
 from .sums import depths, is_sum, position_moments
 
@@ -131,11 +131,35 @@ class Fusion:
                 return group
         return None
 
+    def _is_free_in_xla(self, stage: Stage, total: Node) -> bool:
+        """Whether XLA makes or reads its terms in a fusion that no region could take over, as for a
+        layer norm, and so can add them up on the way. It may not round them first, which matters
+        only if the sum is applied to a tensor."""
+        steps, terms = self.storage.steps, [*map(narrowest, total.inputs)]
+
+        def followers(node: Node) -> list[Node]:
+            users = filter(None, self.graph.users[node])
+            return [user for user in users if user in steps and self.storage.stage[user] == stage]
+
+        beside = [
+            *(used for node in self._ancestors(stage, terms) for used in whole_inputs(node)),
+            *(user for node in postorder(terms, followers) for user in self.graph.users[node]),
+        ]
+        is_beside = any(n and n.name in POINTWISE and n not in steps for n in beside)
+        return is_beside and total not in self._applied
+
+    @functools.cached_property
+    def _applied(self) -> set[Node]:
+        """All that a pass or a step waits for."""
+        readers = (n for n in self.graph.nodes if n.op is PASS or n in self.storage.steps)
+        return set(postorder(readers, lambda node: node.inputs))
+
     def _take_alone(self, stage: Stage, sums: list[Node]) -> None:
         left_to_xla: set[Node] = set()
         while sums:
             first, *sums = sums
-            if (group := self._alone(stage, [first], left_to_xla)) is None:
+            group = self._alone(stage, [first], left_to_xla)
+            if group is None or (not group.stores and self._is_free_in_xla(stage, first)):
                 continue
             for total in [*sums]:
                 apart = self._alone(stage, [total], left_to_xla)

@@ -118,6 +118,16 @@ def test_what_only_looks_like_such_a_norm_keeps_its_meaning(data, name):
     )
 
 
+@pytest.mark.usefixtures("forced")
+def test_the_sums_beside_a_layer_norm_stay_in_xlas_fusion(data):
+    """A kernel of ours would read their tensors once more."""
+
+    def block(x, w, p):
+        return jnp.sin(layer_norm(conv(x, w) + p[1], p) @ w[0, 0]).sum()
+
+    assert "norm_sums" not in lower_for_cuda(jax.grad(accelerate(block), (1, 2)), *data)
+
+
 def test_explain_says_why_xla_takes_the_sums(data):
     block = accelerate(between(NORMS["linen batch"]))
     assert "by XLA, as they are too short" in " ".join(str(explain(block, *data)).split())
