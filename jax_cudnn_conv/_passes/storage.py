@@ -53,13 +53,21 @@ class Storage:
                 self.stage[node] = max(ready, default=(0, 0))
 
     def _delays(self, graph: Graph) -> dict[Node, float]:
-        """A pass whose result goes only into steps that wait for a later pass's sums runs after
-        those, so that the steps can be its epilogue. A block's projection is such a pass, when its
-        gradient is added to a norm's."""
-        delays = {}
-        for node in (node for node in graph.nodes if node.op is PASS):
-            last, kernels = self.stage[last_step(graph, node)]
-            if kernels and last > node.number and has_fast_epilogue(node.params["call"]):
+        """A pass whose result goes only into steps that wait for a later pass may run after that
+        one instead, and have the steps as its epilogue. That pays in two cases:
+
+        - They wait for the later one's sums, as when a projection's gradient is added to a norm's.
+        - The later one has fewer taps, and so less arithmetic to hide their reads behind.
+        """
+        ends = {node: last_step(graph, node) for node in graph.nodes if node.op is PASS}
+        by_number, delays = {node.number: node for node in ends}, {}
+        for node, end in ends.items():
+            last, kernels = self.stage[end]
+            if last <= node.number:
+                continue
+            call, later = node.params["call"], by_number[int(last)]
+            is_heavier = call.problem.taps > later.params["call"].problem.taps
+            if (kernels or (is_heavier and ends[later] is end)) and has_fast_epilogue(call):
                 delays[node] = last + node.number / (graph.nodes[-1].number + 1)
         return delays
 

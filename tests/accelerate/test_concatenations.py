@@ -112,6 +112,12 @@ def test_a_projections_gradient_waits_to_take_the_norms(rng):
     assert "sum" in last.epilogue
 
 
+def test_the_layer_with_more_arithmetic_adds_the_residual(rng):
+    report = explain(accelerate(partial(residual_block, along(-1))), *draw(rng))
+    (adding,) = (entry for entry in report if "residual" in entry.epilogue)
+    assert "w(3, 3, 192, 64)" in adding.shapes
+
+
 NEAR_MISSES = {
     "a first piece that ends within a row": (along(-1), 40),
     "three pieces": (lambda pair: jnp.concatenate([*jnp.split(pair[0], 2, -1), pair[1]], -1), 128),
