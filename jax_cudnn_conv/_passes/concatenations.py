@@ -9,7 +9,7 @@ from .._region.select import plan_in_pieces
 from .._sharding.mode import Mode
 from .fuse import Group
 from .graph import Node
-from .steps import is_along_channels, is_step
+from .steps import is_along_channels, is_small, is_step
 
 Readers = Mapping[Node, set[Group | Node | None]]  # None stands for the program's results.
 
@@ -18,7 +18,7 @@ def _has_two_pieces(node: Node, name: str) -> bool:
     if not is_along_channels(node, name):
         return False
     pieces = node.type if name == "split" else node.inputs
-    return len(pieces) == 2 and all(piece.shape[-1] for piece in pieces)
+    return len(pieces) == 2 and all(p.shape[-1] for p in pieces) and not is_small(node.inputs[0])
 
 
 class Concatenations:

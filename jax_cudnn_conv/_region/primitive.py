@@ -54,8 +54,8 @@ class Fused:
         if mode is Mode.AUTOMATIC and run_local is run_on_cuda:
             return automatic.run_on_shards(sharded, *operands)
         call, region, pieces = self.call, self.region, self.pieces
-        is_native = call and pieces and run_local is run_on_cuda
-        if call and is_native and (plan := plan_in_pieces(call, region, pieces)):
+        may_take_pieces = pieces and run_local is run_on_cuda
+        if call and may_take_pieces and (plan := plan_in_pieces(call, region, pieces)):
             return run_in_call(plan, region, *operands)
         return pieces.cut(run_local(call, region, self.options, *pieces.joined(operands)))
 

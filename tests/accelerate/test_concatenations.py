@@ -133,6 +133,13 @@ def test_other_concatenations_are_made(rng, name):
     check(block, arguments, 0.02)
 
 
+def test_a_concatenated_bias_is_an_ordinary_operand(rng):
+    def block(a, b, w, v, u, bias):
+        return conv(b, jnp.concatenate([u, -u], -1)) + jnp.concatenate([bias, jnp.sin(bias)], -1)
+
+    check(block, draw(rng), 0.02)
+
+
 def test_a_concatenation_that_is_also_a_result_is_made_once(rng):
     a, b, w, *_ = draw(rng)
     both = accelerate(lambda a, b, w: (x := along(-1)([a, b]), conv(x, w)))
@@ -146,15 +153,12 @@ def test_a_program_for_any_gpu_has_no_pieces(rng):
     for capability in (None, 80):
         with planned_for(capability):
             assert not calls_in_pieces(block, *arguments)
-    assert "piece_slots" not in exported(block, *arguments).mlir_module()
+    checks = [jax.export.DisabledSafetyCheck.custom_call("jax_cudnn_conv")]
+    export = jax.export.export(jax.jit(block), platforms=["cuda"], disabled_checks=checks)
+    assert "piece_slots" not in export(*arguments).mlir_module()
 
 
 @pytest.mark.parametrize("option", [{"fusion": False}, {"workspace_limit": 0}, {"engine": "cudnn"}])
 def test_options_that_leave_a_concatenation_to_xla(rng, option):
     with options(**option):
         assert not calls_in_pieces(accelerate(partial(plain_skip, along(-1))), *draw(rng))
-
-
-def exported(fn, *arguments):
-    checks = [jax.export.DisabledSafetyCheck.custom_call("jax_cudnn_conv")]
-    return jax.export.export(jax.jit(fn), platforms=["cuda"], disabled_checks=checks)(*arguments)

@@ -107,9 +107,15 @@ def binary(b, shape):
         *[jnp.add] * 4, lambda x, t: t - x / 2, lambda x, t: x * jnp.tanh(t),
         lambda x, t: x / (1 + t * t), lambda x, t: x * (1 + t / 4),
     )  # fmt: skip
-    return lambda x, r: combine(
-        x, r.values[earlier] if kept is None else r.parameters[index].astype(x.dtype)
-    ), shape
+    is_joined, axis = 3 in (kept or ()) and b.rng.random() < 0.25, 1 if b.is_first else 3
+
+    def apply(x, r):
+        term = r.values[earlier] if kept is None else r.parameters[index].astype(x.dtype)
+        if is_joined:
+            term = jnp.concatenate(jnp.split(term, [shape[3] // 2], axis)[::-1], axis)
+        return combine(x, term)
+
+    return apply, shape
 
 
 def dropout(b, shape):
