@@ -94,20 +94,30 @@ def test_a_block_is_as_near_to_float64_as_plain_jax_is(seed):
         arguments = jax.tree.map(
             lambda a: a.astype(jnp.bfloat16 if kind != "float32" else "f"), arguments
         )
+        exactly = jax.jit(
+            lambda *a, f=whole: (
+                with_gradients(lambda *a: f(lambda s: s, *a)[0])(*a),
+                f(lambda s: s, *a)[1],
+            )
+        )
         with on_cpu(), jax.enable_x64(True):
-            exact, margin = jax.jit(
-                lambda *a, f=whole: (
-                    with_gradients(lambda *a: f(lambda s: s, *a)[0])(*a),
-                    f(lambda s: s, *a)[1],
-                )
-            )(*jax.tree.map(np.float64, arguments))
+            exact, margin = exactly(*jax.tree.map(np.float64, arguments))
     print(kind, place, *story, sep="\n")
 
     def block(wrap, *arguments):
         return whole(wrap, *arguments)[0]
 
-    with on_cpu():
-        plain = jax.jit(with_gradients(partial(block, lambda step: step)))(*arguments)
+    plainly = jax.jit(with_gradients(partial(block, lambda step: step)))
+
+    def plain_errors(x):
+        """The worst of each array."""
+        with on_cpu():
+            plain = plainly(x, arguments[1])
+            with jax.enable_x64(True):
+                wide, _ = exactly(*jax.tree.map(np.float64, (x, arguments[1])))
+        pairs = zip(*map(jax.tree.leaves, (plain, wide)), strict=True)
+        return [abs(np.float64(a) - np.float64(b)).max() for a, b in pairs]
+
     precision = "highest" if kind == "float32" else None
     with (
         jax.default_matmul_precision(precision),
@@ -117,10 +127,15 @@ def test_a_block_is_as_near_to_float64_as_plain_jax_is(seed):
         results = run(PLACES[place](block), *jax.tree.map(lambda a: a.astype(dtype), arguments))
     # Plain JAX in bfloat16 stands in for TF32, which has three bits more.
     share = (1 if kind == "tf32" else 4) if on_gpu() or kind != "tf32" else 0.01
-    for got, theirs, want in zip(*map(jax.tree.leaves, (results, plain, exact)), strict=True):
-        got, theirs, want = (np.asarray(a, np.float64) for a in (got, theirs, want))
+    # Plain JAX may hit a lone number by chance. Its error there is the median over nearby inputs.
+    x = arguments[0]
+    nudges = 1 + float(jnp.finfo(x.dtype).eps) * rng.choice([-1, 0, 1], (4, *x.shape))
+    errors = np.array([plain_errors(each) for each in (x, *(x * nudges).astype(x.dtype))])
+    for got, want, own in zip(*map(jax.tree.leaves, (results, exact)), errors.T, strict=True):
+        got, want = np.asarray(got, np.float64), np.asarray(want, np.float64)
+        theirs = own[0] if want.size > 1 else max(own[0], np.median(own))
         typical = np.sqrt(np.mean(want**2))
-        bound = share * abs(theirs - want).max() + TOLERANCE[kind] * (abs(want) + typical + 1)
+        bound = share * theirs + TOLERANCE[kind] * (abs(want) + typical + 1)
         assert np.all(abs(got - want) <= bound), np.max(abs(got - want) / bound)
 
 

@@ -315,3 +315,15 @@ def test_tensors_in_pieces(tmp_path, where, seed):
                 attributes, source.shape, attributes["dtype"], source, operands[2:], results, noise
             )
     assert recipes or (on_gpu() and not on_hopper())
+
+
+@pytest.mark.parametrize(("first", "inputs", "window"), [(32, 64, 1), (96, 128, 1), (32, 96, 3)])
+def test_a_weight_gradients_tile_may_span_both_pieces(tmp_path, rng, first, inputs, window):
+    case, dtype = Conv((3, 7, 5, inputs), (window, 1, inputs, 64), (2, 2)), "float32"
+    attributes = attributes_of(case, "wgrad", dtype, **POLICY, version=7, outputs_last=1)
+    pair = [normal(rng, shape, dtype) for shape in (case.x, case.y)]
+    expected = compute(attributes | {"result_dtype": "float64"}, *pair)
+    attributes |= {"piece_slots": [0], "first_channels": [first]}
+    recipe, *_ = recipes_of(attributes, "hopper", 132)
+    (got,) = run_call(tmp_path, "gpu" if on_hopper() else "emulator", attributes, recipe, pair)
+    assert_close(got, expected, "tf32")

@@ -180,7 +180,7 @@ std::vector<jit::Recipe> ProposeWgrads(const Problem& p, int multiprocessors) {
         // Each MMA costs an accumulator some precision, and in TF32 one covers half as many pixels.
         g.run = kRunPositions * 2 / g.element_bytes / tiling.tile.volume();
         (g.is_tf32() ? EachTf32Schedule : Each16BitSchedule)(g, window, [&](Wgrad full) {
-          if (SplitBytes(full) > most_bytes || full.x_cut % full.x_block) return;
+          if (SplitBytes(full) > most_bytes) return;
           full.is_direct = Splits(full, multiprocessors) == 1 && tiling.counts.volume() <= full.run;
           list.Add({full.sets, full.patches, full.input_tile, full.output_tile},
                    Cycles(full, bytes, multiprocessors), {full, &window});

@@ -1,3 +1,5 @@
+#include <numeric>
+
 #include "base/arithmetic.h"
 #include "conv/hopper/wgrad_mmas.h"
 
@@ -90,6 +92,7 @@ void EachTf32Schedule(Wgrad g, const Window& window, const VisitWgrad& visit) {
     const int boxes = Pieces(inputs, kMaxXBlock);
     g.x_block = RoundUp(Pieces(inputs, boxes), kWarpSlab);
     g.input_tile = boxes * g.x_block;
+    g.x_block = std::gcd(g.x_block, g.x_cut);  // No box may straddle x's two pieces.
     for (int outputs : output_tiles) {
       g.output_tile = g.y_block = outputs;
       g.stages = MostStages(g);
