@@ -102,7 +102,7 @@ def test_activation_residual_and_dtype(rng, api, name):
     ours, theirs, params = build_both(api, name, x, {"activation": "relu"}, **fields)
     with on_cpu():
         expected = np.maximum(np.asarray(theirs(params, x), np.float64) + residual, 0)
-    y = run(partial(ours, residual=residual), params, x)
+    y = run(lambda params, x, r: ours(params, x, residual=r), params, x, residual)
     assert y.dtype == jnp.float16
     assert_close(y, expected)
 
