@@ -363,3 +363,15 @@ def test_bad_calls_name_their_cause(call):
         jcc.compare(lambda *call: layer(*call).argmax(), *call)
     with pytest.raises(TypeError, match="under a trace"):
         jax.jit(lambda *call: jcc.compare(layer, *call).speedup)(*call)
+
+
+@pytest.mark.parametrize("is_noise", [True, False])
+def test_noise_that_the_reference_shares_is_told_by_how_it_jumps(rng, is_noise):
+    """A float32 norm of a constant is zero. Both plain runs may miss that alike, and we may not."""
+    label, steady = Label("results", "", 0), normal(rng, 100)
+    gaps = Gaps([label], 2.0**-11)
+    for _ in range(3):
+        plain = normal(rng, 100) if is_noise else steady
+        gaps.add([plain], [0 * plain], {label: 1.01 * plain})
+    assert gaps.is_in_doubt
+    assert gaps.restart_noise() == is_noise

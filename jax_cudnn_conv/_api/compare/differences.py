@@ -92,7 +92,8 @@ class _Gap:
         self.norms = np.zeros(4)  # Of the values, and of a `Difference`'s three differences.
         self._worst: list[float] = []  # For each run, over what rounding explains, which is 1.
         self._first_flaw: Flaw | None = None
-        self._plain_size = 0.0
+        self._plain_size = self._plain_movement = 0.0
+        self._last_plain: np.ndarray | None = None  # Kept only while the array is in doubt.
 
     def add(self, plain: np.ndarray, fast: np.ndarray, precise: np.ndarray | None) -> None:
         wide = np.complex128 if jnp.iscomplexobj(plain) else np.float64
@@ -108,6 +109,10 @@ class _Gap:
         # Where only one of the other two is finite, it stands for both.
         precise = np.where(np.isfinite(precise), precise, plain)
         plain = np.where(np.isfinite(plain), plain, precise)
+        finite_plain = np.where(np.isfinite(plain), plain, 0)
+        if self._last_plain is not None:
+            moved = _norm(finite_plain - self._last_plain)
+            self._plain_movement = math.hypot(self._plain_movement, moved)
         is_finite = np.isfinite(fast) & np.isfinite(precise)
         plain, fast, precise = (a[is_finite] for a in (plain, fast, precise))
         # A gradient that should be zero is all noise, so its size is the largest of the three.
@@ -117,6 +122,7 @@ class _Gap:
         self._plain_size = math.hypot(self._plain_size, _norm(plain))
         theirs, ours = _worst_errors(plain, fast, precise)
         self._worst.append(ours / (self._margin * max(theirs, _WORST_UNITS * self._unit)))
+        self._last_plain = finite_plain if self.is_in_doubt else None
 
     @property
     def excess(self) -> float:
@@ -126,8 +132,9 @@ class _Gap:
 
     @property
     def is_noise(self) -> bool:
-        """Whether rounding swamps it under plain XLA too."""
-        return bool(self.norms[-1] > _NOISE * self._plain_size)
+        """Whether rounding swamps it under plain XLA too. A float32 run may share its noise with
+        the reference, but then it still jumps between runs that are only a rounding apart."""
+        return bool(max(self.norms[-1], self._plain_movement) > _NOISE * self._plain_size)
 
     @property
     def is_in_doubt(self) -> bool:
