@@ -103,7 +103,8 @@ class _Calls:
     def _call(self, group: Group, inputs: list[Node]) -> dict[Node, Any]:
         new, source, built = self._new, group.source, group.built
         types = [Type(node.shape, node.dtype) for node in group.stores]
-        pieces, split = self._concatenations.pieces_of(group), self._concatenations.split_of(group)
+        split = self._concatenations.split_of(group)
+        pieces = self._concatenations.pieces_of(group, split)
         places = [*range(len(inputs)), *(place for place, _ in pieces.operands)]
         for place, _ in pieces.operands:
             inputs[place], second = inputs[place].inputs

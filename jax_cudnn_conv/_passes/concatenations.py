@@ -57,11 +57,10 @@ class Concatenations:
             return None
         return split if self._takes(group, Pieces(result=split.type[0].shape[-1])) else None
 
-    def pieces_of(self, group: Group) -> Pieces:
-        split = self.split_of(group)
-        return _of_operands(group, self.unmade)._replace(
-            result=split.type[0].shape[-1] if split else 0
-        )
+    def pieces_of(self, group: Group, split: Node | None) -> Pieces:
+        """`split` is what `split_of` gave for the group."""
+        result = split.type[0].shape[-1] if split else 0
+        return _of_operands(group, self.unmade)._replace(result=result)
 
 
 def _of_operands(group: Group, joined: set[Node]) -> Pieces:

@@ -65,10 +65,8 @@ def weight_gradient(
         problem = dataclasses.replace(call.problem, axes=tuple(along.axis for along in phase))
         positions = tuple(along.positions for along in phase)
         picked = graph.apply(_pick, [y], Type(problem.shape("y"), y.dtype), positions=positions)
-        own, type_ = (
-            dataclasses.replace(call, problem=problem),
-            Type(problem.shape("w"), call.dtype),
-        )
+        own = dataclasses.replace(call, problem=problem)
+        type_ = Type(problem.shape("w"), call.dtype)
         parts.append(graph.apply(PASS, [x, picked], type_, call=own, devices=devices))
         taps.append(tuple(along.taps for along in phase))
     shape, dtype = type_ = Type(call.problem.shape("w"), call.dtype)
