@@ -20,13 +20,17 @@ from .helpers.results import Row
 from .helpers.rounds import in_rounds
 from .helpers.wall_time import wall_time
 from .networks.equinox_models import EQUINOX_MODELS
+from .networks.generative import GENERATIVE_MODELS
 from .networks.linen_models import LINEN_MODELS, LinenModel
 from .networks.normalised import NORMALISED_MODELS
+from .networks.shipped import SHIPPED_MODELS
 
 MODELS: dict[str, Any] = {
     **LINEN_MODELS,
     **EQUINOX_MODELS,
     **NORMALISED_MODELS,
+    **GENERATIVE_MODELS,
+    **SHIPPED_MODELS,
 }
 _TORCH = "torch.compile"
 _TOLERANCE = 0.05  # Of the output's norm. Every layer rounds to bfloat16 anew.
