@@ -10,12 +10,13 @@
 namespace jcc {
 namespace {
 
-constexpr std::array kDTypeNames = {"float16", "bfloat16", "float32", "float64", "bool"};
+constexpr std::array kDTypeNames = {"float16", "bfloat16", "float32", "float64", "bool", "int8"};
 
 uint64_t Bits(float value, DType dtype) {
   const auto bits = std::bit_cast<uint32_t>(value);
   if (dtype == DType::kF64) return std::bit_cast<uint64_t>(static_cast<double>(value));
   if (dtype == DType::kBool) return value != 0;
+  if (dtype == DType::kInt8) return static_cast<int8_t>(value);
   if (dtype == DType::kF32) return bits;
   if (dtype == DType::kBF16) return bits >> 16;
   if (!std::isfinite(value)) return (bits >> 16 & 0x8000) | (bits >> 13 & 0x7fff);
@@ -42,7 +43,7 @@ std::string Format(const Sizes& sizes) {
 
 DType ParseDType(std::string_view name) { return Parse<DType>(kDTypeNames, name, "dtype"); }
 const char* Name(DType dtype) { return kDTypeNames[static_cast<int>(dtype)]; }
-int64_t ByteWidth(DType dtype) { return std::array{2, 2, 4, 8, 1}[static_cast<int>(dtype)]; }
+int64_t ByteWidth(DType dtype) { return std::array{2, 2, 4, 8, 1, 1}[static_cast<int>(dtype)]; }
 
 std::vector<char> Encode(const std::vector<float>& values, DType dtype) {
   const size_t width = ByteWidth(dtype);
@@ -57,6 +58,7 @@ std::vector<char> Encode(const std::vector<float>& values, DType dtype) {
 double ReadElement(const void* element, DType dtype) {
   uint64_t bits = 0;
   std::memcpy(&bits, element, ByteWidth(dtype));
+  if (dtype == DType::kInt8) return static_cast<int8_t>(bits);
   if (dtype == DType::kF64) return std::bit_cast<double>(bits);
   if (dtype == DType::kF32) return std::bit_cast<float>(static_cast<uint32_t>(bits));
   if (dtype == DType::kBF16) return std::bit_cast<float>(static_cast<uint32_t>(bits << 16));

@@ -14,7 +14,7 @@ using Sizes = std::vector<int64_t>;
 int64_t Elements(const Sizes& shape);
 std::string Format(const Sizes& sizes);
 
-enum class DType { kF16, kBF16, kF32, kF64, kBool };
+enum class DType { kF16, kBF16, kF32, kF64, kBool, kInt8 };
 
 DType ParseDType(std::string_view name);
 const char* Name(DType dtype);

@@ -66,7 +66,7 @@ void Validate(const Problem& p) {
   }
   for (Tensor t : {kX, kW, kY}) Elements(p.shape(t));  // May throw.
 
-  Require(p.dtype != DType::kBool, "the operands must be floating-point");
+  Require(p.dtype < DType::kBool, "the operands must be floating-point");
   Require(!p.widens() || (ByteWidth(p.dtype) == 2 && p.result_dtype == DType::kF32),
           "only 16-bit operands can have a result of another dtype, which is float32");
   Require(!p.widens() || p.pass != Pass::kWgrad || p.outputs_last,
@@ -75,6 +75,7 @@ void Validate(const Problem& p) {
   if (p.region.code.empty()) return;
   Require(p.pass != Pass::kWgrad, "a weight gradient takes no region");
   Require(p.region.stores[0] && p.region.reads_input(), "a pass's region must read it, and store");
+  Require(!p.region.goes_by_cells(), "an epilogue must be pointwise");
   region::Validate(p.region, p.result_dtype, p.shape(p.result()));
 }
 

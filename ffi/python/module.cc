@@ -109,7 +109,7 @@ NB_MODULE(_native, m) {
   });
   m.def("region_workspace", &RegionWorkspace);
   m.def("separate_workspace", [](const nb::dict& attributes) {
-    return Workspace(region::ReadSeparate(PythonAttributes(attributes)));
+    return region::ReadWorkspace(PythonAttributes(attributes));
   });
   m.def("set_cache_dir", [](const std::string& token, const nb::bytes& path) {
     disk::SetDirectory(token, AsString(path));

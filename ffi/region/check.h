@@ -1,19 +1,13 @@
 // Evaluates a region on the host, for the tuner's reference check.
-//
-// A region may be ill-conditioned or jump, so no fixed tolerance would do. Each value is instead an
-// interval that holds whatever an engine may rightly compute.
 #pragma once
 
 #include <vector>
 
+#include "region/intervals.h"
 #include "region/region.h"
 #include "runtime/reference_check.h"
 
 namespace jcc::region {
-
-struct Interval {
-  double low, high;  // Both are NaN if the value must be. With all numbers between, it may be.
-};
 
 // Positions of a row at which the input and every operand are alike.
 struct Alike {

@@ -5,6 +5,8 @@
 
 #include "base/arithmetic.h"
 #include "base/error.h"
+#include "region/cells/operation.h"
+#include "region/cells/recipes.h"
 #include "region/check.h"
 #include "region/migration.h"
 
@@ -12,8 +14,8 @@ namespace jcc::region {
 namespace {
 
 // Exported programs store the attributes, so their meaning may change only with this number.
-// Version 3 is the first with a region.
-constexpr int64_t kVersion = 3;
+// Version 3 is the first with a region, and 4 the first whose region may go by cells.
+constexpr int64_t kVersion = 4;
 constexpr size_t kResultSlot = 0;
 constexpr int kSamples = 48;
 // With operands that repeat so soon, the host can add up any number of positions.
@@ -21,18 +23,19 @@ constexpr int64_t kPeriod = 61;
 
 class RegionOperation : public Operation {
  public:
-  explicit RegionOperation(const Attributes& attributes) : separate_(ReadSeparate(attributes)) {}
+  explicit RegionOperation(Separate separate) : separate_(std::move(separate)) {}
 
   std::string Describe() const override {
-    return Concat("sums over ", Name(separate_.dtype), " ", Format(separate_.shape),
-                  region::Describe(separate_.region));
+    return Concat(separate_.region.sums.empty() ? "steps on " : "sums over ", Name(separate_.dtype),
+                  " ", Format(separate_.shape), region::Describe(separate_.region));
   }
   std::string Details() const override { return ""; }
 
   std::vector<TensorSpec> Tensors() const override {
     const auto& [region, dtype, shape, slot] = separate_;
     std::vector<TensorSpec> specs = OperandSpecs(region, shape);
-    if (region.stores[0]) specs.push_back({slot, "the result", dtype, shape, true});
+    if (region.stores[0])
+      specs.push_back({slot, "the result", dtype, shape, true, MayOverwrite(region, 0, dtype)});
     std::ranges::copy(FurtherResultSpecs(region, dtype, shape), std::back_inserter(specs));
     return specs;
   }
@@ -83,8 +86,8 @@ Separate ReadSeparate(const Attributes& a) {
   const DType dtype = ParseDType(a.String("dtype"));
   const Separate t{version < 3 ? MigrateNormSums(a, dtype) : ReadRegion(a), dtype,
                    a.Integers("shape"), kResultSlot};
-  Require(!t.region.sums.empty() && !t.region.reads_input(),
-          "a region without a pass must have a sum, and no input");
+  Require((t.region.stores[0] || !t.region.sums.empty()) && !t.region.reads_input(),
+          "a region without a pass must have a store or a sum, and no input");
   Require(t.shape.size() >= 2 && std::ranges::min(t.shape) >= 1 &&
               std::max(t.shape.front(), t.shape.back()) <= INT32_MAX && Elements(t.shape),
           "the shape must have rows and channels, and no size of 0");
@@ -93,7 +96,15 @@ Separate ReadSeparate(const Attributes& a) {
 }
 
 std::shared_ptr<const Operation> ReadOperation(const Attributes& attributes) {
-  return std::make_shared<RegionOperation>(attributes);
+  const Separate separate = ReadSeparate(attributes);
+  if (separate.region.goes_by_cells()) return cells::OperationOf({separate, attributes});
+  return std::make_shared<RegionOperation>(separate);
+}
+
+int64_t ReadWorkspace(const Attributes& attributes) {
+  const Separate separate = ReadSeparate(attributes);
+  return separate.region.goes_by_cells() ? cells::Workspace({separate, attributes})
+                                         : Workspace(separate);
 }
 
 }  // namespace jcc::region

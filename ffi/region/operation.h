@@ -12,5 +12,7 @@ namespace jcc::region {
 // jax_cudnn_conv/_region/select.py writes the attributes. These throw InvalidArgument.
 Separate ReadSeparate(const Attributes& attributes);
 std::shared_ptr<const Operation> ReadOperation(const Attributes& attributes);
+// The workspace in bytes, which is enough on any GPU.
+int64_t ReadWorkspace(const Attributes& attributes);
 
 }  // namespace jcc::region

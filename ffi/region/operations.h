@@ -1,4 +1,4 @@
-// The pointwise operations of a region, each defined once: for the host and for the kernels.
+// The operations of a region, each defined once: for the host and for the kernels.
 #pragma once
 
 #include <cmath>
@@ -58,6 +58,18 @@ inline constexpr Operator kOperators[] = {
     JCC_OPERATOR_AS(sin, 1, 60, std::sin(a), sinf(a)),
     JCC_OPERATOR_AS(cos, 1, 60, std::cos(a), cosf(a)),
     JCC_OPERATOR_AS(pow, 2, 80, std::pow(a, b), powf(a, b)),
+};
+
+// These mix the elements of a cell or move them, and their source is a method of cells/kernels/.
+// On the host, a reduction combines two of its terms.
+inline constexpr Operator kCellOperators[] = {
+    JCC_OPERATOR_AS(channel_sum, 1, 2, a + b, ChannelSum),
+    JCC_OPERATOR_AS(channel_max, 1, 2, a > b || a != a ? a : b, ChannelMax),
+    JCC_OPERATOR_AS(window_sum, 1, 2, a + b, WindowSum),
+    JCC_OPERATOR_AS(window_max, 1, 1, a > b || a != a ? a : b, WindowMax),
+    JCC_OPERATOR_AS(window_winner, 1, 3, a, WindowWinner),
+    JCC_OPERATOR_AS(repeat, 1, 0, a, Repeat),
+    JCC_OPERATOR_AS(pad, 1, 0, a, Repeat),
 };
 // clang-format on
 

@@ -11,7 +11,7 @@ namespace {
 
 using Kind = Instruction::Kind;
 
-constexpr std::array kExtentNames = {"whole", "channel", "row"};
+constexpr std::array kExtentNames = {"whole", "channel", "row", "pooled", "spread", "folded"};
 constexpr std::array kSumNames = {"sum", "mean_and_variance", "moments"};
 
 int Append(Region& region, Instruction instruction) {
@@ -110,6 +110,13 @@ bool Region::reads_input() const {
   return false;
 }
 
+bool Region::goes_by_cells() const {
+  return std::ranges::count(code, Kind::kCellOperator, &Instruction::kind) ||
+         std::ranges::any_of(operands, [](const Operand& operand) {
+           return operand.extent >= Operand::Extent::kPooled || operand.dtype == DType::kInt8;
+         });
+}
+
 int Region::Input() { return Append(*this, {Kind::kInput}); }
 
 int Region::Load(Operand operand) {
@@ -122,11 +129,15 @@ int Region::Constant(float value) {
 }
 
 int Region::Apply(std::string_view name, std::vector<int> arguments) {
-  const Operator* op = std::ranges::find(kOperators, name, &Operator::name);
-  if (op == std::end(kOperators) || op->arity != std::ssize(arguments)) {
+  auto is_it = [&](const Operator& op) {
+    return op.name == name && op.arity == std::ssize(arguments);
+  };
+  if (const Operator* op = std::ranges::find_if(kOperators, is_it); op != std::end(kOperators))
+    return Append(*this, {Kind::kOperator, op, std::move(arguments)});
+  const Operator* op = std::ranges::find_if(kCellOperators, is_it);
+  if (op == std::end(kCellOperators))
     throw InvalidArgument(Concat("a region has no '", name, "' of ", arguments.size(), " values"));
-  }
-  return Append(*this, {Kind::kOperator, op, std::move(arguments)});
+  return Append(*this, {Kind::kCellOperator, op, std::move(arguments)});
 }
 
 std::optional<Halves> SplitAtStore(const Region& region) {
@@ -201,16 +212,22 @@ std::vector<TensorSpec> OperandSpecs(const Region& region, const Sizes& shape) {
   return specs;
 }
 
+unsigned MayOverwrite(Region region, int store, DType stored) {
+  // Every kernel has read an element of these by the time that it stores what follows from it.
+  region.stores[1 - store].reset(), region.sums.clear();
+  unsigned slots = 0;
+  for (int i : region.Reads(true)) {
+    const auto [dtype, extent] = region.operands[i];
+    slots |= (dtype == stored && extent == Operand::Extent::kWhole) << (kFirstOperandSlot + i);
+  }
+  return slots;
+}
+
 std::vector<TensorSpec> FurtherResultSpecs(const Region& region, DType stored, const Sizes& shape) {
   std::vector<TensorSpec> specs;
   if (region.stores[1]) {
-    // Every kernel has read an element of these by the time that it stores what follows from it.
-    Region second = region;
-    second.stores[0].reset(), second.sums.clear();
-    unsigned read = 0;
-    for (int operand : second.Reads(true))
-      read |= (region.operands[operand].dtype == stored) << (kFirstOperandSlot + operand);
-    specs.push_back({kSecondStoreSlot, "the second result", stored, shape, true, read});
+    specs.push_back({kSecondStoreSlot, "the second result", stored, shape, true,
+                     MayOverwrite(region, 1, stored)});
   }
   for (size_t slot = kFirstSumSlot; const Sum& sum : region.sums) {
     for (int i = 0; i < sum.results(); ++i)

@@ -2,7 +2,8 @@
 // result of a pass, in that kernel's epilogue, or without a pass in a kernel of its own.
 //
 // Its tensors have the channels last. A row is an equal part of the first axis: an example, or all
-// of them. Sums run over the positions of a row, for each channel.
+// of them. Sums run over the positions of a row, for each channel. A region without a pass may also
+// go by cells, which cells/kernels/schedule.h describes.
 #pragma once
 
 #include <array>
@@ -28,7 +29,7 @@ static_assert(kFirstSumSlot + kMaxSumResults <= kSlots);
 
 // Its value has the instruction's number.
 struct Instruction {
-  enum class Kind { kInput, kOperand, kConstant, kOperator };
+  enum class Kind { kInput, kOperand, kConstant, kOperator, kCellOperator };
 
   Kind kind;
   const Operator* op = nullptr;
@@ -38,13 +39,20 @@ struct Instruction {
 };
 
 struct Operand {
-  // It has a value for each element, for each channel, or for each row and channel.
-  enum class Extent { kWhole, kByChannel, kByRow };
+  enum class Extent {
+    kWhole,
+    kByChannel,
+    kByRow,   // And by channel.
+    kPooled,  // It has a value for each window and channel.
+    kSpread,  // Likewise. Each goes to the tap that the operand before it names, and they add up.
+    kFolded,  // It has halos, whose elements are added to those that padding would copy there.
+  };
 
   DType dtype;
   Extent extent;
 
-  bool is_whole() const { return extent == Extent::kWhole; }
+  // Whether it differs by position.
+  bool is_whole() const { return extent != Extent::kByChannel && extent != Extent::kByRow; }
 };
 
 // Moments are the mean and the biased variance. The remainder is what rounding took off the mean.
@@ -78,6 +86,7 @@ struct Region {
   int cost() const;
   bool has_moments() const;
   bool reads_input() const;
+  bool goes_by_cells() const;
 
   // These append an instruction, and return its number.
   int Input();
@@ -103,6 +112,9 @@ void Validate(const Region& region, DType stored, const Sizes& shape);
 
 // Empty if the region is. It tells any two apart.
 std::string Describe(const Region& region);
+
+// A bit for the slot of each operand whose memory that store may take.
+unsigned MayOverwrite(Region region, int store, DType stored);
 
 // In the order of a call, for stores of that dtype and shape.
 std::vector<TensorSpec> OperandSpecs(const Region& region, const Sizes& shape);

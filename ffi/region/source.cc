@@ -21,11 +21,15 @@ std::string Statement(const Instruction& at, int number) {
   std::string body;
   for (char name = 'a'; int argument : at.arguments)
     body += Concat("const float ", name++, " = v", argument, ".at[i]; ");
-  const std::string formula =
-      at.op ? std::string(at.op->source)
-            : Concat("__uint_as_float(", std::bit_cast<uint32_t>(at.constant), "u)");
   return Concat("Vector<N> ", value, ";\n#pragma unroll\nfor (int i = 0; i < N; ++i) { ", body,
-                value, ".at[i] = ", formula, "; }\n");
+                value, ".at[i] = ", Formula(at), "; }\n");
+}
+
+}  // namespace
+
+std::string Formula(const Instruction& at) {
+  if (at.op) return std::string(at.op->source);
+  return Concat("__uint_as_float(", std::bit_cast<uint32_t>(at.constant), "u)");
 }
 
 unsigned Mask(const std::vector<int>& bits) {
@@ -33,8 +37,6 @@ unsigned Mask(const std::vector<int>& bits) {
   for (int bit : bits) mask |= 1u << bit;
   return mask;
 }
-
-}  // namespace
 
 std::string Functor(std::string_view name, const Region& region) {
   std::string body = "values.stored[0] = input;\n";
@@ -60,7 +62,7 @@ std::string Functor(std::string_view name, const Region& region) {
                 body, "return values;\n}\n};\n");
 }
 
-std::string Specialisation(const Region& region, DType stored, const Sizes& shape) {
+std::string Declarations(const Region& region, DType stored, const Sizes& shape) {
   std::string types, parameters, pointers;
   std::vector<int> by_row, moments, remainders;
   for (int i = 0; const auto [dtype, extent] : region.operands) {
@@ -77,19 +79,24 @@ std::string Specialisation(const Region& region, DType stored, const Sizes& shap
     ++i;
   }
   const int64_t rows = by_row.empty() || shape.empty() ? 1 : region.operand_rows;
-  return Concat("#include \"region/kernels/values.cuh\"\n#define JCC_REGION_PARAMETERS ",
-                parameters, "Result* __restrict__ second_result, Part* __restrict__ parts\n",
-                "#define JCC_REGION_TENSORS RegionTensors{{", pointers, "}, second_result}\n",
-                "#define JCC_HAS_SUMS ", !region.sums.empty(), "\nnamespace jcc {\n",
-                "using Result = ", jit::TypeName(stored), ";\n", types,
-                "constexpr unsigned kByRow = ", Mask(by_row), ", kMoments = ", Mask(moments),
-                ", kRemainders = ", Mask(remainders),
-                ";\nconstexpr int kSums = ", region.sums.size(),
-                ", kSumColumnCount = ", region.columns(),
-                ";\nusing PartialSum = ", region.has_moments() ? "double" : "float",
-                ";\nconstexpr long long kOperandRows = ", rows,
-                ", kRowChannels = ", rows > 1 ? shape.back() : 1,
-                ", kRowPositions = ", rows > 1 ? Elements(shape) / shape.back() / rows : 1, ";\n",
+  return Concat(
+      "#include \"region/kernels/values.cuh\"\n#define JCC_REGION_PARAMETERS ", parameters,
+      "Result* __restrict__ second_result, Part* __restrict__ parts\n",
+      "#define JCC_REGION_OPERANDS {", pointers, "}\n",
+      "#define JCC_REGION_TENSORS RegionTensors{JCC_REGION_OPERANDS, second_result}\n",
+      "#define JCC_HAS_SUMS ", !region.sums.empty(), "\nnamespace jcc {\n",
+      "using Result = ", jit::TypeName(stored), ";\n", types,
+      "constexpr unsigned kByRow = ", Mask(by_row), ", kMoments = ", Mask(moments),
+      ", kRemainders = ", Mask(remainders), ";\nconstexpr int kSums = ", region.sums.size(),
+      ", kSumColumnCount = ", region.columns(),
+      ";\nusing PartialSum = ", region.has_moments() ? "double" : "float",
+      ";\nconstexpr long long kOperandRows = ", rows,
+      ", kRowChannels = ", rows > 1 ? shape.back() : 1,
+      ", kRowPositions = ", rows > 1 ? Elements(shape) / shape.back() / rows : 1, ";\n}\n");
+}
+
+std::string Specialisation(const Region& region, DType stored, const Sizes& shape) {
+  return Concat(Declarations(region, stored, shape), "namespace jcc {\n",
                 Functor("Epilogue", region), "}\n");
 }
 
@@ -108,8 +115,9 @@ int64_t PartBytes(const Region& region, const Sizes& shape) {
 void AddTotal(jit::Recipe& recipe, const Region& region, const Sizes& shape, int64_t all_parts) {
   const uint32_t channels = shape.back();
   const int64_t rows = region.sum_rows, parts = all_parts / rows;
+  const uint32_t for_each_split = recipe.split_bytes / PartBytes(region, shape) / rows;
   const jit::Argument count =
-      recipe.split_bytes ? jit::Argument{jit::Splits{}} : static_cast<uint32_t>(parts);
+      for_each_split ? jit::Argument{jit::Splits{for_each_split}} : static_cast<uint32_t>(parts);
   const bool is_count_known = !(recipe.split_bytes && recipe.loops);
   const uint32_t length = is_count_known && parts > kMostPartsForOneBlock ? kRunLength : 1;
   auto add = [&](const char* function, std::vector<jit::Argument> arguments, int64_t totals,

@@ -9,9 +9,18 @@
 
 namespace jcc::region {
 
-// What the files in kernels/ need in specialisation.h, with the region as the functor `Epilogue`.
-// Only a region with rows depends on the shape.
+// What the files in kernels/ need in specialisation.h. Only a region with rows depends on the
+// shape.
+std::string Declarations(const Region& region, DType stored, const Sizes& shape);
+
+// The same, with the region as the functor `Epilogue`.
 std::string Specialisation(const Region& region, DType stored, const Sizes& shape);
+
+// What a constant or an operator computes, from the floats a, b and c.
+std::string Formula(const Instruction& instruction);
+
+// With a bit for each of those numbers.
+unsigned Mask(const std::vector<int>& bits);
 
 // Another functor, for one half of that region.
 std::string Functor(std::string_view name, const Region& half);

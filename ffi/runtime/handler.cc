@@ -145,7 +145,7 @@ void CheckBuffers(const CallSite& site, const CallBuffers& buffers) {
   const int64_t workspace = buffers[tensors.size()].size_bytes();
   Require(workspace / request.operation->lanes() >= request.policy.workspace_bytes,
           "the workspace buffer is smaller than its attribute says");
-  constexpr ffi::DataType kTypes[] = {ffi::F16, ffi::BF16, ffi::F32, ffi::F64, ffi::PRED};
+  constexpr ffi::DataType kTypes[] = {ffi::F16, ffi::BF16, ffi::F32, ffi::F64, ffi::PRED, ffi::S8};
   for (size_t i = 0; i < tensors.size(); ++i) {
     if (buffers[i].element_type() != kTypes[static_cast<int>(tensors[i].dtype)] ||
         !std::ranges::equal(Squeezed(buffers[i].dimensions()), Squeezed(tensors[i].shape))) {

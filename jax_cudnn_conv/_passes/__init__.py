@@ -1,6 +1,7 @@
 """The pass that sees a marked program while JAX lowers it for CUDA, gradients included.
 
     flatten      opens calls, and makes a graph of what is left
+    borders      finds circular, reflect and edge padding
     layout       raises lax's convolutions to passes, and puts the work around them channels-last
     index maps   moves padding and upsampling into the passes, and restates max pooling
     sums         restates sums so that none waits for another, and thresholds so that less is stored
@@ -16,7 +17,9 @@ from jax.extend.core import Jaxpr
 
 from .._sharding.mode import Mode
 from . import flatten
+from .borders import Borders
 from .calls import as_calls
+from .cells import Cells
 from .fuse import Fusion
 from .graph import Graph
 from .index_maps import IndexMaps
@@ -29,7 +32,7 @@ from .thresholds import Thresholds
 
 def optimise(jaxpr: Jaxpr, mode_for: Callable[..., Mode], is_exported: bool = False) -> Graph:
     """`mode_for` says how an operation on values of those types gets onto the devices."""
-    graph = Layout(flatten.flatten(jaxpr), mode_for).run()
+    graph = Layout(Borders(flatten.flatten(jaxpr)).run(), mode_for).run()
     for stage in (IndexMaps, Pooling, Sums, Statistics, Thresholds):
         graph = stage(graph).run()
-    return as_calls(Fusion(graph), is_exported)
+    return as_calls(Fusion(graph, Cells(graph, mode_for)), is_exported)

@@ -86,16 +86,17 @@ class _Calls:
         return node in steps and any(isinstance(r, Group) and node in r.operands for r in readers)
 
     def _in_place(self, group: Group, region: Region) -> Region:
-        """A second store can take the memory of an operand that it is the last to read."""
-        if len(group.stores) < 2:
+        """The last store can take the memory of an operand that it is the last to read, unless it
+        is the pass's result."""
+        if len(group.stores) < 1 + bool(group.source) or group.stores[-1].shape != group.shape:
             return region
-        second = group.stores[1]
+        last = group.stores[-1]
         inside = {*group.built.computed} if group.built else set()
-        read = postorder([second], lambda node: node.inputs if node in inside else ())
+        read = postorder([last], lambda node: node.inputs if node in inside else ())
         for i, node in enumerate(group.operands):
             is_free = self._readers[node] == {group} and group.inputs.count(node) == 1
             is_free &= node not in self._concatenations.unmade
-            is_alike = (node.shape, node.dtype) == (second.shape, second.dtype)
+            is_alike = (node.shape, node.dtype) == (last.shape, last.dtype)
             if is_free and is_alike and node in read and node.op not in (INPUT, LITERAL):
                 return dataclasses.replace(region, overwrites=i)
         return region
@@ -109,7 +110,7 @@ class _Calls:
         for place, _ in pieces.operands:
             inputs[place], second = inputs[place].inputs
             inputs.append(second)
-        if built and not (source or group.sums):
+        if built and group.is_for_xla:
             summed = (built.operands[place] in self._fusion.summed for place in places)
             settings: dict[str, Any] = {
                 "region": built.region,
@@ -119,9 +120,9 @@ class _Calls:
             }
             return {group.stores[0]: new.apply(_recompute, inputs, types[0], **settings)}
 
-        lead, region, starts = source or group.sums[0], None, []
+        lead, region, starts = source or (*group.sums, *group.stores)[0], None, []
         if built:
-            region, whole = self._in_place(group, built.region), source or lead.inputs[0]
+            region, whole = self._in_place(group, built.region), source or group.whole_operands[0]
             for taken in region.sums:
                 starts.append(len(types))
                 types += [small_type(whole, region.by_example)] * (1 + 2 * taken.takes_moments)
@@ -129,9 +130,11 @@ class _Calls:
             types[0], second = split.type
             types.append(second)
         call, new.origin = lead.params.get("call"), lead.origin
-        options = call.options if call else lead.params["options"]
-        fused = Fused(call, region, options, group.shape, lead.params["devices"], pieces)
-        node, note = new.apply(FUSED, inputs, types, fused=fused), lead.note or Joined()
+        options, devices = (
+            (call.options, lead.params["devices"]) if call else (group.options, group.devices)
+        )
+        fused = Fused(call, region, options, group.shape, devices, pieces)
+        node, note = new.apply(FUSED, inputs, types, fused=fused), (call and lead.note) or Joined()
         node.note = note._replace(
             taken_in=(*note.taken_in, *_in_words(pieces)),
             not_joined=(*note.not_joined, *filter(None, [group.not_joined])),

@@ -42,7 +42,7 @@ class Concatenations:
         """Whether that reader can do with the pieces. XLA fuses them into its pointwise work."""
         if not isinstance(reader, Group):
             return reader is not None and is_step(reader)
-        if not (reader.source or reader.sums):
+        if reader.is_for_xla:
             return True
         # A region may have only one operand in pieces.
         first = next((n for n in reader.operands if _has_two_pieces(n, "concatenate")), joined)

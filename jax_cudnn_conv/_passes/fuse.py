@@ -4,31 +4,45 @@ import dataclasses
 import functools
 from collections.abc import Iterable, Sequence
 
+import numpy as np
+
 from .._conv.call import Call
 from .._conv.plan import make_plan
 from .._conv.problem import Pass, Shape
+from .._region.pool_window import WINNER
+from .._region.primitive import Devices
 from .._region.region import DTYPES
-from .._region.select import sum_obstacle
+from .._region.select import separate_call, sum_obstacle
+from .._runtime.options import Options
 from .._sharding.mode import Mode
+from .building import Built, build
+from .cells import Cells
 from .graph import PASS, POINTWISE, Graph, Node, postorder
-from .steps import Built, build, narrowest, whole_inputs
+from .steps import is_small, narrowest, whole_inputs
 from .storage import Stage, Storage
 from .sums import depths, is_sum, position_moments
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Group:
-    """The nodes that one call makes. With neither a pass nor a sum, XLA runs it."""
+    """The nodes that one call makes. With neither a pass nor `options`, XLA runs it."""
 
     source: Node | None  # Its pass.
     stores: Sequence[Node]
     sums: Sequence[Node] = ()
     built: Built | None = None
     not_joined: str = ""
+    # These are for a kernel of its own.
+    options: Options | None = None
+    devices: Devices | None = None
+
+    @property
+    def is_for_xla(self) -> bool:
+        return not (self.source or self.options)
 
     @property
     def shape(self) -> Shape:
-        return (self.stores or self.sums[0].inputs)[0].shape
+        return self.built.shape if self.built else self.stores[0].shape
 
     @property
     def operands(self) -> list[Node]:
@@ -36,7 +50,8 @@ class Group:
 
     @property
     def whole_operands(self) -> list[Node]:
-        return [node for node in self.operands if node.shape == self.shape]
+        """Those that differ by position."""
+        return [node for node in self.operands if node.shape == self.shape or not is_small(node)]
 
     @property
     def inputs(self) -> list[Node]:
@@ -61,8 +76,8 @@ def _is_worth_a_kernel(total: Node) -> bool:
 class Fusion:
     """`groups` has the group of each node that one makes. XLA gets the others as they are."""
 
-    def __init__(self, graph: Graph) -> None:
-        self.graph, self.storage = graph, Storage(graph)
+    def __init__(self, graph: Graph, cells: Cells) -> None:
+        self.graph, self._cells, self.storage = graph, cells, Storage(graph, cells)
         self.groups: dict[Node, Group] = {}
         self._pass_obstacle = functools.cache(_pass_obstacle)  # A model repeats its layers.
         for stage, nodes in sorted(self.storage.by_stage.items()):
@@ -70,7 +85,9 @@ class Fusion:
             if nodes[0].op is PASS:
                 self._add(self._with_pass(nodes[0], sums))
             self.storage.store_shared(stage)
-            self._take_alone(stage, [node for node in sums if node not in self.groups])
+            sums = [node for node in sums if node not in self.groups]
+            left_to_xla = self._take_cells(stage, sums) if stage[1] and cells.steps else set()
+            self._take_alone(stage, [node for node in sums if node not in self.groups], left_to_xla)
         summing = {group for group in self.groups.values() if group.sums}
         self.summed = {node for group in summing for node in (*group.whole_operands, *group.stores)}
         self._recompute_in_xla()
@@ -79,10 +96,21 @@ class Fusion:
         self.storage.stored.update(group.stores)
         self.groups |= dict.fromkeys((*group.stores, *group.sums), group)
 
+    def _build(
+        self, stores: Sequence[Node], sums: Sequence[Node], source: Node | None = None
+    ) -> Built | None:
+        return build(stores, sums, self.storage.is_recomputed, self._cells.steps, source)
+
     def _fitted(
-        self, source: Node | None, stores: Sequence[Node], sums: Sequence[Node]
+        self,
+        source: Node | None,
+        stores: Sequence[Node],
+        sums: Sequence[Node],
+        by_cells: bool = False,
     ) -> Group | None:
-        built, stage = build(stores, sums, self.storage.is_recomputed, source), self.storage.stage
+        built, stage = self._build(stores, sums, source), self.storage.stage
+        if not built or built.region.goes_by_cells != by_cells:
+            return None
         # Sums for each example can be added up afterwards, but moments cannot.
         are_alike = all(
             total.params["by_example"] == built.region.by_example
@@ -91,7 +119,9 @@ class Fusion:
         )
         is_ready = not source or all(stage[used] < stage[source] for used in built.operands)
         fits = built.region.fits_a_kernel and are_alike and is_ready
-        return Group(source, stores, sums, built) if fits else None
+        own = sums[0].params if sums and not source else {}
+        group = Group(source, stores, sums, built, "", own.get("options"), own.get("devices"))
+        return group if fits else None
 
     def _with_pass(self, source: Node, sums: list[Node]) -> Group:
         followers = (self.storage.is_inner(source, user) for user in self.graph.users[source])
@@ -125,11 +155,68 @@ class Fusion:
         for group in filter(
             None, (self._fitted(None, s, sums) for s in [stores] * can_store + [[]])
         ):
-            # XLA would have to store such an operand for us, which its own reduction need not.
-            floats = (node for node in group.whole_operands if node.dtype != bool)
-            if all(node in stored or node.name not in POINTWISE for node in floats):
+            if self._has_its_operands(group):
                 return group
         return None
+
+    def _has_its_operands(self, group: Group) -> bool:
+        """Or else XLA would have to store one for us, which its own fusion need not."""
+        floats = (node for node in group.whole_operands if node.dtype != bool)
+        return all(node in self.storage.stored or node.name not in POINTWISE for node in floats)
+
+    def _by_cells(self, stores: Sequence[Node], sums: Sequence[Node]) -> Group | None:
+        dtypes = {node.dtype for node in stores} - {WINNER}
+        if len(dtypes) > 1 or np.dtype(bool) in dtypes:
+            return None
+        group = self._fitted(None, stores, sums, by_cells=True)
+        if not (group and group.built and self._has_its_operands(group)):
+            return None
+        lead = next(node for node in group.built.computed if node in self._cells.steps)
+        options = lead.origin.options or lead.anchor
+        if not options or isinstance(separate_call(group.built.region, group.shape, options), str):
+            return None
+        return dataclasses.replace(group, options=options, devices=self._cells.devices(lead))
+
+    def _take_cells(self, stage: Stage, sums: list[Node]) -> set[Node]:
+        """Makes the stage's regions that go by cells, each of which needs only those before it.
+        Returns the steps that they need and do not make."""
+        storage, groups, needed = self.storage, list[Group](), set[Node]()
+
+        def sources(nodes: Iterable[Node]) -> list[Node]:
+            """They, and what they are made from in this stage."""
+            return postorder(nodes, lambda n: n.inputs if storage.stage[n] == stage else ())
+
+        def joined(place: int, stores: list[Node], totals: list[Node]) -> Group | None:
+            group = groups[place]
+            both = self._by_cells([*group.stores, *stores], [*group.sums, *totals])
+            later = {node for each in groups[place:] for node in each.stores}
+            return both if both and later.isdisjoint(sources(both.whole_operands)) else None
+
+        for node in storage.by_stage[stage]:
+            stores, totals = ([], [node]) if node in sums else ([node], [])
+            if not (totals or (node in storage.steps and not storage.is_recomputed(node))):
+                continue
+            apart = self._build(stores, totals)
+            reads = {used for used in apart.operands if not is_small(used)} if apart else set()
+            for place, group in reversed([*enumerate(groups)]):
+                shares = not reads.isdisjoint((*group.whole_operands, *group.stores))
+                if shares and node not in needed and (both := joined(place, stores, totals)):
+                    groups[place] = new = both
+                    break
+            else:
+                if not (apart and apart.region.goes_by_cells):
+                    continue
+                # It also makes what is stored on the way, unless something else does.
+                taken = needed.union(*(group.stores for group in groups))
+                before = [n for n in self._ancestors(stage, reads) if n in reads and n not in taken]
+                found = self._by_cells([*before, *stores], totals) or self._by_cells(stores, totals)
+                if not found:
+                    continue
+                groups.append(new := found)
+            needed.update(sources(new.whole_operands))
+        for group in groups:
+            self._add(group)
+        return needed
 
     def _is_free_in_xla(self, stage: Stage, total: Node) -> bool:
         """Whether XLA makes or reads its terms in a fusion that no region could take over, as for a
@@ -154,8 +241,7 @@ class Fusion:
         readers = (n for n in self.graph.nodes if n.op is PASS or n in self.storage.steps)
         return set(postorder(readers, lambda node: node.inputs))
 
-    def _take_alone(self, stage: Stage, sums: list[Node]) -> None:
-        left_to_xla: set[Node] = set()
+    def _take_alone(self, stage: Stage, sums: list[Node], left_to_xla: set[Node]) -> None:
         while sums:
             first, *sums = sums
             group = self._alone(stage, [first], left_to_xla)
@@ -184,14 +270,40 @@ class Fusion:
                 is_inner = storage.is_recomputed(used)
                 if used in self.summed or (is_inner and used in reads_summed):
                     reads_summed.add(node)
-                if depth[used] if used.shape != node.shape else is_inner and used in reads_sums:
+                if (
+                    depth[used]
+                    if not storage.is_inner(used, node)
+                    else is_inner and used in reads_sums
+                ):
                     reads_sums.add(node)
             is_read = node in storage.stored or any(
                 not storage.is_inner(node, user)
                 or (user and is_sum(user) and user not in self.groups)
                 for user in self.graph.users[node]
             )
-            if is_read and node in reads_summed and node in reads_sums:
-                self.groups[node] = Group(
-                    None, [node], (), build([node], (), storage.is_recomputed)
-                )
+            if (
+                is_read
+                and node in reads_summed
+                and node in reads_sums
+                and (built := self._build([node], ()))
+            ):
+                self.groups[node] = self._pointwise(Group(None, [node], (), built))
+
+    def _pointwise(self, group: Group) -> Group:
+        """Gives it a kernel of ours if XLA would not keep up with memory."""
+        (node,), built = group.stores, group.built
+        options, devices = node.origin.options or node.anchor, self._cells.devices(node)
+        if not (built and options and devices and node in self.storage.stored):
+            return group
+        # XLA reads the pieces of a concatenation where they lie.
+        is_joined = any(used.name == "concatenate" for used in group.whole_operands)
+        region = built.region
+        if (
+            is_joined
+            or region.goes_by_cells
+            or not (region.fits_a_kernel and self._has_its_operands(group))
+        ):
+            return group
+        if isinstance(separate_call(region, group.shape, options), str):
+            return group
+        return dataclasses.replace(group, options=options, devices=devices)

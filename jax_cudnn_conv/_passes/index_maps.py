@@ -15,6 +15,7 @@ from jax import lax
 from .._conv.call import Call
 from .._conv.problem import Axis, Pass, Problem, Role, Shape
 from .._conv.xla import adjoint_kernel
+from .._region.pool_window import repeat
 from .._region.primitive import Devices
 from .._region.region import wide_dtype
 from .._sharding.operation import Cuts
@@ -22,7 +23,6 @@ from .constants import scalar_of
 from .graph import PASS, Node, Stage, Type
 from .notes import Joined
 from .partial_sums import sum_windows
-from .views import repeat
 
 _FLOPS_PER_BYTE = 250  # In 16 bits, on an H100.
 _LAUNCH_BYTES = 1 << 20  # Moving so few is lost in the time of a launch.

@@ -16,6 +16,7 @@ from .._conv.call import Call
 from .._conv.plan import plan_if_left
 from .._conv.primitives import is_convolution, pass_of
 from .._conv.problem import Pass
+from .._region import halos
 from .._region.primitive import Devices
 from .._region.region import DTYPES
 from .._region.select import sum_obstacle
@@ -25,10 +26,10 @@ from .._sharding.mode import Mode
 from . import phases, slices, upsampling
 from .graph import LITERAL, PASS, POINTWISE, RESULT, VIEWS, Graph, Node, Type
 from .notes import Left
-from .partial_sums import complete, summed_over
+from .partial_sums import complete, max_windows, reduced, summed_over
 from .placement import carried_cuts, constraint_on_base
 from .raising import LaxConvolution
-from .views import Digit, View, by_axis
+from .views import Digit, View, by_axis, merged
 
 _CLOSED = "it has metadata, a device or a memory space of its own"
 _WINDOW = ("window_dimensions", "window_strides", "padding", "base_dilation", "window_dilation")
@@ -62,6 +63,25 @@ def _has_one_layer(graph: Graph) -> bool:
     nodes = [node for node in graph.nodes if node.op is lax.conv_general_dilated_p]
     sizes = {tuple(sorted(str(each.size) for each in (node, *node.inputs))) for node in nodes}
     return len(sizes) == 1 and len({n.params["dimension_numbers"] for n in nodes}) == len(nodes)
+
+
+def _with_channels(node: Node, views: list[View]) -> View | None:
+    """Where a position's statistic meets a channel's parameter, the layout of the statistic's own
+    tensor. Its base stands for the result, which is yet to be made."""
+    for view in views:
+        base = view.base
+        if not (base.anchor and view.shape and base.shape[-1:] == (1,)):
+            continue
+        view = view.broadcast(node.shape)
+        if len(repeats := [digit.size for digit in view.digits if not digit.stride]) != 1:
+            continue
+        channels = repeats[0]
+        if base is view.base and any(v.shape and v.shrunk().base.size == channels for v in views):
+            result = Node(node.op, (), Type((*base.shape[:-1], channels), node.dtype), {}, None)
+            result.anchor = base.anchor
+            digits = (Digit(size, stride * channels or 1) for size, stride in view.digits)
+            return view._replace(base=result, digits=merged(digits))
+    return None
 
 
 class Layout:
@@ -120,7 +140,7 @@ class Layout:
         if node.op is RESULT and node.inputs[0] in self._results:
             return self._results[node.inputs[0]][node.params["index"]]
         if not node.is_original:
-            return None
+            return self._moved(node) if node.op in (halos.add_halos, halos.fold_halos) else None
         if is_convolution(node.op):
             return self._convolution(node)
         if not node.origin.is_open or self._continues_a_sum(node):
@@ -132,15 +152,22 @@ class Layout:
             return view
         if node.name in POINTWISE:
             return self._pointwise(node)
+        if node.name == "reduce_max":
+            return self._maximum(node)
+        if found := upsampling.as_window_sum(node):
+            source, factors = found
+            return upsampling.repeated_along_all(self._view(source), factors)
+        if self._is_average_pooling(node):
+            return None
         if node.name in _MOVABLE:
             return self._moved(node)
         if node.name == "sharding_constraint":
             return constraint_on_base(node, self._view(node.inputs[0]))
         if node.origin.options and node.origin.options.fusion:
-            if found := upsampling.as_gather(node):
-                return upsampling.repeated(self._view(node.inputs[0]), *found)
-            if found := upsampling.as_scatter(node):
-                (axis, factor), updates = found, node.inputs[2]
+            if along := upsampling.as_gather(node):
+                return upsampling.repeated(self._view(node.inputs[0]), *along)
+            if along := upsampling.as_scatter(node):
+                (axis, factor), updates = along, node.inputs[2]
                 view = self._view(updates)
                 shape = (*node.shape[: axis + 1], factor, *node.shape[axis + 1 :])
                 devices = self._devices(updates, view)
@@ -187,6 +214,24 @@ class Layout:
             return False
         return self._sum(node, view, node.params["axes"], self._devices(source, view))
 
+    def _maximum(self, node: Node) -> View | None:
+        view = self._view(node.inputs[0])
+        if node.dtype.name not in DTYPES or not (view.base.anchor or self._may_sum(node, view)):
+            return None
+        rest = summed_over(view, node.params["axes"])
+        return rest and reduced(rest, max_windows, self._options(node, view))
+
+    def _is_average_pooling(self, node: Node) -> bool:
+        """If its windows tile the tensor, it is taken as a sum like any other."""
+        if not (factors := upsampling.tiling_of(node)):
+            return False
+        source = node.inputs[0]
+        view, sizes = self._view(source), sum(zip(node.shape, factors, strict=True), ())
+        windows = range(1, len(sizes), 2)
+        return bool(view.base.anchor) and self._sum(
+            node, view.reshape(*sizes), windows, self._devices(source, view)
+        )
+
     def _sum(self, node: Node, view: View, axes: Any, devices: Devices) -> bool:
         if (rest := summed_over(view, axes)) is None:
             return False
@@ -205,7 +250,7 @@ class Layout:
         whole = [view for view in views if view.shape == node.shape and view.shape]
         if len(views) == 1 and whole and (views[0].repeats or views[0].base.anchor):
             lead, inputs = views[0], [views[0].base]
-        elif found := self._lead(node, whole):
+        elif found := self._lead(node, whole) or _with_channels(node, views):
             lead = found
             inputs = [
                 self._operand(v.broadcast(node.shape).aligned_with(lead).shrunk() if v.shape else v)
@@ -251,7 +296,7 @@ class Layout:
         pooled = [i for i in order if params.get("window_dimensions", [1] * len(order))[i] > 1]
         if pooled != sorted(pooled):  # The order of the taps decides a tie.
             return None
-        naming, going_by = _MOVABLE[node.name]
+        naming, going_by = ((), ("halos",)) if "halos" in params else _MOVABLE[node.name]
         for name in naming:
             axes = params[name]
             params[name] = tuple(map(order.index, axes)) if np.ndim(axes) else order.index(axes)

@@ -35,6 +35,11 @@ def sum_windows(x: jax.Array, factors: Shape) -> jax.Array:
     return _sum(x, sum(sizes, ()), tuple(range(1, 2 * x.ndim, 2)), tuple(n for n, _ in sizes))
 
 
+def max_windows(x: jax.Array, factors: Shape) -> jax.Array:
+    sizes = [(n // f, f) for n, f in zip(x.shape, factors, strict=True)]
+    return lax.reduce_max(lax.reshape(x, sum(sizes, ())), tuple(range(1, 2 * x.ndim, 2)))
+
+
 def _sum(x: jax.Array, sizes: Shape, axes: tuple[int, ...], shape: Shape) -> jax.Array:
     total = lax.reduce_sum(lax.reshape(x, sizes).astype(wide_dtype(x.dtype)), axes)
     return lax.reshape(total, shape).astype(x.dtype)
@@ -93,7 +98,9 @@ def _over_positions(view: View, options: Options | None, devices: Devices) -> Vi
     return view
 
 
-def _over_the_rest(view: View) -> View:
+def reduced(view: View, op: Any, options: Options | None) -> View | None:
+    """A plain view of the sums or the maxima, as `op` has them, over the digits that this one has
+    lost. There is none for maxima that are not over windows."""
     base, graph, gone = view.base, view.graph, _missing(view)
     if not gone:
         return view
@@ -108,12 +115,16 @@ def _over_the_rest(view: View) -> View:
     are_windows = all(sorted(map(is_gone, axis)) == [*map(is_gone, axis)] for axis in axes)
     if are_windows and [math.prod(d.size for d in axis) for axis in axes] == [*base.shape]:
         factors = tuple(old // new for old, new in zip(base.shape, shape, strict=True))
-        total = graph.apply(sum_windows, [base], type_, factors=factors)
-    else:
+        total = graph.apply(op, [base], type_, factors=factors)
+    elif op is sum_windows:
         summed = tuple(i for i, digit in enumerate(flat) if is_gone(digit))
         sizes = tuple(digit.size for digit in flat)
         total = graph.apply(_sum, [base], type_, sizes=sizes, axes=summed, shape=shape)
-    total.anchor = base.anchor
+    else:
+        return None
+    # A position's statistics keep their tensor's axes, so that one region can compute both.
+    is_by_position = shape == (*base.shape[:-1], 1) and math.prod(shape[1:]) > 1
+    total.anchor = base.anchor or (options if is_by_position else None)
     return _without(view, total, gone)
 
 
@@ -127,5 +138,6 @@ def cast(graph: Graph, node: Node, dtype: np.dtype) -> Node:
 
 def complete(view: View, dtype: np.dtype, options: Options | None, devices: Devices) -> View:
     """A plain view of the sum that this one stands for."""
-    view = _over_the_rest(_over_positions(view, options, devices))
-    return view._replace(base=cast(view.graph, view.base, dtype))
+    total = reduced(_over_positions(view, options, devices), sum_windows, options)
+    assert total is not None
+    return total._replace(base=cast(view.graph, total.base, dtype))

@@ -6,15 +6,15 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
+from .._region.pool_window import WINNER, Axes, Axis, largest, spread, winner
 from .._sharding.explicit import cuts_of
 from .graph import Node, Stage, Type
 from .notes import Finding
-from .pool_window import WINNER, Axes, Axis, contest, spread
 
 _MOST_TAPS, _MOST_OVERLAP = 32, 9
 
 
-def _axes(shape: Any, params: dict[str, Any]) -> Axes:
+def axes_of(shape: Any, params: dict[str, Any]) -> Axes:
     names = ("window_dimensions", "window_strides", "padding")
     return tuple(
         Axis(size, int(taps), int(stride), int(low), int(high))
@@ -25,7 +25,7 @@ def _axes(shape: Any, params: dict[str, Any]) -> Axes:
 def _obstacle(node: Node) -> str:
     equation, options = node.origin.equation, node.origin.options
     x: Any = equation.invars[-1].aval
-    axes = _axes(x.shape, equation.params)
+    axes = axes_of(x.shape, equation.params)
     pooled = [axis for axis in axes if axis != Axis(axis.size)]
     if options and not options.fusion:
         return "the option fusion is off"
@@ -56,7 +56,7 @@ class Pooling(Stage):
     def applies(self) -> bool:
         found = [node for node in self.old.nodes if _is_pooling(node)]
         self._with_gradient = {
-            (node.inputs[1], _axes(node.shape, node.params))
+            (node.inputs[1], axes_of(node.shape, node.params))
             for node in found
             if node.op is lax.select_and_scatter_add_p
         }
@@ -67,18 +67,17 @@ class Pooling(Stage):
             return None
         x = node.inputs[-1]
         written: Any = node.origin.equation
-        axes, is_forward = _axes(x.shape, node.params), node.op is lax.reduce_window_max_p
+        axes, is_forward = axes_of(x.shape, node.params), node.op is lax.reduce_window_max_p
         if (obstacle := _obstacle(node)) or (x, axes) not in self._with_gradient:
             result = self.copy(node)
+        elif is_forward:
+            result = self.new.apply(largest, [self.made[x]], Type(node.shape, x.dtype), axes=axes)
+            # The winners then have their place in the program beside the maxima.
+            self.new.apply(winner, [self.made[x]], Type(node.shape, WINNER), axes=axes)
         else:
-            shape = tuple(axis.out for axis in axes)
-            types = [Type(shape, x.dtype), Type(shape, WINNER)]
-            result, winner = self.new.results(
-                self.new.apply(contest, [self.made[x]], types, axes=axes)
-            )
-            if not is_forward:
-                inputs = [winner, self.made[node.inputs[0]]]
-                result = self.new.apply(spread, inputs, Type(x.shape, x.dtype), axes=axes)
+            y = self.made[node.inputs[0]]
+            winners = self.new.apply(winner, [self.made[x]], Type(y.shape, WINNER), axes=axes)
+            result = self.new.apply(spread, [winners, y], Type(x.shape, x.dtype), axes=axes)
         if is_forward:
             window, strides = (
                 tuple(written.params[f"window_{n}"]) for n in ("dimensions", "strides")

@@ -2,7 +2,8 @@
 
 A node's stage is the last pass that it waits for, and how many kernels must run after that. A step
 in the very stage of a pass can run in its epilogue: all that it reads is there before the pass
-starts, so no region can come to need its own result.
+starts, so no region can come to need its own result. A step that is computed through
+one of `cells.py`'s is cellwise. No epilogue can take it, so it waits for at least one kernel.
 """
 
 import collections
@@ -10,9 +11,10 @@ from collections.abc import Iterator, Sequence
 
 from .._region.operations import COMPARISONS
 from .._region.select import has_fast_epilogue
+from .cells import LOADS, Cells
 from .constants import scalar_of
 from .graph import PASS, Graph, Node, postorder
-from .steps import is_step, last_step, narrowest, whole_inputs
+from .steps import is_small, is_step, last_step, narrowest, whole_inputs
 from .sums import is_sum
 
 Stage = tuple[float, int]
@@ -20,29 +22,92 @@ _LONGEST_CHAIN = 24  # Of steps that are computed again.
 
 
 class Storage:
-    def __init__(self, graph: Graph) -> None:
-        self._users = graph.users
+    def __init__(self, graph: Graph, cells: Cells) -> None:
+        self._users, self._cells = graph.users, cells
         shapes = {node.shape for node in graph.nodes if node.op is PASS}
         shapes |= {node.inputs[0].shape for node in graph.nodes if is_sum(node)}
-        self.steps = {node for node in graph.nodes if node.shape in shapes and is_step(node)}
+        for node, step in cells.steps.items():
+            shapes |= {node.shape, node.inputs[-1].shape} if step.name else set()
+        self.steps = cells.steps.keys() | {
+            node
+            for node in graph.nodes
+            if node.shape in shapes and is_step(node) and cells.by_position.isdisjoint(node.inputs)
+        }
         self.stage: dict[Node, Stage] = {}
         self.by_stage: dict[Stage, list[Node]] = collections.defaultdict(list)
         self.stored: set[Node] = set()
+        self.cellwise: set[Node] = set()
         self._reads: dict[Node, tuple[frozenset[Node], int]] = {}
+        for node in graph.nodes:
+            self.stored.update(self._must_be_stored(node))
         self._set_stages(graph, {})
+        if cells.steps:
+            self._find_cellwise(graph)
+            self._set_stages(graph, {})
         if delays := self._delays(graph):
             self._set_stages(graph, delays)
         for node in graph.nodes:
             self.by_stage[self.stage[node]].append(node)
-            if any(map(_needs_memory, self._users[node])) or self._is_drawn_mask(node):
-                self.stored.add(node)
-            # Computed twice, a value may differ in its last bit, and no longer equal its maximum.
-            if node.name in COMPARISONS and _compares_strangers(node):
-                self.stored.update(map(narrowest, node.inputs))
-            # What other operations get is rounded, and its sums must be of those very numbers.
-            for factor in node.inputs if is_sum(node) else ():
-                if not all(self.is_inner(factor, user) for user in self._users[factor]):
-                    self.stored.add(narrowest(factor))
+
+    def _must_be_stored(self, node: Node) -> Iterator[Node]:
+        name = self._name(node)
+        is_needed = name in ("pad", "window_winner") or any(map(_needs_memory, self._users[node]))
+        if is_needed or self._is_drawn_mask(node):
+            yield node
+        if name in LOADS:
+            yield from node.inputs
+        # Computed twice, a value may differ in its last bit, and no longer equal its maximum.
+        if node.name in COMPARISONS and _compares_strangers(node):
+            yield from map(self._exact_source, node.inputs)
+        # What other operations get is rounded, and its sums must be of those very numbers.
+        for factor in node.inputs if is_sum(node) else ():
+            users = self._users[factor]
+            if not all(self.is_inner(factor, u) and self._name(u) != "pad" for u in users):
+                yield narrowest(factor)
+
+    def _name(self, node: Node | None) -> str:
+        return self._cells.steps[node].name if node in self._cells.steps else ""
+
+    def _exact_source(self, node: Node) -> Node:
+        """The value from which this one follows with no rounding."""
+        while self._name(node := narrowest(node)) in ("repeat", "window_max", "channel_max"):
+            node = node.inputs[0]
+        return node
+
+    def _find_cellwise(self, graph: Graph) -> None:
+        for node in graph.nodes:
+            sources = filter(self.is_recomputed, node.inputs)
+            is_follower = node in self.steps and not self.cellwise.isdisjoint(sources)
+            if not (is_follower or node in self._cells.steps):
+                continue
+            self.cellwise.add(node)
+            users = self._users[node]
+            if node in self._cells.by_position or node.dtype == bool:
+                continue
+            if not all(self.is_inner(node, user) for user in users) or self._is_complete(node):
+                self.stored.add(narrowest(node) if narrowest(node) in self.cellwise else node)
+            # Another kernel would have to read several times as much to pool it again.
+            if self._name(node).startswith("window") and len(self._reader_stages(node)) > 1:
+                self.stored.add(narrowest(last_step(graph, node)))
+
+    def _is_complete(self, node: Node) -> bool:
+        """Whether it is only added to a later pass's result, which that one's epilogue can do."""
+        (user, *others), last = self._users[node], self.stage[node][0]
+        is_added = user is not None and not others and user.name in ("add", "add_any")
+        return is_added and self.stage[user][0] > last > 0
+
+    def _reader_stages(self, node: Node) -> set[Stage]:
+        def followers(used: Node) -> list[Node]:
+            is_open = self.is_recomputed(used) and self.stage[used] == self.stage[node]
+            return [*filter(None, self._users[used])] if is_open else []
+
+        return {self.stage[n] for n in postorder([node], followers) if not followers(n)}
+
+    def tensors_of(self, node: Node) -> list[Node]:
+        """The inputs of a step that differ by position."""
+        if node in self._cells.steps:
+            return [used for used in node.inputs if not is_small(used)]
+        return whole_inputs(node)
 
     def _set_stages(self, graph: Graph, delays: dict[Node, float]) -> None:
         for node in graph.nodes:
@@ -50,7 +115,8 @@ class Storage:
                 self.stage[node] = (delays.get(node, node.number), 0)
             else:
                 ready = (self._ready(used, node) for used in node.dependencies)
-                self.stage[node] = max(ready, default=(0, 0))
+                last, kernels = max(ready, default=(0, 0))
+                self.stage[node] = last, max(kernels, node in self.cellwise)
 
     def _delays(self, graph: Graph) -> dict[Node, float]:
         """A pass whose result goes only into steps that wait for a later pass may run after that
@@ -63,7 +129,7 @@ class Storage:
         by_number, delays = {node.number: node for node in ends}, {}
         for node, end in ends.items():
             last, kernels = self.stage[end]
-            if last <= node.number:
+            if last <= node.number or end in self.cellwise:
                 continue
             call, later = node.params["call"], by_number[int(last)]
             is_heavier = call.problem.taps > later.params["call"].problem.taps
@@ -78,10 +144,15 @@ class Storage:
             return False
         chain = postorder(whole_inputs(node), lambda n: whole_inputs(n) if n in self.steps else ())
         inside = {node, *chain}
-        return all(n.op is not PASS and inside.issuperset(self._users[n]) for n in chain)
+        is_cellwise = not inside.isdisjoint(self._cells.steps)
+        return not is_cellwise and all(
+            n.op is not PASS and inside.issuperset(self._users[n]) for n in chain
+        )
 
     def is_inner(self, used: Node, user: Node | None) -> bool:
         """Whether one kernel could pass the value from the one to the other in a register."""
+        if user in self._cells.steps:
+            return not is_small(used) and self._name(user) not in LOADS
         return bool(user and (is_sum(user) or (user in self.steps and user.shape == used.shape)))
 
     def _ready(self, used: Node, user: Node) -> Stage:
@@ -91,7 +162,8 @@ class Storage:
         return last, kernels + waits
 
     def is_recomputed(self, node: Node) -> bool:
-        return node in self.steps and node not in self.stored
+        is_stored = node in self.stored and node not in self._cells.by_position
+        return node in self.steps and not is_stored
 
     def choices(self, source: Node) -> Iterator[list[Node]]:
         """What the epilogue of that pass could store, from the most work to none."""
@@ -118,13 +190,14 @@ class Storage:
             each = (readers.get(user) or {self.stage[user]} for user in self._users[node] if user)
             readers[node] = frozenset().union(*each)
         for node in steps:
-            parts = [self._reads_of(used) for used in whole_inputs(node)]
+            parts = [self._reads_of(used) for used in self.tensors_of(node)]
             tensors = frozenset().union(*(tensors for tensors, _ in parts))
             self._reads[node] = tensors, (length := 1 + max(length for _, length in parts))
             count, reads = len(readers[node]), len(tensors)
             forks = all(readers.get(user) != readers[node] for user in self._users[node] if user)
             is_dear = count * reads > reads + 1 + count - (stage in readers[node])
-            if count > 1 and forks and (is_dear or length > _LONGEST_CHAIN):
+            is_wanted = count > 1 and forks and (is_dear or length > _LONGEST_CHAIN)
+            if is_wanted and node not in self._cells.by_position:
                 self.stored.add(narrowest(node))
 
     def _reads_of(self, node: Node) -> tuple[frozenset[Node], int]:

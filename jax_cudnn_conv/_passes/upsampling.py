@@ -1,8 +1,11 @@
-"""Nearest upsampling by a whole factor as `jax.image.resize` has it: a gather, or its transpose."""
+"""Other spellings of nearest upsampling by a whole factor, and of its transpose. A gather and a
+scatter come from `jax.image.resize`, and sums over windows from average pooling."""
 
 import numpy as np
 from jax import lax
 
+from .._conv.problem import Shape
+from .._region.region import DTYPES
 from .constants import scalar_of, value_of
 from .graph import Node
 from .views import Digit, View
@@ -46,6 +49,43 @@ def as_scatter(node: Node) -> tuple[int, int] | None:
     if numbers != lax.ScatterDimensionNumbers(_others(node, axis), (axis,), (axis,)):
         return None
     return _factor(node, node.inputs[2], node.inputs[1], axis)
+
+
+def _is_plain_window_sum(node: Node) -> bool:
+    params, options = node.params, node.origin.options
+    return (
+        node.op is lax.reduce_window_sum_p
+        and bool(options and options.fusion)
+        and node.dtype.name in DTYPES
+        and {*params["base_dilation"], *params["window_dilation"]} == {1}
+        and not any(map(any, params["padding"]))
+    )
+
+
+def tiling_of(node: Node) -> Shape | None:
+    """The window of a sum, if each element is in just one."""
+    if not _is_plain_window_sum(node):
+        return None
+    window = tuple(map(int, node.params["window_dimensions"]))
+    is_whole = node.inputs[0].shape == tuple(np.multiply(node.shape, window))
+    return window if is_whole and window == tuple(node.params["window_strides"]) else None
+
+
+def as_window_sum(node: Node) -> tuple[Node, Shape] | None:
+    """What it repeats, and by what factors, if each window holds one element among zeros."""
+    if not _is_plain_window_sum(node) or {*node.params["window_strides"]} != {1}:
+        return None
+    spread, window = node.inputs[0], tuple(map(int, node.params["window_dimensions"]))
+    if spread.op is not lax.pad_p or not spread.origin.is_open or scalar_of(spread.inputs[1]) != 0:
+        return None
+    is_even = [*map(tuple, spread.params["padding_config"])] == [(n - 1,) * 3 for n in window]
+    return (spread.inputs[0], window) if is_even else None
+
+
+def repeated_along_all(view: View, factors: Shape) -> View:
+    for axis, factor in enumerate(factors):
+        view = repeated(view, axis, factor)
+    return view
 
 
 def repeated(view: View, axis: int, factor: int) -> View:

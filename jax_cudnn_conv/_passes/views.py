@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 
 from .._conv.problem import Shape
+from .._region.pool_window import repeat
 from .graph import Graph, Node, Type
 
 
@@ -50,15 +51,6 @@ def by_axis(digits: Digits, shape: Iterable[int]) -> list[Digits] | None:
             length //= size
         axes.append(tuple(own))
     return axes
-
-
-def repeat(x: jax.Array, factors: Shape) -> jax.Array:
-    """Nearest upsampling, with a factor for each axis. Its gradient is a plain sum."""
-    if math.prod(factors) == 1:
-        return x
-    pairs = [(size, f)[: 1 + (f > 1)] for size, f in zip(x.shape, factors, strict=True)]
-    places = np.cumsum([0, *map(len, pairs)])[:-1].tolist()
-    return lax.broadcast_in_dim(x, sum(pairs, ()), places).reshape(list(map(math.prod, pairs)))
 
 
 def rearrange(x: jax.Array, digits: Digits, shape: Shape) -> jax.Array:

@@ -1,7 +1,8 @@
 """A region in words, for `explain`."""
 
+from .building import Built
 from .graph import Node
-from .steps import CAST, Built, narrowest
+from .steps import CAST, narrowest
 
 _MOST_EQUATIONS = 12  # A larger function is more likely a block than an activation.
 

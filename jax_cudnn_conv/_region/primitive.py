@@ -19,7 +19,7 @@ from .._runtime.x64 import x64_for
 from .._sharding import automatic, explicit
 from .._sharding.mode import Mode
 from .._sharding.operation import Cuts
-from .region import Region
+from .region import SMALL, Region
 from .select import plan_in_pieces, run_in_call, run_in_xla, run_on_cuda
 from .shard import Run, Sharded
 
@@ -64,7 +64,7 @@ def packed(region: Region, shape: Shape, operands: Sequence[jax.Array]) -> list[
     """The small operands lose their axes of size 1, and get a value for every channel."""
     arrays = [*operands]
     for i, sizes in enumerate(region.operand_axes(shape)):
-        if region.operands[i].name != "whole" and arrays[i].shape != sizes:
+        if region.operands[i].name in SMALL and arrays[i].shape != sizes:
             arrays[i] = jnp.broadcast_to(arrays[i].reshape(*sizes[:-1], -1), sizes)
     return arrays
 

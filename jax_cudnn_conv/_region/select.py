@@ -19,11 +19,13 @@ from .._runtime import custom_call
 from .._runtime.library import native
 from .._runtime.options import Options
 from .._runtime.target import local_target
-from .region import DTYPES, Region
+from .region import DTYPES, SMALL, Geometry, Region
 
 SEPARATE_TARGET = "jax_cudnn_conv_norm_sums"
-_VERSION = 3  # ffi/region/operation.cc reads the call.
+_VERSION = 4  # ffi/region/operation.cc reads the call.
 _LEAST_ELEMENTS, _LEAST_POSITIONS, _LEAST_VECTOR_BYTES = 1 << 16, 16, 8
+# Of a region that goes by cells. A thread keeps its share of a cell in registers.
+_MOST_POSITIONS, _MOST_REDUCED_CHANNELS, _MOST_TAPS, _MOST_OVERLAP = 1 << 29, 4096, 27, 9
 
 
 def sum_obstacle(shape: Shape, dtype: np.dtype, by_example: bool, options: Options) -> str:
@@ -40,6 +42,30 @@ def sum_obstacle(shape: Shape, dtype: np.dtype, by_example: bool, options: Optio
         if shape[-1] * dtype.itemsize % _LEAST_VECTOR_BYTES:
             return f"the channels are no multiple of {_LEAST_VECTOR_BYTES} bytes"
     return local_target().obstacle
+
+
+def cell_obstacle(
+    shape: Shape, dtype: np.dtype, geometry: Geometry | None, options: Options
+) -> str:
+    """Why XLA pools or pads such a tensor, if it does. Without a geometry, it is for channels."""
+    if not options.fusion:
+        return "the option fusion is off"
+    if math.prod(shape[:-1]) > _MOST_POSITIONS:
+        return "it has too many positions"
+    if geometry is None:
+        if shape[-1] > _MOST_REDUCED_CHANNELS:
+            return f"it has over {_MOST_REDUCED_CHANNELS} channels"
+    elif len(shape) > 5 or geometry.whole == geometry.other:
+        return "it has over three spatial axes, or keeps its shape"
+    elif not (geometry.is_idle(0) and geometry.is_idle(-1)):
+        return "it is not along the spatial axes alone"
+    elif math.prod(max(a.window, a.stride) for a in geometry.windows) > _MOST_TAPS:
+        return f"its window has over {_MOST_TAPS} taps"
+    elif math.prod(a.overlap for a in geometry.windows) > _MOST_OVERLAP:
+        return f"over {_MOST_OVERLAP} windows share a position"
+    elif not all(0 <= a.low < a.window and a.high < a.window for a in geometry.windows):
+        return "its padding crops, or fills a window"
+    return sum_obstacle(shape, dtype, False, options)
 
 
 def plan_in_call(plan: Plan, region: Region) -> NativePlan | str:
@@ -96,21 +122,27 @@ def plan_in_pieces(call: Call, region: Region | None, pieces: Pieces) -> NativeP
 
 def separate_call(region: Region, shape: Shape, options: Options) -> custom_call.Attributes | str:
     """The attributes of a call for a region without a pass, or else why XLA runs it."""
-    if not region.sums:
+    if not (region.sums or region.goes_by_cells or region.is_slow_in_xla):
         return "it takes no sums"
-    if obstacle := sum_obstacle(shape, region.dtype, region.by_example, options):
+    by_example = region.by_example and not region.goes_by_cells
+    if obstacle := sum_obstacle(shape, region.dtype, by_example, options):
         return obstacle
     own = {"version": _VERSION, "shape": shape, "dtype": region.dtype.name}
     own |= region.attributes(shape[0])
-    size = native().separate_workspace(own)
+    try:
+        size = native().separate_workspace(own)
+    except ValueError as refusal:  # As when a tensor would be stored by windows that overlap.
+        return str(refusal)
     if options.workspace_limit is not None and options.workspace_limit < size:
         return "workspace_limit leaves no room for partial sums"
-    return own | custom_call.policy(options, "auto", size) | {"autotune": 0}
+    return own | custom_call.policy(options, "auto", size) | {"autotune": int(region.goes_by_cells)}
 
 
 def run_alone(region: Region, options: Options, *operands: jax.Array) -> list[jax.Array]:
     shape = shape_of(region, operands)
-    if region.stores[:1] == (0,):  # That is a pass's result, which lies in memory already.
+    if (
+        region.stores[:1] == (0,) and region.code[0].name == "whole"
+    ):  # That is a pass's result, which lies in memory already.
         rest = dataclasses.replace(region, stores=region.stores[1:])
         return [operands[0], *run_alone(rest, options, *operands)]
     if isinstance(call := separate_call(region, shape, options), str):
@@ -123,7 +155,8 @@ def run_alone(region: Region, options: Options, *operands: jax.Array) -> list[ja
 
 def shape_of(region: Region, operands: Sequence[Any]) -> Shape:
     pairs = zip(region.operands, operands, strict=True)
-    return next(array.shape for operand, array in pairs if operand.name == "whole")
+    shape: Shape = next(array.shape for operand, array in pairs if operand.name not in SMALL)
+    return (shape[0], *region.geometry.whole[1:]) if region.geometry else shape
 
 
 def run_on_cuda(

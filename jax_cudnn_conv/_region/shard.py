@@ -76,8 +76,14 @@ class Sharded:
         chosen: list[Cuts] = []
         for size, cuts in zip(self.shape, max(whole, key=any), strict=True):
             fits = parts((*sum(chosen, ()), *cuts)) and size % (parts(cuts) or 1) == 0
-            chosen.append(cuts if fits else ())
+            chosen.append(cuts if fits and self._may_cut(len(chosen)) else ())
         return _Division(self, chosen, None, parts)
+
+    def _may_cut(self, axis: int) -> bool:
+        """A cell must lie on one device."""
+        if axis == 0 or not (self.region and self.region.goes_by_cells):
+            return True
+        return axis < len(self.shape) - 1 and not self.region.geometry
 
     def factors(self) -> tuple[list[Sequence[str]], list[Sequence[str]], dict[str, int]]:
         of_pass, whole, sizes = (

@@ -152,6 +152,9 @@ void DefineTestHooks(nb::module_& m) {
     return AsDict(RecipeOf(region::ReadSeparate(PythonAttributes(attributes)), multiprocessors,
                            nb::cast<int64_t>(attributes["workspace_bytes"])));
   });
+  m.def("cell_recipes", [](const nb::dict& attributes) {
+    return AsDicts(region::ReadOperation(PythonAttributes(attributes))->Recipes({}, {}));
+  });
   m.def("example_recipes", [](const nb::dict& attributes) {
     return AsDicts(ReadExample(PythonAttributes(attributes))->Recipes({}, {}));
   });

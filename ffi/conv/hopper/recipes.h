@@ -6,8 +6,8 @@
 
 #include "conv/hopper/kernels/tiling.h"
 #include "conv/problem.h"
-#include "conv/tiling/source.h"
 #include "jit/recipe.h"
+#include "jit/schedule.h"
 
 namespace jcc::hopper {
 

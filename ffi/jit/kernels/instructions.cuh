@@ -12,6 +12,7 @@ struct float16 {
 struct bfloat16 {
   unsigned short bits;
 };
+using int8 = signed char;
 
 // The element in the low or the high half of a word.
 INLINE inline float Widen(bfloat16, unsigned word, bool high) {
@@ -66,6 +67,9 @@ INLINE inline float Maximum(float a, float b) {
   return a != a || b != b ? a + b : fmaxf(a, b);
 #endif
 }
+
+// By a whole warp. Each lane gets the value of the one whose number differs in those bits.
+INLINE inline float ShuffleXor(float value, int bits) { return __shfl_xor_sync(~0u, value, bits); }
 
 // Hides where a value came from, so that the compiler can neither work it out again nor reason
 // about it.

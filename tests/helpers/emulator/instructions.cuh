@@ -27,6 +27,18 @@ namespace jcc {
 struct bfloat16 {
   unsigned short bits;
 };
+using int8 = signed char;
+
+// Every lane's value, once the whole warp has given one.
+template <typename T>
+const T* Exchange(const T& value) {
+  static T values[THREADS];
+  SyncWarp();
+  values[threadIdx.x] = value;
+  SyncWarp();
+  return values + threadIdx.x / 32 * 32;
+}
+inline float ShuffleXor(float value, int bits) { return Exchange(value)[threadIdx.x % 32 ^ bits]; }
 
 inline float Widen(bfloat16, unsigned word, bool high) {
   return __uint_as_float((high ? word >> 16 : word) << 16);

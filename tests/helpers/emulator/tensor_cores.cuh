@@ -50,16 +50,6 @@ void CpAsyncWait() {
   }
 }
 
-// Every lane's value, once the whole warp has given one.
-template <typename T>
-const T* Exchange(const T& value) {
-  static T values[THREADS];
-  SyncWarp();
-  values[threadIdx.x] = value;
-  SyncWarp();
-  return values + threadIdx.x / 32 * 32;
-}
-
 template <bool kTransposed>
 void Ldmatrix(unsigned (&m)[4], unsigned row) {
   const unsigned *rows = Exchange(row), g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;

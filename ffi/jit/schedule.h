@@ -1,4 +1,4 @@
-// How every family hands a schedule to its kernels. The host and NVRTC compile the same struct, and
+// How a schedule gets to its kernels. The host and NVRTC compile the same struct, and
 // the host writes its value into specialisation.h.
 #pragma once
 

@@ -1,9 +1,10 @@
-"""The arithmetic of max pooling, as element-wise JAX on shifted views, which XLA fuses well.
+"""The arithmetic of pooling, as element-wise JAX on shifted views, which XLA fuses well.
 
 A window's winner is the number of the tap that gets its gradient, in row-major order.
 """
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -12,6 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+
+from .._conv.problem import Shape
 
 WINNER = np.dtype(np.int8)
 
@@ -37,30 +40,43 @@ class Axis:
 Axes = tuple[Axis, ...]  # One for every axis of the array, pooled or not.
 
 
-def _taps(axes: Axes, x: jax.Array) -> Iterator[jax.Array]:
-    padded = lax.pad(x, np.asarray(-np.inf, x.dtype), [(a.low, a.high, 0) for a in axes])
+def _taps(axes: Axes, x: jax.Array, fill: float = -np.inf) -> Iterator[jax.Array]:
+    padded = lax.pad(x, np.asarray(fill, x.dtype), [(a.low, a.high, 0) for a in axes])
     for tap in itertools.product(*(range(a.window) for a in axes)):
         ends = [start + (a.out - 1) * a.stride + 1 for start, a in zip(tap, axes, strict=True)]
         yield lax.slice(padded, tap, ends, [a.stride for a in axes])
 
 
-def contest(x: jax.Array, axes: Axes) -> tuple[jax.Array, jax.Array]:
-    """The maxima and the winners.
+def largest(x: jax.Array, axes: Axes) -> jax.Array:
+    return functools.reduce(lax.max, _taps(axes, x))
 
-    As in XLA's select-and-scatter, the leader stays for as long as it is at least the next tap. So
-    the first of a tie wins, a NaN takes the lead and loses it again, and padding can win.
-    """
-    first, *others = _taps(axes, x)
-    largest, leader, winner = first, first, jnp.zeros_like(first, WINNER)
+
+def total(x: jax.Array, axes: Axes) -> jax.Array:
+    return functools.reduce(lax.add, _taps(axes, x, 0))
+
+
+def winner(x: jax.Array, axes: Axes) -> jax.Array:
+    """As in XLA's select-and-scatter, the leader stays for as long as it is at least the next tap.
+    So the first of a tie wins, a NaN takes the lead and loses it again, and padding can win."""
+    leader, *others = _taps(axes, x)
+    winners = jnp.zeros_like(leader, WINNER)
     for number, tap in enumerate(others, 1):
         stays = leader >= tap
-        leader, winner = jnp.where(stays, leader, tap), jnp.where(stays, winner, np.int8(number))
-        largest = lax.max(largest, tap)
+        leader, winners = jnp.where(stays, leader, tap), jnp.where(stays, winners, np.int8(number))
     # Or XLA may keep x instead, and find the winners again wherever they are read.
-    return lax.optimization_barrier((largest, winner))
+    return lax.optimization_barrier(winners)
 
 
-def spread(winner: jax.Array, y: jax.Array, axes: Axes) -> jax.Array:
+def repeat(x: jax.Array, factors: Shape) -> jax.Array:
+    """Nearest upsampling, with a factor for each axis. Its gradient is a plain sum."""
+    if math.prod(factors) == 1:
+        return x
+    pairs = [(size, f)[: 1 + (f > 1)] for size, f in zip(x.shape, factors, strict=True)]
+    places = np.cumsum([0, *map(len, pairs)])[:-1].tolist()
+    return lax.broadcast_in_dim(x, sum(pairs, ()), places).reshape(list(map(math.prod, pairs)))
+
+
+def spread(winners: jax.Array, y: jax.Array, axes: Axes) -> jax.Array:
     """Gives y to the winners. A padded position is a block and a place in it, a stride long, and
     is asked for by the windows that start in that block and in the few before it."""
     if math.prod(a.overlap for a in axes) > 1:
@@ -79,7 +95,7 @@ def spread(winner: jax.Array, y: jax.Array, axes: Axes) -> jax.Array:
         for i, (lag, a) in enumerate(zip(lags, axes, strict=True)):
             tap = lax.broadcasted_iota(np.int32, shape, 2 * i + 1) + lag * a.stride
             number, is_tap = number * a.window + tap, is_tap & (tap < a.window)
-        won = is_tap & (moved(winner, lags).astype(np.int32) == number)
+        won = is_tap & (moved(winners, lags).astype(np.int32) == number)
         return jnp.where(won, moved(y, lags), 0).astype(wide)
 
     first, *others = map(share, itertools.product(*(range(a.overlap) for a in axes)))
