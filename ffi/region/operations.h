@@ -12,6 +12,12 @@ struct Operator {
   int cost;  // About how many GPU instructions it takes.
   double (*on_host)(double a, double b, double c);
   std::string_view source;  // An expression in the floats a, b and c.
+  // If there is one, it takes the place of `source` where `a` is too large for that.
+  std::string_view for_large = {};
+
+  constexpr Operator OrIfLarge(std::string_view other) const {
+    return {name, arity, cost, on_host, source, other};
+  }
 };
 
 // Every value is a float, and a predicate is 0 or 1. jax_cudnn_conv/_region/operations.py has the
@@ -55,8 +61,8 @@ inline constexpr Operator kOperators[] = {
     JCC_OPERATOR_AS(tanh, 1, 16, std::tanh(a), tanhf(a)),
     JCC_OPERATOR_AS(erf, 1, 24, std::erf(a), erff(a)),
     JCC_OPERATOR_AS(erfc, 1, 36, std::erfc(a), erfcf(a)),
-    JCC_OPERATOR_AS(sin, 1, 60, std::sin(a), sinf(a)),
-    JCC_OPERATOR_AS(cos, 1, 60, std::cos(a), cosf(a)),
+    JCC_OPERATOR_AS(sin, 1, 33, std::sin(a), Sine(a, 0)).OrIfLarge("sinf(a)"),
+    JCC_OPERATOR_AS(cos, 1, 33, std::cos(a), Sine(a, 1)).OrIfLarge("cosf(a)"),
     JCC_OPERATOR_AS(pow, 2, 80, std::pow(a, b), powf(a, b)),
 };
 

@@ -18,18 +18,25 @@ std::string Statement(const Instruction& at, int number) {
   const std::string value = Concat("v", number);
   if (at.kind == Kind::kInput) return Concat("auto ", value, " = input;\n");
   if (at.kind == Kind::kOperand) return Concat("auto ", value, " = o.at[", at.operand, "];\n");
-  std::string body;
-  for (char name = 'a'; int argument : at.arguments)
-    body += Concat("const float ", name++, " = v", argument, ".at[i]; ");
-  return Concat("Vector<N> ", value, ";\n#pragma unroll\nfor (int i = 0; i < N; ++i) { ", body,
-                value, ".at[i] = ", Formula(at), "; }\n");
+  auto element = [](int other) { return Concat("v", other, ".at[e]"); };
+  return Concat("Vector<N> ", value, ";\n", Loop(at, number, "N", element));
 }
 
 }  // namespace
 
-std::string Formula(const Instruction& at) {
-  if (at.op) return std::string(at.op->source);
-  return Concat("__uint_as_float(", std::bit_cast<uint32_t>(at.constant), "u)");
+std::string Loop(const Instruction& at, int number, std::string_view count,
+                 const std::function<std::string(int)>& element) {
+  std::string head = Concat("#pragma unroll\nfor (int e = 0; e < ", count, "; ++e) { ");
+  for (char name = 'a'; int argument : at.arguments)
+    head += Concat("const float ", name++, " = ", element(argument), "; ");
+  const std::string own = element(number);
+  if (!at.op)
+    return Concat(head, own, " = __uint_as_float(", std::bit_cast<uint32_t>(at.constant),
+                  "u); }\n");
+  if (at.op->for_large.empty()) return Concat(head, own, " = ", at.op->source, "; }\n");
+  return Concat("{ bool has_large = false;\n", head, own, " = ", at.op->source,
+                "; has_large |= IsLarge(a); }\nif (has_large) {\n", head, "if (IsLarge(a)) ", own,
+                " = ", at.op->for_large, "; } } }\n");
 }
 
 unsigned Mask(const std::vector<int>& bits) {

@@ -1,6 +1,7 @@
 // Prints a region as CUDA source, and adds its arguments and launches to a recipe.
 #pragma once
 
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -16,8 +17,10 @@ std::string Declarations(const Region& region, DType stored, const Sizes& shape)
 // The same, with the region as the functor `Epilogue`.
 std::string Specialisation(const Region& region, DType stored, const Sizes& shape);
 
-// What a constant or an operator computes, from the floats a, b and c.
-std::string Formula(const Instruction& instruction);
+// Computes a constant or an operator for each `e` below `count`. `element` gives the text of a
+// value's element `e`.
+std::string Loop(const Instruction& instruction, int number, std::string_view count,
+                 const std::function<std::string(int value)>& element);
 
 // With a bit for each of those numbers.
 unsigned Mask(const std::vector<int>& bits);

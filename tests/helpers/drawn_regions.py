@@ -100,7 +100,9 @@ def draw_region(rng, dtypes, batch, *, has_pass, sums=True, rows=True, whole=3, 
 
 
 def draw_operands(rng, attributes, shape):
-    return [
-        rng.random(sizes) < 0.7 if dtype == np.bool_ else normal(rng, sizes, dtype)
-        for sizes, dtype in operand_types(attributes, shape)
-    ]
+    def draw(sizes, dtype):
+        if dtype == np.int8:
+            return rng.integers(np.prod(attributes["windows"][::4]), size=sizes, dtype=dtype)
+        return rng.random(sizes) < 0.7 if dtype == np.bool_ else normal(rng, sizes, dtype)
+
+    return [draw(*pair) for pair in operand_types(attributes, shape)]

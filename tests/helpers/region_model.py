@@ -5,6 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import special
 
+from .cell_model import cell_operations, other_shape
+
 
 def _operations(xp):
     functions = special if xp is np else jax.scipy.special
@@ -27,6 +29,7 @@ def lines_of(attributes):
 def operand_types(attributes, shape):
     rows = attributes.get("operand_rows")
     shapes = {"whole": tuple(shape), "channel": (shape[-1],), "row": (rows, shape[-1])}
+    shapes |= dict.fromkeys(("pooled", "spread", "folded"), other_shape(attributes, shape))
     return [(shapes[w[0]], jnp.dtype(w[1])) for w in lines_of(attributes) if w[0] in shapes]
 
 
@@ -35,14 +38,22 @@ def run_region(attributes, shape, dtype, source, operands, xp=np, stored=()):
 
     If the values that a kernel has `stored` are given, the instructions after them read those."""
     wide = np.float64 if xp is np else jnp.promote_types(dtype, "float32")
-    lines, operations, given = lines_of(attributes), _operations(xp), iter(operands)
+    lines, given = lines_of(attributes), iter(operands)
+    operations = _operations(xp) | cell_operations(attributes, shape, xp)
     stores = [int(words[1]) for words in lines if words[0] == "store"]
     values, results, own = [], [], {}
+
+    def filled(value):
+        has_positions = value.ndim == len(shape) and (
+            "windows" in attributes or "halos" in attributes
+        )
+        return xp.broadcast_to(value, (*(value.shape if has_positions else shape)[:-1], shape[-1]))
+
     for name, *words in lines:
         if name == "store":
             results.append(own[int(words[0])])
         elif name in ("sum", "moments"):
-            terms = values[int(words[0])].reshape(attributes["sum_rows"], -1, shape[-1])
+            terms = filled(values[int(words[0])]).reshape(attributes["sum_rows"], -1, shape[-1])
             mean = terms.mean(1, keepdims=True)
             rounded = mean.astype("float32") if xp is np else mean
             remainder = (terms - rounded).mean(1, keepdims=True)
@@ -56,14 +67,20 @@ def run_region(attributes, shape, dtype, source, operands, xp=np, stored=()):
             elif name == "row":
                 rows = next(given).reshape(attributes["operand_rows"], *[1] * (len(shape) - 2), -1)
                 value = xp.repeat(rows, shape[0] // len(rows), 0)
-            elif name in ("whole", "channel"):
+            elif name == "channel":
+                value = next(given).reshape(*[1] * (len(shape) - 1), -1)
+            elif name in ("whole", "pooled"):
                 value = next(given)
+            elif name in ("spread", "folded"):
+                value = operations[name](
+                    next(given).astype(wide), *values[-1:] * (name == "spread")
+                )
             else:
                 with np.errstate(all="ignore"):
                     value = operations[name](*(values[int(word)] for word in words))
             if len(values) in stores:
-                value = xp.broadcast_to(value, shape).astype(dtype)
+                value = filled(value).astype("int8" if name == "window_winner" else dtype)
                 own[len(values)] = value if xp is np else jax.lax.optimization_barrier(value)
                 value = stored[stores.index(len(values))] if stored else own[len(values)]
-            values.append(xp.broadcast_to(value.astype(wide), shape))
+            values.append(value.astype(wide))
     return results

@@ -12,7 +12,7 @@ from jax_cudnn_conv._runtime.custom_call import encode
 
 from .emulator import emulate
 from .handler_model import RESULT, operand_roles, stored_shape
-from .region_model import lines_of
+from .region_model import lines_of, run_region
 from .support import on_gpu
 
 POLICY = {"deterministic": 0, "autotune": 1, "engine": "auto", "workspace_bytes": 64 << 20}
@@ -40,13 +40,19 @@ def run_call(folder, where, attributes, recipe, operands, source=None, counts=No
     whole = np.zeros(shape, jnp.dtype(attributes["dtype"]))
     rows = attributes.get("tally_rows") or attributes.get("sum_rows", 1)
     results = dict.fromkeys((first, SECOND_STORE)[: 1 if role == "w" else stores], whole)
+    if "windows" in attributes or "halos" in attributes:
+        with np.errstate(all="ignore"):
+            like = run_region(attributes, shape, whole.dtype, None, operands)
+        results = dict(zip(results, like, strict=False))
     results |= dict.fromkeys(range(FIRST_SUM, FIRST_SUM + sums), np.zeros((rows, shape[-1]), "f"))
     slots = ["xwy".index(name) for name in operand_roles(attributes)[:2]] if role else []
     slots += range(FIRST_OPERAND, FIRST_OPERAND + len(operands) - len(slots))
     operands = _in_pieces(attributes, dict(zip(slots, operands, strict=True)))
     results = _in_pieces(attributes, results)
     if where == "gpu":
-        attributes = attributes | ({"engine": recipe["name"]} if role else {})
+        attributes = attributes | (
+            {"engine": recipe["name"]} if role or "cells" in recipe["name"] else {}
+        )
         types = [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in results.values()]
         types.append(jax.ShapeDtypeStruct((attributes["workspace_bytes"],), "uint8"))
         call = jax.ffi.ffi_call(CONVOLUTION if role else SEPARATE_TARGET, types)

@@ -17,38 +17,11 @@ from ..helpers.handler_model import attributes_of, compute, operand_roles, store
 from ..helpers.random_cases import random_depthwise_case, random_hopper_case
 from ..helpers.recipes import check_compiles
 from ..helpers.reference import Conv
-from ..helpers.region_model import lines_of, operand_types, run_region
+from ..helpers.region_checks import check, passes_the_tuners_check
+from ..helpers.region_model import lines_of
 from ..helpers.region_runs import FIRST_OPERAND, POLICY, everywhere, recipes_of, run_call
-from ..helpers.support import TOLERANCE, assert_close, normal, on_gpu, on_hopper
+from ..helpers.support import assert_close, normal, on_gpu, on_hopper
 from ..helpers.sweeps import seeds
-
-
-def check(attributes, shape, dtype, source, operands, results, noise=0.0):
-    """`noise` is how far a pass's result may be off. An engine may also store that first."""
-    stores = sum(words[0] == "store" for words in lines_of(attributes))
-
-    def expect(source):
-        """What follows a store is of the very numbers that were stored."""
-        given = results[:stores]
-        return [
-            np.float64(a) for a in run_region(attributes, shape, dtype, source, operands, np, given)
-        ]
-
-    step = 0 if source is None else noise + jnp.finfo(dtype).eps * abs(source)
-    expected, *others = (expect(None if source is None else source + s * step) for s in (0, 1, -1))
-    count = np.prod(shape[:-1]) / attributes["sum_rows"]
-    kinds = [k for w in lines_of(attributes) for k in {"sum": "s", "moments": "mvr"}.get(w[0], "")]
-    for i, (got, kind) in enumerate(zip(results, [""] * stores + kinds, strict=True)):
-        want = expected[i]
-        slack = 2 * np.maximum(*(abs(other[i] - want) for other in others))
-        if kind:  # A sum's terms may err to either side, which `slack` would let cancel.
-            scale = count if kind == "s" else 1
-            rough = np.any(slack) * 8 * (noise + jnp.finfo(dtype).eps) / count**0.5
-            bound = (1e-5 + rough) * (abs(want) + scale) + slack
-        else:
-            bound = TOLERANCE[dtype] * (abs(want) + 1) + slack
-        error = abs(np.float64(got).reshape(want.shape) - want)
-        assert np.all(error <= bound), (i, kind, np.max(error / bound))
 
 
 def draw_alone(seed, is_large):
@@ -195,26 +168,6 @@ def test_the_drawn_regions_have_every_operation():
     assert {words[0] for region in drawn for words in lines_of(region)} >= OPERATIONS.keys()
 
 
-def passes_the_tuners_check(attributes, spoil=lambda results: results):
-    has_pass, dtype = "pass" in attributes, attributes["dtype"]
-    shape = tuple(attributes[{"fprop": "y", "dgrad": "x"}.get(attributes.get("pass"), "shape")])
-    roles = operand_roles(attributes) if has_pass else []
-    types = [(stored_shape(attributes, role), jnp.dtype(dtype)) for role in roles]
-    types += operand_types(attributes, shape)
-
-    def run(*patterns):
-        arrays = [
-            np.resize(np.frombuffer(p, d), s) for p, (s, d) in zip(patterns, types, strict=True)
-        ]
-        plain = attributes | {"result_dtype": "float64"}
-        source = compute(plain, *arrays[:2]) if has_pass else None
-        with np.errstate(all="ignore"):
-            results = run_region(attributes, shape, dtype, source, arrays[len(roles) :])
-        return [(a if a.dtype.name == dtype else np.float32(a)).tobytes() for a in spoil(results)]
-
-    return hooks.passes_reference_check(attributes, run)
-
-
 @pytest.mark.parametrize("seed", seeds(30, 1000))
 def test_the_tuners_check_accepts_the_right_results(seed):
     assert passes_the_tuners_check(draw_alone(seed, False)[0])
@@ -246,10 +199,10 @@ def test_the_tuners_check_finds_a_store_or_a_sum_that_is_a_tenth_off(has_pass, s
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"version": 4}, "Upgrade"),
+        ({"version": 5}, "Upgrade"),
         ({"sum_rows": 2}, "rows must divide"),
         ({"dtype": "float64"}, "takes no float64"),
-        ({"region": "whole float32; store 0"}, "must have a sum"),
+        ({"region": "whole float32"}, "must have a store or a sum"),
         ({"region": "input; sum 0"}, "no input"),
         ({"region": "whole float32; add 0 1; sum 1"}, "a value that it lacks"),
         ({"region": "whole float32; add 0; sum 1"}, "no 'add' of 1 values"),
@@ -327,3 +280,16 @@ def test_a_weight_gradients_tile_may_span_both_pieces(tmp_path, rng, first, inpu
     recipe, *_ = recipes_of(attributes, "hopper", 132)
     (got,) = run_call(tmp_path, "gpu" if on_hopper() else "emulator", attributes, recipe, pair)
     assert_close(got, expected, "tf32")
+
+
+@everywhere
+def test_a_sine_and_a_cosine_keep_their_digits_at_any_size(tmp_path, rng, where):
+    x = np.float32(rng.choice([-1, 1], (1, 4096, 4)) * 10 ** rng.uniform(-8, 9, (1, 4096, 4)))
+    x[0, :3] = [[0, -0.0, np.inf, np.nan], np.pi * np.arange(1, 5), [65536, 65537, 3e38, 1e-30]]
+    own = {"version": 4, "shape": x.shape, "dtype": "float32", "operand_rows": 1, "sum_rows": 1}
+    attributes = POLICY | own | {"region": "whole float32; sin 0; cos 0; store 1; store 2"}
+    results = run_call(tmp_path, where, attributes, hooks.separate_recipe(attributes, 2), [x])
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_allclose(results, [np.sin(np.float64(x)), np.cos(np.float64(x))], 3e-7)
+    assert np.signbit(results[0][0, 0, :2]).tolist() == [False, True]
+    assert results[1][0, 0, 0] == 1

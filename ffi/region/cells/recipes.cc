@@ -39,7 +39,7 @@ int Registers(const Task& t, const Schedule& s) {
   const Region& r = t.region;
   const int own = s.vector * s.chunks;
   const int kept = r.Reads(false).size() + r.columns() + r.has_moments();
-  const int at_work = Volume(t.geometry.taps()) / 2 + (t.reduces_channels() ? 3 : 1);
+  const int at_work = Volume(t.geometry.taps()) / 3 + (t.reduces_channels() ? 3 : 1);
   return 20 + own * (kept + at_work) + own * FetchedBytes(t) * s.cells * (1 + s.prefetches) / 4;
 }
 
@@ -49,7 +49,7 @@ Schedule Complete(const Task& t, int vector, int chunks, int lanes, int bytes, b
   Schedule s{t.geometry, vector, chunks,     lanes,
              cells,      1,      prefetches, static_cast<int>(cells_in_a_row)};
   const int registers = Registers(t, s);
-  s.blocks = registers <= 56 ? 4 : registers <= 76 ? 3 : registers <= 136 ? 2 : 1;
+  s.blocks = registers <= 48 ? 4 : registers <= 70 ? 3 : registers <= 170 ? 2 : 1;
   return s;
 }
 
@@ -60,7 +60,7 @@ double Cost(const Task& t, const Schedule& s, int widest) {
       1.0 * t.channels() / (s.columns() * s.width()) * s.slots() * s.lanes / kThreads;
   const double run = std::min(s.vector * s.lanes * kVectorBytes / widest, 32) / 32.0;
   const double shared = t.reduces_channels() ? (s.lanes > 32 ? 6.0 : 3.0) : 1.0;
-  const double crowding = std::max(Registers(t, s) / 120.0, 1.0);
+  const double crowding = std::max(Registers(t, s) / 128.0, 1.0);
   return (1 + shared / (s.vector * s.chunks)) * (1 + 0.1 * widest / s.vector) * crowding *
          crowding / used / run;
 }
@@ -104,12 +104,13 @@ std::string Statement(const Task& t, int number) {
     return Concat("auto v", number, " = cell.", at.op->source, "(v", at.arguments[0], ");\n");
   const char* taps = t.extents[number].has_taps ? "kTaps" : "1";
   const char* channels = t.extents[number].has_channels ? "kOwn" : "1";
-  std::string body = Concat("const int t = e / ", channels, ", i = e % ", channels, "; ");
-  for (char name = 'a'; int argument : at.arguments)
-    body += Concat("const float ", name++, " = v", argument, "(t, i); ");
-  return Concat("Tile<", taps, ", ", channels, "> v", number, ";\n#pragma unroll\n",
-                "for (int e = 0; e < ", taps, " * ", channels, "; ++e) { ", body, "v", number,
-                ".at[t][i] = ", Formula(at), "; }\n");
+  auto element = [&](int value) {
+    const auto [has_taps, has_channels] = t.extents[value];
+    return Concat("v", value, ".at[", has_taps ? Concat("e / ", channels) : "0", "][",
+                  has_channels ? "e % kOwn" : "0", "]");
+  };
+  return Concat("Tile<", taps, ", ", channels, "> v", number, ";\n",
+                Loop(at, number, Concat(taps, " * ", channels), element));
 }
 
 // As the function `Run`.

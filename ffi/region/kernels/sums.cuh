@@ -26,19 +26,19 @@ struct RunningSums {
 
   template <int N>
   INLINE void Centre(const Values<N>& values, int i) {
-    ForEachBit<kMoments>([&]<int j>() INLINE { Centre<j>(values.terms[j].at[i]); });
+    ForEachBit<kMoments>([&]<int j>() INLINE { CentreOne<j>(values.terms[j].at[i]); });
   }
   template <int j>
-  INLINE void Centre(float value) {
+  INLINE void CentreOne(float value) {
     origin[j] = IsFinite(value) ? value : 0;
   }
 
   template <int N>
   INLINE void Add(const Values<N>& values, int i, bool counts = true) {
-    ForEachBit<kEachSum>([&]<int j>() INLINE { Add<j>(values.terms[j].at[i], counts); });
+    ForEachBit<kEachSum>([&]<int j>() INLINE { AddOne<j>(values.terms[j].at[i], counts); });
   }
   template <int j>
-  INLINE void Add(float value, bool counts = true) {
+  INLINE void AddOne(float value, bool counts = true) {
     const float term = !counts ? 0 : IsMoments(j) ? value - origin[j] : value;
     first[j] += term;
     if constexpr (IsMoments(j)) second[j] = fmaf(term, term, second[j]);

@@ -29,9 +29,17 @@ def _precompiled():
     return folder
 
 
+def _poison(dtype):
+    return -1 if dtype == np.int8 else np.nan
+
+
+def _written(array):
+    return np.count_nonzero(array != -1 if array.dtype == np.int8 else ~np.isnan(array))
+
+
 def _among_nans(array):
     """A 16-byte aligned copy, in a buffer whose NaNs give away an access out of bounds."""
-    buffer = np.full(array.size + 2 * MARGIN + 16, np.nan, array.dtype)
+    buffer = np.full(array.size + 2 * MARGIN + 16, _poison(array.dtype), array.dtype)
     start = MARGIN + -buffer.ctypes.data % 16 // array.itemsize
     inner = buffer[start : start + array.size].reshape(array.shape)
     inner[...] = array
@@ -82,7 +90,10 @@ def emulate(folder, recipe, tensors, *result_slots, kept=()):
             HERE / "launch.cc", "-o", library,
         ]
     )  # fmt: skip
-    unwritten = {slot: np.full_like(tensors[slot], np.nan, order="C") for slot in result_slots}
+    unwritten = {
+        slot: np.full_like(tensors[slot], _poison(tensors[slot].dtype), order="C")
+        for slot in result_slots
+    }
     placed = {slot: _among_nans(a) for slot, a in (tensors | unwritten | dict(kept)).items()}
     floats = (splits * recipe["split_bytes"] + recipe["fixed_bytes"]) // 4
     workspace, around = _among_nans(np.full(floats, np.nan, "float32"))
@@ -90,5 +101,5 @@ def emulate(folder, recipe, tensors, *result_slots, kept=()):
     run = ctypes.CDLL(str(library)).run
     run((ctypes.c_void_p * SLOTS)(*addresses), ctypes.c_void_p(workspace.ctypes.data))
     for array, buffer in (workspace, around), *(placed[slot] for slot in result_slots):
-        assert np.count_nonzero(~np.isnan(buffer)) == np.count_nonzero(~np.isnan(array))
+        assert _written(buffer) == _written(array)
     return [placed[slot][0] for slot in result_slots]

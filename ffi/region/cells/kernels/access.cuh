@@ -185,8 +185,8 @@ class Access : public Fetched {
 #pragma unroll
         for (int i = 0; i < s.vector; ++i) {
           const float term = terms(tap, chunk * s.vector + i);
-          if (IsMoments(j) && is_first && tap == 0) sums.at[i].template Centre<j>(term);
-          if (counts) sums.at[i].template Add<j>(term);
+          if (IsMoments(j) && is_first && tap == 0) sums.at[i].template CentreOne<j>(term);
+          if (counts) sums.at[i].template AddOne<j>(term);
         }
         if (kMoments >> j == 1) sums.count += counts;  // All moments have as many terms.
       }
