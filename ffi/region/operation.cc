@@ -21,13 +21,16 @@ constexpr int kSamples = 48;
 // With operands that repeat so soon, the host can add up any number of positions.
 constexpr int64_t kPeriod = 61;
 
+// That kernel is compiled for each shape, which makes it the faster one for mere pointwise work.
+bool TakesCellKernel(const Region& region) { return region.goes_by_cells() || region.sums.empty(); }
+
 class RegionOperation : public Operation {
  public:
   explicit RegionOperation(Separate separate) : separate_(std::move(separate)) {}
 
   std::string Describe() const override {
-    return Concat(separate_.region.sums.empty() ? "steps on " : "sums over ", Name(separate_.dtype),
-                  " ", Format(separate_.shape), region::Describe(separate_.region));
+    return Concat("sums over ", Name(separate_.dtype), " ", Format(separate_.shape),
+                  region::Describe(separate_.region));
   }
   std::string Details() const override { return ""; }
 
@@ -97,14 +100,14 @@ Separate ReadSeparate(const Attributes& a) {
 
 std::shared_ptr<const Operation> ReadOperation(const Attributes& attributes) {
   const Separate separate = ReadSeparate(attributes);
-  if (separate.region.goes_by_cells()) return cells::OperationOf({separate, attributes});
+  if (TakesCellKernel(separate.region)) return cells::OperationOf({separate, attributes});
   return std::make_shared<RegionOperation>(separate);
 }
 
 int64_t ReadWorkspace(const Attributes& attributes) {
   const Separate separate = ReadSeparate(attributes);
-  return separate.region.goes_by_cells() ? cells::Workspace({separate, attributes})
-                                         : Workspace(separate);
+  return TakesCellKernel(separate.region) ? cells::Workspace({separate, attributes})
+                                          : Workspace(separate);
 }
 
 }  // namespace jcc::region

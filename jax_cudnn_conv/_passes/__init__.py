@@ -5,7 +5,9 @@
     layout       raises lax's convolutions to passes, and puts the work around them channels-last
     index maps   moves padding and upsampling into the passes, and restates max pooling
     sums         restates sums so that none waits for another, and thresholds so that less is stored
+    frames       lets a tensor be stored where it follows a few cached frames
     fuse         chooses what is stored, and joins the rest into regions
+    casts        spares launches that only cast a parameter or its gradient
     emit         makes a jaxpr again
 
 Each stage makes a new graph that means what the old one does. `hook.py` runs them.
@@ -19,8 +21,10 @@ from .._sharding.mode import Mode
 from . import flatten
 from .borders import Borders
 from .calls import as_calls
+from .casts import BatchedCasts, WideGradients
 from .cells import Cells
-from .fuse import Fusion
+from .frames import Frames
+from .fuse import fuse
 from .graph import Graph
 from .index_maps import IndexMaps
 from .layout import Layout
@@ -33,6 +37,7 @@ from .thresholds import Thresholds
 def optimise(jaxpr: Jaxpr, mode_for: Callable[..., Mode], is_exported: bool = False) -> Graph:
     """`mode_for` says how an operation on values of those types gets onto the devices."""
     graph = Layout(Borders(flatten.flatten(jaxpr)).run(), mode_for).run()
-    for stage in (IndexMaps, Pooling, Sums, Statistics, Thresholds):
+    for stage in (IndexMaps, Pooling, Sums, Statistics, Thresholds, WideGradients):
         graph = stage(graph).run()
-    return as_calls(Fusion(graph, Cells(graph, mode_for)), is_exported)
+    graph = Frames(graph, mode_for).run()
+    return BatchedCasts(as_calls(fuse(graph, Cells(graph, mode_for)), is_exported)).run()

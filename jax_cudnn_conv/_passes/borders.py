@@ -30,7 +30,8 @@ class _Moves(NamedTuple):
         return _Moves(self.sources[kept], self.targets[kept] + by, size)
 
     def equals(self, other: "_Moves") -> bool:
-        return self is other or all(map(np.array_equal, self, other))
+        pairs: Any = zip(self, other, strict=True)
+        return self is other or all(np.array_equal(*pair) for pair in pairs)
 
 
 def _unmoved(size: int) -> _Moves:

@@ -13,8 +13,8 @@ from .._conv.problem import Shape
 from .._region.primitive import FUSED, Fused, packed
 from .._region.region import Region
 from .concatenations import Concatenations
-from .fuse import Fusion, Group
 from .graph import INPUT, LITERAL, POINTWISE, RESULT, Graph, Node, Type, postorder
+from .groups import Group, Grouping
 from .notes import Joined
 from .partial_sums import small_type
 from .slices import barrier
@@ -40,7 +40,7 @@ def _in_words(pieces: Pieces) -> list[str]:
 
 
 class _Calls:
-    def __init__(self, fusion: Fusion, is_exported: bool) -> None:
+    def __init__(self, fusion: Grouping, is_exported: bool) -> None:
         self._fusion, self._new, old = fusion, Graph(), fusion.graph
         self._needed = postorder(old.roots, self._inputs)
         self._readers: dict[Node, set[Group | Node | None]] = collections.defaultdict(set)
@@ -122,7 +122,7 @@ class _Calls:
 
         lead, region, starts = source or (*group.sums, *group.stores)[0], None, []
         if built:
-            region, whole = self._in_place(group, built.region), source or group.whole_operands[0]
+            region, whole = self._in_place(group, built.region), source or group.tensors[0]
             for taken in region.sums:
                 starts.append(len(types))
                 types += [small_type(whole, region.by_example)] * (1 + 2 * taken.takes_moments)
@@ -133,6 +133,8 @@ class _Calls:
         options, devices = (
             (call.options, lead.params["devices"]) if call else (group.options, group.devices)
         )
+        assert options is not None
+        assert devices is not None
         fused = Fused(call, region, options, group.shape, devices, pieces)
         node, note = new.apply(FUSED, inputs, types, fused=fused), (call and lead.note) or Joined()
         node.note = note._replace(
@@ -156,5 +158,5 @@ class _Calls:
         return made
 
 
-def as_calls(fusion: Fusion, is_exported: bool) -> Graph:
+def as_calls(fusion: Grouping, is_exported: bool) -> Graph:
     return _Calls(fusion, is_exported).run()

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from .._conv.pieces import Pieces
 from .._region.select import plan_in_pieces
 from .._sharding.mode import Mode
-from .fuse import Group
 from .graph import Node
+from .groups import Group
 from .steps import is_along_channels, is_small, is_step
 
 Readers = Mapping[Node, set[Group | Node | None]]  # None stands for the program's results.

@@ -93,8 +93,9 @@ class Storage:
     def _is_complete(self, node: Node) -> bool:
         """Whether it is only added to a later pass's result, which that one's epilogue can do."""
         (user, *others), last = self._users[node], self.stage[node][0]
-        is_added = user is not None and not others and user.name in ("add", "add_any")
-        return is_added and self.stage[user][0] > last > 0
+        if user is None or others or user.name not in ("add", "add_any"):
+            return False
+        return self.stage[user][0] > last > 0
 
     def _reader_stages(self, node: Node) -> set[Stage]:
         def followers(used: Node) -> list[Node]:

@@ -8,13 +8,16 @@ from jax import lax
 
 
 class Halo(NamedTuple):
-    """The padding at one end of an axis. Its position j is a copy of position start + j * step."""
+    """The padding at one end of an axis. Its position j is a copy of position start + j * step.
+    Without a start it is blank, and must be overwritten before it is read."""
 
     length: int = 0
     start: int = -1
     step: int = 0
 
     def of(self, x: jax.Array, axis: int) -> jax.Array:
+        if self.start < 0:
+            return lax.full((*x.shape[:axis], self.length, *x.shape[axis + 1 :]), 0, x.dtype)
         first, last = sorted((self.start, self.start + (self.length - 1) * self.step))
         piece = lax.slice_in_dim(x, first, last + 1, axis=axis)
         if self.step == 0:

@@ -32,6 +32,7 @@ EXTENTS = (*SMALL, "whole", "pooled", "spread", "folded")
 CELL_OPERATIONS = (
     "channel_sum", "channel_max", "window_sum", "window_max", "window_winner", "repeat", "pad",
 )  # fmt: skip
+_ACTIVATIONS = ("logistic", "tanh", "erf", "erfc", "exp", "expm1", "sin", "cos")
 # The handler takes a few more, which leaves room to make a pass's result an operand.
 _MOST_INSTRUCTIONS, _MOST_OPERANDS = 128, 9
 # Beyond these, an epilogue would spill registers, or starve its pipeline of shared memory.
@@ -138,14 +139,8 @@ class Region:
 
     @property
     def is_slow_in_xla(self) -> bool:
-        """In 16 bits, XLA's sigmoid takes longer than memory does."""
-        import os
-
-        return (
-            self.dtype.itemsize == 2
-            and any(step.name == "logistic" for step in self.code)
-            and not os.environ.get("K_XSILU")
-        )
+        """In 16 bits, XLA takes longer over an activation than memory does over its tensor."""
+        return self.dtype.itemsize == 2 and any(step.name in _ACTIVATIONS for step in self.code)
 
     @property
     def fits_a_kernel(self) -> bool:

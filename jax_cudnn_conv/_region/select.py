@@ -123,7 +123,7 @@ def plan_in_pieces(call: Call, region: Region | None, pieces: Pieces) -> NativeP
 def separate_call(region: Region, shape: Shape, options: Options) -> custom_call.Attributes | str:
     """The attributes of a call for a region without a pass, or else why XLA runs it."""
     if not (region.sums or region.goes_by_cells or region.is_slow_in_xla):
-        return "it takes no sums"
+        return "it is plain pointwise work"
     by_example = region.by_example and not region.goes_by_cells
     if obstacle := sum_obstacle(shape, region.dtype, by_example, options):
         return obstacle
@@ -135,14 +135,14 @@ def separate_call(region: Region, shape: Shape, options: Options) -> custom_call
         return str(refusal)
     if options.workspace_limit is not None and options.workspace_limit < size:
         return "workspace_limit leaves no room for partial sums"
-    return own | custom_call.policy(options, "auto", size) | {"autotune": int(region.goes_by_cells)}
+    has_rivals = region.goes_by_cells or not region.sums
+    return own | custom_call.policy(options, "auto", size) | ({} if has_rivals else {"autotune": 0})
 
 
 def run_alone(region: Region, options: Options, *operands: jax.Array) -> list[jax.Array]:
     shape = shape_of(region, operands)
-    if (
-        region.stores[:1] == (0,) and region.code[0].name == "whole"
-    ):  # That is a pass's result, which lies in memory already.
+    if region.stores[:1] == (0,) and region.code[0].name == "whole":
+        # That is a pass's result, which lies in memory already.
         rest = dataclasses.replace(region, stores=region.stores[1:])
         return [operands[0], *run_alone(rest, options, *operands)]
     if isinstance(call := separate_call(region, shape, options), str):

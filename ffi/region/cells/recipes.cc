@@ -16,6 +16,7 @@ using Kind = Instruction::Kind;
 using Reading = Operand::Extent;
 
 constexpr int kVectorBytes = 16, kMaxOwnChannels = 16, kMaxBlocks = 1024, kUsualBlocks = 384;
+constexpr int kStepsInAShortBlock = 2;
 
 // Whether it is fetched for each window that reaches into a cell.
 bool IsLagged(const Operand& operand) {
@@ -43,11 +44,13 @@ int Registers(const Task& t, const Schedule& s) {
   return 20 + own * (kept + at_work) + own * FetchedBytes(t) * s.cells * (1 + s.prefetches) / 4;
 }
 
-Schedule Complete(const Task& t, int vector, int chunks, int lanes, int bytes, bool prefetches) {
-  const int64_t cells_in_a_row = t.shape.front() / t.region.rows() * Volume(t.geometry.cells());
-  const int cells = std::clamp(bytes / std::max(vector * chunks * FetchedBytes(t), 1), 1, 4);
-  Schedule s{t.geometry, vector, chunks,     lanes,
-             cells,      1,      prefetches, static_cast<int>(cells_in_a_row)};
+Schedule Complete(const Task& t, int vector, int chunks, int lanes, bool prefetches) {
+  // A thread should have about so many bytes on their way at any time.
+  constexpr int kBytesInFlight = 64;
+  const int in_a_cell = std::max(vector * chunks * FetchedBytes(t), 1) * (1 + prefetches);
+  const int cells = std::clamp(kBytesInFlight / in_a_cell, 1, 4);
+  const int cells_in_a_row = t.shape.front() / t.region.rows() * Volume(t.geometry.cells());
+  Schedule s{t.geometry, vector, chunks, lanes, cells, 1, prefetches, cells_in_a_row};
   const int registers = Registers(t, s);
   s.blocks = registers <= 48 ? 4 : registers <= 70 ? 3 : registers <= 170 ? 2 : 1;
   return s;
@@ -65,31 +68,22 @@ double Cost(const Task& t, const Schedule& s, int widest) {
          crowding / used / run;
 }
 
-std::vector<Schedule> Schedules(const Task& t) {
+Schedule BestSchedule(const Task& t, bool prefetches) {
   int64_t width = t.region.stores[0] ? ByteWidth(t.dtype) : 2;
   for (int i : t.region.Reads(true)) width = std::max(width, ByteWidth(t.region.operands[i].dtype));
   const int widest = kVectorBytes / width;
-  std::vector<Schedule> chosen;
-  for (auto [bytes, prefetches] : {std::pair{32, true}, {64, false}}) {
-    std::vector<Schedule> all;
-    for (int vector = std::gcd(t.channels(), widest); vector > 0; vector /= 2) {
-      const int64_t vectors = t.channels() / vector;
-      if (!t.reduces_channels()) {
-        all.push_back(
-            Complete(t, vector, 1, CeilDiv(vectors, CeilDiv(vectors, 32)), bytes, prefetches));
-        continue;
-      }
-      for (int lanes = 1; lanes <= kThreads && lanes < 2 * vectors; lanes *= 2) {
-        const int chunks = CeilDiv(vectors, lanes);
-        if (vector * chunks <= kMaxOwnChannels)
-          all.push_back(Complete(t, vector, chunks, lanes, bytes, prefetches));
-      }
+  std::vector<Schedule> all;
+  for (int vector = std::gcd(t.channels(), widest); vector > 0; vector /= 2) {
+    const int64_t vectors = t.channels() / vector;
+    if (!t.reduces_channels())
+      all.push_back(Complete(t, vector, 1, CeilDiv(vectors, CeilDiv(vectors, 32)), prefetches));
+    for (int lanes = 1; t.reduces_channels() && lanes <= kThreads; lanes *= 2) {
+      const int chunks = CeilDiv(vectors, lanes);
+      if (vector * chunks <= kMaxOwnChannels)
+        all.push_back(Complete(t, vector, chunks, lanes, prefetches));
     }
-    std::ranges::stable_sort(all, {}, [&](const Schedule& s) { return Cost(t, s, widest); });
-    all.resize(std::min<size_t>(all.size(), 2));
-    chosen.insert(chosen.end(), all.begin(), all.end());
   }
-  return chosen;
+  return std::ranges::min(all, {}, [&](const Schedule& s) { return Cost(t, s, widest); });
 }
 
 std::string Statement(const Task& t, int number) {
@@ -157,9 +151,11 @@ jit::Recipe RecipeOf(const Task& t, const Schedule& s) {
   arguments.insert(arguments.begin(), jit::Address{t.slot});
   arguments.push_back(jit::Splits{});
   const int64_t blocks = r.rows() * s.columns(), steps = CeilDiv(s.cells_in_a_row, s.step());
+  // Without a prefetch, many short blocks hide the wait for memory best. Sums need few blocks.
+  const bool loops = s.prefetches || !r.sums.empty();
   jit::Recipe recipe{
-      .name = Concat("region/kernel_cells_", s.vector, "x", s.chunks, "x", s.lanes, "_c", s.cells,
-                     "_b", s.blocks, "_p", s.prefetches),
+      .name = Concat("region/kernel_cells_", s.vector, "x", s.chunks, "x", s.lanes,
+                     s.prefetches ? "_prefetch" : ""),
       .family = "region",
       .main_file = "region/cells/kernels/cells.cu",
       .specialisation =
@@ -169,8 +165,8 @@ jit::Recipe RecipeOf(const Task& t, const Schedule& s) {
                  ", kOwn = ", s.vector * s.chunks, ";\n", Masks(r), Print(t), "}\n"),
       .architecture = {},
       .launches = {{"region_cells", {blocks, kThreads}, true, arguments}},
-      .steps = steps,
-      .loops = true};
+      .steps = loops ? steps : CeilDiv(steps, kStepsInAShortBlock),
+      .loops = loops};
   if (!r.sums.empty()) {
     const auto moments = std::ranges::max(r.sums, {}, &Sum::columns);
     recipe.split_bytes = r.rows() * PartBytes(r, t.shape);
@@ -183,13 +179,11 @@ jit::Recipe RecipeOf(const Task& t, const Schedule& s) {
 }  // namespace
 
 std::vector<jit::Recipe> Recipes(const Task& t) {
-  std::vector<jit::Recipe> recipes;
-  for (const Schedule& s : Schedules(t)) recipes.push_back(RecipeOf(t, s));
-  return recipes;
+  return {RecipeOf(t, BestSchedule(t, true)), RecipeOf(t, BestSchedule(t, false))};
 }
 
 int64_t Workspace(const Task& t) {
-  const Schedule s = Schedules(t).front();
+  const Schedule s = BestSchedule(t, true);
   const int64_t rows = t.region.rows(), steps = CeilDiv(s.cells_in_a_row, s.step());
   const int64_t splits = std::clamp<int64_t>(kMaxBlocks / (rows * s.columns()), 1, steps);
   return rows * splits * PartBytes(t.region, t.shape);

@@ -1,4 +1,4 @@
-"""The records of what is no convolution: pooling, and sums with the place where they are taken."""
+"""The records of what is no convolution: pooling, padding and reductions, and where each runs."""
 
 from ..._passes.graph import Node
 from ..._passes.notes import Finding
@@ -13,6 +13,13 @@ from .sites import Site
 
 # Sums of squares are the statistics of a norm. Its gradient and that of a bias take other sums.
 MOMENTS, SUMS = "moments", "sums"
+
+
+_CELL_WORDS = {
+    "window_max": "max pooling", "spread": "max pooling's gradient", "window_sum": "sum pooling",
+    "channel_sum": "sums over channels", "channel_max": "maxima over channels",
+    "repeat": "upsampling", "pad": "padding", "folded": "padding's gradient",
+}  # fmt: skip
 
 
 def _has_squares(region: Region) -> bool:
@@ -31,9 +38,11 @@ def _place(fused: Fused, region: Region) -> str:
 
 
 def _finding(node: Node) -> Finding | None:
-    if node.op is FUSED and (region := (fused := node.params["fused"]).region) and region.sums:
-        kind = MOMENTS if _has_squares(region) else SUMS
-        return Finding(kind, f"{region.dtype} {fused.shape}", True, _place(fused, region))
+    if node.op is FUSED and (region := (fused := node.params["fused"]).region):
+        kinds = [*dict.fromkeys(filter(None, (_CELL_WORDS.get(step.name) for step in region.code)))]
+        kinds += [MOMENTS if _has_squares(region) else SUMS] if region.sums else []
+        shapes = f"{region.dtype} {fused.shape}"
+        return Finding(", ".join(kinds), shapes, True, _place(fused, region)) if kinds else None
     if is_sum(node):
         (x, *others), params = node.inputs, node.params
         obstacle = sum_obstacle(x.shape, x.dtype, params["by_example"], params["options"])
