@@ -18,13 +18,12 @@ from collections.abc import Callable
 from jax.extend.core import Jaxpr
 
 from .._sharding.mode import Mode
-from . import flatten
+from . import flatten, fuse
 from .borders import Borders
 from .calls import as_calls
 from .casts import BatchedCasts, WideGradients
 from .cells import Cells
 from .frames import Frames
-from .fuse import fuse
 from .graph import Graph
 from .index_maps import IndexMaps
 from .layout import Layout
@@ -40,4 +39,4 @@ def optimise(jaxpr: Jaxpr, mode_for: Callable[..., Mode], is_exported: bool = Fa
     for stage in (IndexMaps, Pooling, Sums, Statistics, Thresholds, WideGradients):
         graph = stage(graph).run()
     graph = Frames(graph, mode_for).run()
-    return BatchedCasts(as_calls(fuse(graph, Cells(graph, mode_for)), is_exported)).run()
+    return BatchedCasts(as_calls(fuse.fuse(graph, Cells(graph, mode_for)), is_exported)).run()

@@ -69,7 +69,8 @@ class _Calls:
                 made[node] = made[node.inputs[0]][node.params["index"]]
             else:
                 made[node] = new.copy(node, [made[used] for used in node.inputs])
-            if node in storage.stored and node not in groups and self._needs_a_barrier(node):
+            is_xlas = node not in groups or (groups[node].is_for_xla and node in storage.compared)
+            if node in storage.stored and is_xlas and self._needs_a_barrier(node):
                 made[node] = barrier(new, made[node])
         new.outputs = [made[node] for node in self._fusion.graph.outputs]
         return new
@@ -83,7 +84,8 @@ class _Calls:
             return False
         if node.name == "concatenate":
             return any(user and user.name in POINTWISE for user in self._fusion.graph.users[node])
-        return node in steps and any(isinstance(r, Group) and node in r.operands for r in readers)
+        is_operand = any(isinstance(r, Group) and node in r.operands for r in readers)
+        return node in steps and (is_operand or node in self._fusion.storage.compared)
 
     def _in_place(self, group: Group, region: Region) -> Region:
         """The last store can take the memory of an operand that it is the last to read, unless it

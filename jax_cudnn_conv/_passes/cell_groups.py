@@ -72,4 +72,7 @@ def take_cells(grouping: Grouping, stage: Stage, sums: Sequence[Node]) -> set[No
             found.take([node], [])
     for group in found.groups:
         grouping.add(group)
+    for node in storage.cellwise.intersection(storage.by_stage[stage]):
+        if node not in grouping.groups and node not in found.needed:
+            storage.release(node)
     return found.needed

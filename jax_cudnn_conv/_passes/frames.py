@@ -16,6 +16,7 @@ from .._region.select import cell_obstacle
 from .._sharding.mode import Mode
 from .graph import RESULT, Graph, Node, Stage, Type
 from .steps import is_pointwise
+from .sums import is_sum
 
 
 def _fill(padded: jax.Array, *pieces: jax.Array, starts: Shape, axis: int) -> jax.Array:
@@ -80,7 +81,7 @@ class Frames(Stage):
         if node.op is RESULT and source in self._found:
             place, halos = self._found[source]
             if node.params["index"] != place or not all(
-                u and is_pointwise(u) for u in self.old.users[node]
+                u and (is_pointwise(u) or is_sum(u)) for u in self.old.users[node]
             ):
                 return None
             type_ = Type(node.shape, node.dtype)

@@ -45,7 +45,8 @@ def _sum(x: jax.Array, sizes: Shape, axes: tuple[int, ...], shape: Shape) -> jax
     return lax.reshape(total, shape).astype(x.dtype)
 
 
-def _cast(x: jax.Array, dtype: np.dtype) -> jax.Array:
+def convert_element_type(x: jax.Array, dtype: np.dtype) -> jax.Array:
+    """By this name, the other stages know it for a cast."""
     return x.astype(dtype)
 
 
@@ -131,7 +132,7 @@ def reduced(view: View, op: Any, options: Options | None) -> View | None:
 def cast(graph: Graph, node: Node, dtype: np.dtype) -> Node:
     if node.dtype == dtype:
         return node
-    result = graph.apply(_cast, [node], Type(node.shape, dtype), dtype=dtype)
+    result = graph.apply(convert_element_type, [node], Type(node.shape, dtype), dtype=dtype)
     result.anchor = node.anchor
     return result
 

@@ -36,10 +36,12 @@ class Storage:
         self.stage: dict[Node, Stage] = {}
         self.by_stage: dict[Stage, list[Node]] = collections.defaultdict(list)
         self.stored: set[Node] = set()
+        self.compared: set[Node] = set()  # Those that every reader must see with the same bits.
         self.cellwise: set[Node] = set()
         self._reads: dict[Node, tuple[frozenset[Node], int]] = {}
         for node in graph.nodes:
             self.stored.update(self._must_be_stored(node))
+        self._required = {*self.stored}
         self._set_stages(graph, {})
         if cells.steps:
             self._find_cellwise(graph)
@@ -58,7 +60,8 @@ class Storage:
             yield from node.inputs
         # Computed twice, a value may differ in its last bit, and no longer equal its maximum.
         if node.name in COMPARISONS and _compares_strangers(node):
-            yield from map(self._exact_source, node.inputs)
+            self.compared.update(sides := [*map(self._exact_source, node.inputs)])
+            yield from sides
         # What other operations get is rounded, and its sums must be of those very numbers.
         for factor in node.inputs if is_sum(node) else ():
             users = self._users[factor]
@@ -77,18 +80,29 @@ class Storage:
     def _find_cellwise(self, graph: Graph) -> None:
         for node in graph.nodes:
             sources = filter(self.is_recomputed, node.inputs)
-            is_follower = node in self.steps and not self.cellwise.isdisjoint(sources)
+            is_follower = (node in self.steps or is_sum(node)) and not self.cellwise.isdisjoint(
+                sources
+            )
             if not (is_follower or node in self._cells.steps):
                 continue
             self.cellwise.add(node)
             users = self._users[node]
-            if node in self._cells.by_position or node.dtype == bool:
+            if is_sum(node) or node in self._cells.by_position or node.dtype == bool:
                 continue
             if not all(self.is_inner(node, user) for user in users) or self._is_complete(node):
                 self.stored.add(narrowest(node) if narrowest(node) in self.cellwise else node)
             # Another kernel would have to read several times as much to pool it again.
             if self._name(node).startswith("window") and len(self._reader_stages(node)) > 1:
                 self.stored.add(narrowest(last_step(graph, node)))
+
+    def release(self, node: Node) -> None:
+        """For a cellwise step that XLA makes after all, and may fuse with what reads it."""
+        is_read_later = any(
+            self.is_inner(node, u) and u and self.stage[u] > self.stage[node]
+            for u in self._users[node]
+        )
+        if node not in self._required and not is_read_later:
+            self.stored.discard(node)
 
     def _is_complete(self, node: Node) -> bool:
         """Whether it is only added to a later pass's result, which that one's epilogue can do."""

@@ -25,7 +25,7 @@ SEPARATE_TARGET = "jax_cudnn_conv_norm_sums"
 _VERSION = 4  # ffi/region/operation.cc reads the call.
 _LEAST_ELEMENTS, _LEAST_POSITIONS, _LEAST_VECTOR_BYTES = 1 << 16, 16, 8
 # Of a region that goes by cells. A thread keeps its share of a cell in registers.
-_MOST_POSITIONS, _MOST_REDUCED_CHANNELS, _MOST_TAPS, _MOST_OVERLAP = 1 << 29, 4096, 27, 9
+_MOST_POSITIONS, _MOST_REDUCED_CHANNELS, _MOST_TAPS, _MOST_OVERLAP = 1 << 29, 4096, 16, 9
 
 
 def sum_obstacle(shape: Shape, dtype: np.dtype, by_example: bool, options: Options) -> str:

@@ -1,6 +1,7 @@
 """`accelerate(fn)` against `fn`, on drawn programs. DRAWN_PROGRAMS sets their number."""
 
 import contextlib
+import dataclasses
 from functools import partial
 from unittest import mock
 
@@ -11,14 +12,28 @@ import pytest
 
 import jax_cudnn_conv as jcc
 from jax_cudnn_conv import accelerate
-from jax_cudnn_conv._passes import concatenations, fuse, layout, steps, storage, sums
+from jax_cudnn_conv._passes import (
+    cells,
+    concatenations,
+    fuse,
+    groups,
+    layout,
+    optimise,
+    steps,
+    storage,
+    sums,
+    upsampling,
+)
 from jax_cudnn_conv._region import select
+from jax_cudnn_conv._region.primitive import FUSED
+from jax_cudnn_conv._sharding.mode import mode_by_types
 
 from ..helpers.cuda_on_cpu import stand_in
 from ..helpers.drawn_blocks import draw_block
+from ..helpers.drawn_cell_steps import BLOCK_STEPS, PROGRAM_STEPS
 from ..helpers.drawn_programs import NO_GRADIENT, draw_mixed_precision, draw_program
 from ..helpers.imagined import planned_for
-from ..helpers.support import TOLERANCE, on_cpu, on_gpu, run
+from ..helpers.support import TOLERANCE, channels_last, on_cpu, on_gpu, run
 from ..helpers.sweeps import seeds
 
 
@@ -32,13 +47,26 @@ def with_gradients(function):
     return jax.grad(loss, (0, 1), has_aux=True)
 
 
+def call_in_float32(region, *others, separate_call=select.separate_call):
+    code = tuple(
+        step._replace(text=step.text.replace("float64", "float32")) for step in region.code
+    )
+    with mock.patch.object(select, "DTYPES", ("float32",)):
+        return separate_call(dataclasses.replace(region, code=code, dtype=np.dtype("f")), *others)
+
+
 @contextlib.contextmanager
 def regions_in_float64():
     """The pass makes them as it would in float32, and XLA runs them. So any change that it makes
     to the arithmetic shows far above the rounding."""
     with contextlib.ExitStack() as stack:
-        for module in (fuse, layout, select, steps, sums):
+        for module in (cells, fuse, layout, select, sums, upsampling):
             stack.enter_context(mock.patch.object(module, "DTYPES", ("float64",)))
+        floats = {np.dtype("float64")}
+        stack.enter_context(
+            mock.patch.multiple(steps, _FLOATS=floats, _FLOATS_AND_BOOL={*floats, np.dtype(bool)})
+        )
+        stack.enter_context(mock.patch.object(groups, "separate_call", call_in_float32))
         for name in ("plan_in_call", "separate_call"):
             stack.enter_context(mock.patch.object(select, name, return_value="it is a test"))
         stack.enter_context(
@@ -51,15 +79,36 @@ def regions_in_float64():
         yield stack.enter_context(stand_in())
 
 
+def test_the_programs_in_float64_get_regions_of_every_kind():
+    def model(x, w):
+        y = jnp.tanh(jax.lax.conv_general_dilated(x, w, (1,), "SAME", None, None, channels_last(1)))
+        return jax.nn.standardize(jax.nn.softmax(jax.nn.standardize(y, 1)), 1)
+
+    with on_cpu(), jax.enable_x64(True), regions_in_float64():
+        passes = optimise(
+            jax.make_jaxpr(accelerate(model))(np.ones((2, 5, 4)), np.ones((3, 4, 4))).jaxpr,
+            mode_by_types,
+        )
+    first, second, *_ = (node.params["fused"].region for node in passes.nodes if node.op is FUSED)
+    assert "tanh" in [step.name for step in first.code]
+    assert first.sums
+    assert second.goes_by_cells
+
+
 # Unoptimised, as the other tests run it, XLA's CPU backend gets a few plain programs wrong.
 jit = partial(jax.jit, compiler_options={"xla_backend_optimization_level": 2})
 KEPT = (337, 848, 992, 1089, 2259, 3500, 4173)  # Each of these has found a fault.
 
 
-@pytest.mark.parametrize("seed", sorted({*seeds(16, 2500, "DRAWN_PROGRAMS"), *KEPT}))
-def test_values_and_gradients_are_the_plain_functions(seed):
+@pytest.mark.parametrize(
+    ("mix", "seed"),
+    [("plain", seed) for seed in sorted({*seeds(10, 2500, "DRAWN_PROGRAMS"), *KEPT})]
+    + [("cells", seed) for seed in seeds(10, 2500, "DRAWN_PROGRAMS")],
+)
+def test_values_and_gradients_are_the_plain_functions(mix, seed):
+    rng = np.random.default_rng([15, seed])
     with on_cpu(), jax.enable_x64(True):
-        function, arguments, story = draw_program(np.random.default_rng([15, seed]))
+        function, arguments, story = draw_program(rng, PROGRAM_STEPS if mix == "cells" else ())
         print(*story, sep="\n")
         transform = (lambda f: f) if NO_GRADIENT in str(story) else with_gradients
         expected = jit(transform(function))(*arguments)
@@ -83,14 +132,17 @@ PLACES = {
 }
 
 
-@pytest.mark.parametrize("seed", seeds(12, 2500, "DRAWN_PROGRAMS"))
-def test_a_block_is_as_near_to_float64_as_plain_jax_is(seed):
+@pytest.mark.parametrize("seed", seeds(7, 2500, "DRAWN_PROGRAMS"))
+@pytest.mark.parametrize("mix", ["plain", "cells"])
+def test_a_block_is_as_near_to_float64_as_plain_jax_is(mix, seed):
     """Through the handler, or without a GPU its stand-in, wherever the mark stands."""
     rng = np.random.default_rng([17, seed])
     kind, place = ("float32", "bfloat16", "tf32")[seed % 3], list(PLACES)[seed % len(PLACES)]
     dtype, margin = jnp.dtype("bfloat16" if kind == "bfloat16" else "float32"), 0
     while margin < 3e-5:  # Nearer to a kink, a rounding could turn a whole gradient.
-        whole, arguments, story = draw_block(rng, has_kinks=kind == "float32")
+        whole, arguments, story = draw_block(
+            rng, kind == "float32", BLOCK_STEPS if mix == "cells" else ()
+        )
         arguments = jax.tree.map(
             lambda a: a.astype(jnp.bfloat16 if kind != "float32" else "f"), arguments
         )

@@ -119,13 +119,14 @@ def test_what_only_looks_like_such_a_norm_keeps_its_meaning(data, name):
 
 
 @pytest.mark.usefixtures("forced")
-def test_the_sums_beside_a_layer_norm_stay_in_xlas_fusion(data):
-    """A kernel of ours would read their tensors once more."""
+def test_the_sums_beside_a_masked_layer_norm_stay_in_xlas_fusion(data):
+    """No region takes a mask by position, and our sums would read their tensors once more."""
 
     def block(x, w, p):
-        return jnp.sin(layer_norm(conv(x, w) + p[1], p) @ w[0, 0]).sum()
+        return jnp.sin(layer_norm(conv(x, w) + p[1], p) * x[..., :1] @ w[0, 0]).sum()
 
-    assert "norm_sums" not in lower_for_cuda(jax.grad(accelerate(block), (1, 2)), *data)
+    report = explain(jax.grad(accelerate(block), (1, 2)), *data)
+    assert {found.how for found in report.sums} == {"by XLA, as it need not store what they are of"}
 
 
 def test_explain_says_why_xla_takes_the_sums(data):
@@ -235,7 +236,6 @@ def test_the_sums_are_fused_into_the_convolutions_calls(rng, family, kind):
     if (kind, family) == ("batch", "narrow"):
         assert all("in the call of" in found.how for found in report.neighbours)
     elif width >= 64:
-        assert "norm_sums" not in program
         assert all("in the call of" in found.how for found in (*report.neighbours, *report.sums))
 
 

@@ -192,7 +192,7 @@ STEPS = {
 }  # fmt: skip
 
 
-def draw_block(rng, has_kinks):
+def draw_block(rng, has_kinks, more_kinds=()):
     """Returns a function of a wrapper for its parts, its arguments in float64, and what it does.
 
     That function's own last result is how near it comes to a kink."""
@@ -201,12 +201,13 @@ def draw_block(rng, has_kinks):
         *rng.integers(5, 13, 2).tolist(),
         int(rng.choice([4, 16, 32])),
     )
-    block, weights = Block(rng, rng.random() < 0.3, has_kinks, [shape]), np.array([*STEPS.values()])
+    kinds = STEPS | dict(more_kinds)
+    block, weights = Block(rng, rng.random() < 0.3, has_kinks, [shape]), np.array([*kinds.values()])
     for part in range(rng.integers(2, 5)):
         if part or rng.random() < 0.8:
             block.add(layer)
         for _ in range(rng.integers(5)):
-            block.add(list(STEPS)[rng.choice(len(STEPS), p=weights / weights.sum())])
+            block.add(list(kinds)[rng.choice(len(kinds), p=weights / weights.sum())])
     kept = [i for i in range(1, len(block.steps)) if rng.random() < 0.08]
 
     def function(wrap, x, parameters):

@@ -31,6 +31,7 @@ class Program:
     parameters: list  # Shared with the programs that are nested in this one.
     shapes: list
     depth: int = 0
+    more_kinds: dict = dataclasses.field(default_factory=dict)  # Beside `STEPS`.
     steps: list = dataclasses.field(default_factory=list)
     story: list = dataclasses.field(default_factory=list)
 
@@ -58,9 +59,10 @@ class Program:
             self.story.append(f"{draw.__name__}({source}): {shape}")
 
     def grow(self, count):
-        weights = np.array(list(STEPS.values()), float)
+        kinds = STEPS | self.more_kinds
+        weights = np.array(list(kinds.values()), float)
         for _ in range(count):
-            self.add(list(STEPS)[self.rng.choice(len(STEPS), p=weights / weights.sum())])
+            self.add(list(kinds)[self.rng.choice(len(kinds), p=weights / weights.sum())])
 
     def values(self, x, parameters):
         values = [x]
@@ -496,11 +498,11 @@ STEPS = {
 }  # fmt: skip
 
 
-def draw_program(rng):
+def draw_program(rng, more_kinds=()):
     """Returns a function with several results, its arguments in float64, and what it does."""
     size = int(rng.choice([2, 3]))
     shape = tuple(int(n) for n in rng.choice([size, size, size, 1, 4], rng.integers(3, 6)))
-    program = Program(rng, [], [shape])
+    program = Program(rng, [], [shape], more_kinds=dict(more_kinds))
     for _ in range(rng.choice(4, p=(0.4, 0.3, 0.2, 0.1))):
         program.add(program.pick(pad, pad, upsample, upsample, transpose, reshape, cast))
     first = len(program.steps)

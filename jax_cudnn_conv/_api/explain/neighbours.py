@@ -34,7 +34,13 @@ def _place(fused: Fused, region: Region) -> str:
             return f"in the call of the {fused.call.pass_}"
         region = region.without_pass()
     call = separate_call(region, fused.shape, fused.options)
-    return f"by XLA, as {call}" if isinstance(call, str) else "in a kernel of their own"
+    return (
+        f"by XLA, as {call}"
+        if isinstance(call, str)
+        else "in a kernel of its own"
+        if region.goes_by_cells
+        else "in a kernel of their own"
+    )
 
 
 def _finding(node: Node) -> Finding | None:
