@@ -1,40 +1,21 @@
 """Runs `compare` on models from other people's packages: step times, and gradients."""
 
 import argparse
-import dataclasses
 import sys
 from collections.abc import Callable
 
 import jax
 
-from jax_cudnn_conv._api.compare import compare, prepare_comparison
-from jax_cudnn_conv._api.compare.report import Comparison
+from jax_cudnn_conv._api.compare import compare
 
-from .helpers import results
+from .helpers.comparing import compare_all, prepared
 from .helpers.report import parse_models
 from .helpers.results import Row
-from .helpers.rounds import in_rounds
 from .networks.packages import PACKAGE_MODELS
 
 
-def _record(report: Comparison) -> Row:
-    """With the keys of `benchmarks.models`."""
-    row: Row = {"text": repr(report), "agrees": report.agrees, "XLA": {}, "accelerate": {}}
-    for kind, trial in (("training", report.with_gradients), ("inference", report.forward)):
-        if trial is None:
-            raise ValueError(f"it ran without gradients: {report.notes}")
-        for way, measured in (("XLA", trial.plain), ("accelerate", trial.accelerated)):
-            row[way] |= {f"{kind}_ms": measured.milliseconds, f"{kind}_mib": measured.bytes / 2**20}
-        row.setdefault(
-            "differences", [dataclasses.asdict(d) for d in trial.differences if not d.name]
-        )
-    return row
-
-
 def _prepare(name: str) -> Callable[[], Row]:
-    function, *arguments = PACKAGE_MODELS[name]("bfloat16")
-    measure = prepare_comparison(function, tuple(arguments), {})
-    return lambda: _record(measure())
+    return prepared(*PACKAGE_MODELS[name]("bfloat16"))
 
 
 def _agrees_in_float32(name: str) -> bool:
@@ -56,16 +37,7 @@ def main() -> int:
     args, names = parse_models(parser, PACKAGE_MODELS)
     if args.float32:
         return 0 if all(list(map(_agrees_in_float32, names))) else 1
-
-    right, records = True, []
-    for row in in_rounds(_prepare, names, args.jobs):
-        name = row.pop("case")
-        print(f"## {name}\n\n{row.get('failure') or row.pop('text')}\n", flush=True)
-        right &= row.get("agrees", False)
-        if args.json and "failure" not in row:
-            records.append({"name": name, "device": row.pop("gpu")} | row)
-            results.save(records, args.json)
-    return 0 if right else 1
+    return compare_all(_prepare, names, args)
 
 
 if __name__ == "__main__":
