@@ -124,7 +124,10 @@ class _Calls:
 
         lead, region, starts = source or (*group.sums, *group.stores)[0], None, []
         if built:
-            region, whole = self._in_place(group, built.region), source or group.tensors[0]
+            region, whole = (
+                self._in_place(group, built.region),
+                Type(group.shape, built.region.dtype),
+            )
             for taken in region.sums:
                 starts.append(len(types))
                 types += [small_type(whole, region.by_example)] * (1 + 2 * taken.takes_moments)

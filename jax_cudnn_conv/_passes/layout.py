@@ -73,14 +73,16 @@ def _with_channels(node: Node, views: list[View]) -> View | None:
         if not (base.anchor and view.shape and base.shape[-1:] == (1,)):
             continue
         view = view.broadcast(node.shape)
-        if len(repeats := [digit.size for digit in view.digits if not digit.stride]) != 1:
+        repeats = [digit.size for digit in view.digits if not digit.stride]
+        if len(repeats) != 1 or view.base is not base:
             continue
-        channels = repeats[0]
-        if base is view.base and any(v.shape and v.shrunk().base.size == channels for v in views):
-            result = Node(node.op, (), Type((*base.shape[:-1], channels), node.dtype), {}, None)
-            result.anchor = base.anchor
-            digits = (Digit(size, stride * channels or 1) for size, stride in view.digits)
-            return view._replace(base=result, digits=merged(digits))
+        result = Node(node.op, (), Type((*base.shape[:-1], *repeats), node.dtype), {}, None)
+        result.anchor = base.anchor
+        digits = (Digit(size, stride * repeats[0] or 1) for size, stride in view.digits)
+        lead = view._replace(base=result, digits=merged(digits))
+        placed = (v.broadcast(node.shape).aligned_with(lead).shrunk() for v in views if v.shape)
+        if any(each.shape[-1] > 1 for each in placed):
+            return lead
     return None
 
 

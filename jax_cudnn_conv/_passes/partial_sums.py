@@ -24,7 +24,7 @@ def position_sums(*factors: jax.Array, by_example: bool, **_: Any) -> jax.Array:
     return terms.sum(range(by_example, terms.ndim - 1), keepdims=True)
 
 
-def small_type(whole: Node, by_example: bool) -> Type:
+def small_type(whole: Node | Type, by_example: bool) -> Type:
     shape = (whole.shape[0] if by_example else 1, *[1] * (len(whole.shape) - 2), whole.shape[-1])
     return Type(shape, wide_dtype(whole.dtype))
 

@@ -98,12 +98,13 @@ def test_the_programs_in_float64_get_regions_of_every_kind():
 # Unoptimised, as the other tests run it, XLA's CPU backend gets a few plain programs wrong.
 jit = partial(jax.jit, compiler_options={"xla_backend_optimization_level": 2})
 KEPT = (337, 848, 992, 1089, 2259, 3500, 4173)  # Each of these has found a fault.
+KEPT_CELLS = (73,)
 
 
 @pytest.mark.parametrize(
     ("mix", "seed"),
     [("plain", seed) for seed in sorted({*seeds(10, 2500, "DRAWN_PROGRAMS"), *KEPT})]
-    + [("cells", seed) for seed in seeds(10, 2500, "DRAWN_PROGRAMS")],
+    + [("cells", seed) for seed in sorted({*seeds(10, 2500, "DRAWN_PROGRAMS"), *KEPT_CELLS})],
 )
 def test_values_and_gradients_are_the_plain_functions(mix, seed):
     rng = np.random.default_rng([15, seed])
