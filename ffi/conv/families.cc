@@ -19,6 +19,8 @@ constexpr double kMargin = 2.2;
 
 // A family whose estimate is this many times as good as cuDNN's is the favourite.
 constexpr double kClearLead = 3;
+// A plan is rebuilt from its engine's name and code, so the name must tell who runs the region.
+constexpr std::string_view kApartSuffix = "_apart";
 
 // cuDNN's engines would round a wider weight gradient.
 double CudnnLimit(const Problem& p, double microseconds) {
@@ -65,7 +67,11 @@ void ShareRegion(Contender& contender, const Problem& p, bool is_by_choice) {
   ways.push_back(region::SplitAtInput(p.region));
   for (region::Halves& way : ways) {
     const std::optional<Support> support = contender.family->support(p.With(way.head));
-    if (!support || (support->is_cramped && is_by_choice)) continue;
+    if (!support) continue;
+    if (support->is_cramped && is_by_choice) {
+      contender.is_apart_by_choice = true;
+      continue;
+    }
     contender.support.least_workspace = support->least_workspace;
     contender.support.is_favourite |= support->is_favourite;
     contender.support.takes_pieces = support->takes_pieces && way.tail.empty();
@@ -80,7 +86,8 @@ std::vector<Contender> FindContenders(const Problem& p, const Target& target,
                                       std::string_view engine) {
   std::vector<Contender> found = ContendersForPass(p.With({}), target, engine);
   if (!p.region.empty()) {
-    for (Contender& contender : found) ShareRegion(contender, p, engine == "auto");
+    const bool is_by_choice = engine == "auto" || engine.ends_with(kApartSuffix);
+    for (Contender& contender : found) ShareRegion(contender, p, is_by_choice);
   }
   // A further pass over memory leaves no chance against a faster family that needs none.
   auto is_apart = [](const Contender& c) { return !c.halves.tail.empty(); };
@@ -99,8 +106,10 @@ std::vector<Contender> FindContenders(const Problem& p, const Target& target,
 std::vector<jit::Recipe> ProposeRecipes(const Problem& p, const Target& target,
                                         std::string_view engine) {
   std::vector<jit::Recipe> recipes;
-  for (const auto& [family, support, halves] : FindContenders(p, target, engine)) {
+  for (const auto& [family, support, halves, is_apart_by_choice] :
+       FindContenders(p, target, engine)) {
     for (jit::Recipe& recipe : family->propose(p.With(halves.head), target)) {
+      if (is_apart_by_choice) recipe.name += kApartSuffix;
       // The parts of a region's sums may be too many.
       const int64_t bytes = recipe.fixed_bytes + !recipe.loops * recipe.steps * recipe.split_bytes;
       if (halves.head.sums.empty() || bytes <= support.least_workspace)
@@ -113,9 +122,9 @@ std::vector<jit::Recipe> ProposeRecipes(const Problem& p, const Target& target,
 std::optional<int64_t> SpecificWorkspace(const Problem& p, const Target& target) {
   const std::vector<Contender> contenders = FindContenders(p, target, "auto");
   if (contenders.size() != 1 || !contenders.front().support.architecture.is_specific) return {};
-  const auto& [family, support, halves] = contenders.front();
-  int64_t most = support.least_workspace;
-  for (const jit::Recipe& recipe : family->propose(p, target)) {
+  const Contender& only = contenders.front();
+  int64_t most = only.support.least_workspace;
+  for (const jit::Recipe& recipe : only.family->propose(p, target)) {
     // A block of these fills a multiprocessor.
     const int64_t splits = std::clamp<int64_t>(
         target.multiprocessors / recipe.launches.front().grid.blocks, 1, recipe.steps);

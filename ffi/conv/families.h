@@ -25,6 +25,7 @@ struct Contender {
   Support support;
   // Its kernel runs the head of the problem's region, and a separate kernel the tail.
   region::Halves halves = {};
+  bool is_apart_by_choice = false;  // Whether its kernel could run more of the region, but slowly.
 };
 
 // The families that the target can run and that have a chance by their estimates, the fastest

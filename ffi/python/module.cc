@@ -40,9 +40,9 @@ const std::map<std::string, CustomCall> kOperations = {
 nb::tuple Estimate(const nb::dict& attributes, int capability, const std::string& engine) {
   const Problem problem = ReadProblem(PythonAttributes(attributes));
   nb::list kernels;
-  for (const auto& [family, support, halves] : FindContenders(problem, {capability, 0}, engine)) {
-    kernels.append(nb::make_tuple(family->name, support.microseconds, support.least_workspace,
-                                  support.is_favourite));
+  for (const Contender& c : FindContenders(problem, {capability, 0}, engine)) {
+    kernels.append(nb::make_tuple(c.family->name, c.support.microseconds, c.support.least_workspace,
+                                  c.support.is_favourite));
   }
   return nb::make_tuple(cudnn::Microseconds(problem), kernels);
 }

@@ -21,8 +21,8 @@ from .steps import CAST
 from .views import is_reshape
 
 _FLOAT32 = np.dtype(np.float32)
-# Beyond these, a cast takes longer than its launch, and XLA splits a fusion.
-_MOST_ELEMENTS, _MOST_IN_A_BATCH, _LEAST_IN_A_BATCH = 1 << 20, 48, 4
+# Beyond these, a cast is faster in a kernel of its own, and XLA splits a fusion.
+_MOST_ELEMENTS, _MOST_IN_A_BATCH, _LEAST_IN_A_BATCH = 1 << 18, 48, 4
 
 
 def _is_cast(node: Node, source: np.dtype, result: np.dtype) -> bool:

@@ -139,8 +139,12 @@ class Region:
 
     @property
     def is_slow_in_xla(self) -> bool:
-        """In 16 bits, XLA takes longer over an activation than memory does over its tensor."""
-        return self.dtype.itemsize == 2 and any(step.name in _ACTIVATIONS for step in self.code)
+        """In 16 bits, XLA does not keep up with memory through an activation, nor where it loads
+        several small operands for each element of a single tensor."""
+        small = sum(operand.name in SMALL for operand in self.operands)
+        is_affine = small > 1 and len(self.operands) - small == 1
+        has_activation = any(step.name in _ACTIVATIONS for step in self.code)
+        return self.dtype.itemsize == 2 and (is_affine or has_activation)
 
     @property
     def fits_a_kernel(self) -> bool:

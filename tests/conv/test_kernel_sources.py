@@ -17,6 +17,7 @@ from ..helpers.handler_model import (
 from ..helpers.random_cases import random_depthwise_case, random_narrow_case
 from ..helpers.recipes import by_kind, check_compiles, check_on_the_cpu, kernels
 from ..helpers.reference import Conv
+from ..helpers.region_runs import POLICY
 from ..helpers.support import drop_in, lower_for_cuda
 from ..helpers.sweeps import grid, seeds
 
@@ -156,3 +157,22 @@ def test_the_lowering_goes_by_what_the_kernels_cover(window, dilation):
     attributes, narrow = kernels(case, "fprop", "bfloat16")
     assert is_ours == bool(hooks.wanted_recipes(attributes, 90, 227 << 10))
     assert bool(narrow) == (dilation <= {(2,): 256, (12,): 100, (3, 3): 1}[window])
+
+
+@pytest.mark.parametrize("engine", ["auto", "kernel"])
+@pytest.mark.parametrize("size", [8, 32])
+def test_an_engines_name_brings_back_the_very_kernel_that_was_tuned(engine, size):
+    """The tuning cache keeps code by that name. On small images, sums for each example run apart
+    unless the option asks for our kernels."""
+    case = Conv((64, size, size, 128), (3, 3, 128, 128))
+    region = {"region": "input; store 0; sum 0", "operand_rows": 1, "sum_rows": 64}
+    policy = POLICY | {"engine": engine}
+    attributes = attributes_of(
+        case, "fprop", "bfloat16", **policy | region, version=7, outputs_last=1
+    )
+    tuned = hooks.wanted_recipes(attributes, 90, 227 << 10)
+    assert tuned
+    for recipe in tuned:
+        assert hooks.wanted_recipes(attributes | {"engine": recipe["name"]}, 90, 227 << 10) == [
+            recipe
+        ]

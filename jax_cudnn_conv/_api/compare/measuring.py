@@ -49,6 +49,8 @@ def _seconds(call: Callable[[], Any], count: int) -> float:
 
 def milliseconds(*calls: Callable[[], Any], round_seconds: float = _ROUND_SECONDS) -> list[float]:
     """For one of many calls in a row. They take turns, so that a drifting clock favours none."""
-    counts = [min(math.ceil(round_seconds / _seconds(call, 1)), _MOST_CALLS) for call in calls]
+    # A call after a pause can take several times as long, which would make the rounds too short.
+    estimates = [min(_seconds(call, 1) for _ in range(3)) for call in calls]
+    counts = [min(math.ceil(round_seconds / seconds), _MOST_CALLS) for seconds in estimates]
     rounds = [list(map(_seconds, calls, counts)) for _ in range(_ROUNDS)]
     return [1e3 * statistics.median(times) for times in zip(*rounds, strict=True)]

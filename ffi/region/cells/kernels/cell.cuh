@@ -43,7 +43,8 @@ class Cell {
   INLINE Clamped Tap(int tap) const {
     return Clamp([&]<int i>() INLINE {
       constexpr Axis a = g.axes[i];
-      return Within<a.overhangs()>(a.Position(corner_.at[i], Unravel(tap, g.taps()).at[i]), a.size);
+      const int own = Unravel(tap, g.taps()).at[i];
+      return Within(a.Position(corner_.at[i], own), a.size, a.MayOverhang(own));
     });
   }
 
@@ -51,8 +52,8 @@ class Cell {
   INLINE Clamped Window(int lag = 0) const {
     return Clamp([&]<int i>() INLINE {
       constexpr Axis a = g.axes[i];
-      return Within<(a.cells > a.pooled || (a.lags() > 1 && a.is_tiled()))>(
-          corner_.at[i] - Unravel(lag, g.lags()).at[i], a.pooled);
+      const int own = Unravel(lag, g.lags()).at[i];
+      return Within(corner_.at[i] - own, a.pooled, own > 0 || a.cells > a.pooled);
     });
   }
 
@@ -87,11 +88,24 @@ class Cell {
   }
   template <int T, int N>
   INLINE Tile<1, N> WindowSum(const Tile<T, N>& terms) const {
-    return OverTaps(terms, 0, [](float a, float b) INLINE { return a + b; });
+    Tile<1, N> total;
+#pragma unroll
+    for (int i = 0; i < kTaps * N; ++i) {
+      const float term = Tap(i / N).is_inside ? terms(i / N, i % N) : 0;
+      total.at[0][i % N] = i < N ? term : total.at[0][i % N] + term;
+    }
+    return total;
   }
   template <int T, int N>
   INLINE Tile<1, N> WindowMax(const Tile<T, N>& terms) const {
-    return OverTaps(terms, Lowest(), [](float a, float b) INLINE { return Maximum(a, b); });
+    // A tap outside the tensor has read another of its window's, which changes no maximum.
+    Tile<1, N> largest;
+#pragma unroll
+    for (int i = 0; i < kTaps * N; ++i) {
+      const float term = terms(i / N, i % N);
+      largest.at[0][i % N] = i < N ? term : Maximum(largest.at[0][i % N], term);
+    }
+    return largest;
   }
 
   // As in XLA's select-and-scatter, the leader stays for as long as it is at least the next tap.
@@ -122,9 +136,9 @@ class Cell {
     int at;
     bool is_inside;
   };
-  template <bool kMayBeOutside>
-  INLINE static Coordinate Within(int at, int size) {
-    if (!kMayBeOutside) return {at, true};
+  // The flag is a constant once the loops are unrolled, and then spares the test.
+  INLINE static Coordinate Within(int at, int size, bool may_be_outside) {
+    if (!may_be_outside) return {at, true};
     return {at < 0 ? 0 : at < size ? at : size - 1, at >= 0 && at < size};
   }
   INLINE static Clamped Clamp(auto along) {
@@ -134,20 +148,6 @@ class Cell {
   }
 
   INLINE static float Lowest() { return __uint_as_float(0xff800000); }
-
-  template <int T, int N>
-  INLINE Tile<1, N> OverTaps(const Tile<T, N>& terms, float identity, auto combine) const {
-    Tile<1, N> total;
-#pragma unroll
-    for (int tap = 0; tap < kTaps; ++tap) {
-#pragma unroll
-      for (int i = 0; i < N; ++i) {
-        const float term = Tap(tap).is_inside ? terms(tap, i) : identity;
-        total.at[0][i] = tap == 0 ? term : combine(total.at[0][i], term);
-      }
-    }
-    return total;
-  }
 
   // By the whole block. All of a cell's lanes get the same bits.
   template <int T, int N>

@@ -37,7 +37,9 @@ struct Axis {
   // How many windows reach into a block.
   constexpr int lags() const { return (window + stride - 1) / stride; }
   constexpr int Position(int cell, int tap) const { return cell * stride + tap - low; }
-  constexpr bool overhangs() const { return low > 0 || Position(cells - 1, taps - 1) >= size; }
+  constexpr bool MayOverhang(int tap) const {
+    return tap < low || Position(cells - 1, tap) >= size;
+  }
   // Whether each position is a tap of just one cell.
   constexpr bool is_tiled() const { return taps == stride && cells * stride >= low + size; }
 
