@@ -67,7 +67,7 @@ void ShareRegion(Contender& contender, const Problem& p, bool is_by_choice) {
   ways.push_back(region::SplitAtInput(p.region));
   for (region::Halves& way : ways) {
     const std::optional<Support> support = contender.family->support(p.With(way.head));
-    if (!support) continue;
+    if (!support || (way.head.reads_bits() && !support->takes_bits)) continue;
     if (support->is_cramped && is_by_choice) {
       contender.is_apart_by_choice = true;
       continue;

@@ -25,6 +25,7 @@ struct Support {
   bool is_cramped = false;
   // Whether it uses the problem's pieces where they lie, and so gains more than any rival could.
   bool takes_pieces = false;
+  bool takes_bits = false;  // As an operand of the region.
 };
 
 struct Family {

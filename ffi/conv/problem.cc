@@ -37,7 +37,9 @@ void ValidatePieces(const Problem& p) {
   const auto& operands = p.region.operands;
   for (const auto& [slot, channels] : p.pieces) {
     const size_t operand = slot - region::kFirstOperandSlot;
-    Require(slot == kX || slot == kY || (operand < operands.size() && operands[operand].is_whole()),
+    Require(slot == kX || slot == kY ||
+                (operand < operands.size() &&
+                 operands[operand].extent == region::Operand::Extent::kWhole),
             "only x, y and a region's whole operands can be in pieces");
     Require(channels < p.shape(slot > kY ? p.result() : static_cast<Tensor>(slot)).back(),
             "a first piece must have fewer channels than its tensor");

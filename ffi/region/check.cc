@@ -6,6 +6,16 @@
 
 namespace jcc::region {
 
+namespace {
+
+std::vector<char> Packed(const std::vector<float>& mask) {
+  std::vector<char> bytes(mask.size() / 8);
+  for (size_t i = 0; i < mask.size(); ++i) bytes[i / 8] |= (mask[i] != 0) << i % 8;
+  return bytes;
+}
+
+}  // namespace
+
 HostRegion::HostRegion(const Region& region, DType stored, const Sizes& shape, int64_t period)
     : region_(region), stored_(stored), shape_(shape) {
   bool has_specials = false;
@@ -13,7 +23,8 @@ HostRegion::HostRegion(const Region& region, DType stored, const Sizes& shape, i
     const size_t slot = kFirstOperandSlot + patterns_.size();
     std::vector<float> values = CheckValues(
         slot, operand.is_whole() ? std::min(period * shape.back(), Elements(shape)) : 0);
-    if (operand.dtype == DType::kBool) {
+    if (operand.extent == Operand::Extent::kBits) values.resize(values.size() / 8 * 8);
+    if (operand.is_mask()) {
       for (float& value : values) value = value > 0;
     } else if (!operand.is_whole() && !period && !std::exchange(has_specials, true)) {
       values[1] = NAN, values[2] = INFINITY, values[3] = -INFINITY;
@@ -23,8 +34,11 @@ HostRegion::HostRegion(const Region& region, DType stored, const Sizes& shape, i
 }
 
 void HostRegion::FillOperands(ReferenceCheck& check) const {
-  for (size_t i = 0; i < patterns_.size(); ++i)
-    check.operands[kFirstOperandSlot + i].pattern = Encode(patterns_[i], region_.operands[i].dtype);
+  for (size_t i = 0; i < patterns_.size(); ++i) {
+    const auto [dtype, extent] = region_.operands[i];
+    check.operands[kFirstOperandSlot + i].pattern =
+        extent == Operand::Extent::kBits ? Packed(patterns_[i]) : Encode(patterns_[i], dtype);
+  }
 }
 
 std::vector<Interval> HostRegion::Evaluate(int64_t index, Interval input) const {
@@ -36,7 +50,7 @@ std::vector<Interval> HostRegion::Evaluate(int64_t index, Interval input) const 
     // An engine may store the input, and run the region afterwards.
     if (kind == Instruction::Kind::kInput) value = Rounded(input, stored_);
     if (kind == Instruction::Kind::kOperand) {
-      const int64_t places[] = {index, channel, row * shape_.back() + channel};
+      const int64_t places[] = {index, channel, row * shape_.back() + channel, index};
       const std::vector<float>& pattern = patterns_[operand];
       value.low = value.high =
           pattern[places[static_cast<int>(region_.operands[operand].extent)] % pattern.size()];

@@ -22,7 +22,9 @@ constexpr int kSamples = 48;
 constexpr int64_t kPeriod = 61;
 
 // That kernel is compiled for each shape, which makes it the faster one for mere pointwise work.
-bool TakesCellKernel(const Region& region) { return region.goes_by_cells() || region.sums.empty(); }
+bool TakesCellKernel(const Region& region) {
+  return region.goes_by_cells() || (region.sums.empty() && !region.reads_bits());
+}
 
 class RegionOperation : public Operation {
  public:

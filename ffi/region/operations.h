@@ -75,6 +75,7 @@ inline constexpr Operator kCellOperators[] = {
     JCC_OPERATOR_AS(window_max, 1, 1, a > b || a != a ? a : b, WindowMax),
     JCC_OPERATOR_AS(window_winner, 1, 3, a, WindowWinner),
     JCC_OPERATOR_AS(repeat, 1, 0, a, Repeat),
+    JCC_OPERATOR_AS(pack, 1, 2, a, Repeat),
     JCC_OPERATOR_AS(pad, 1, 0, a, Repeat),
 };
 // clang-format on

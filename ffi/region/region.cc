@@ -11,7 +11,8 @@ namespace {
 
 using Kind = Instruction::Kind;
 
-constexpr std::array kExtentNames = {"whole", "channel", "row", "pooled", "spread", "folded"};
+constexpr std::array kExtentNames = {"whole",  "channel", "row",   "bits",
+                                     "pooled", "spread",  "folded"};
 constexpr std::array kSumNames = {"sum", "mean_and_variance", "moments"};
 
 int Append(Region& region, Instruction instruction) {
@@ -110,10 +111,15 @@ bool Region::reads_input() const {
   return false;
 }
 
+bool Region::reads_bits() const {
+  return std::ranges::any_of(Reads(true),
+                             [&](int i) { return operands[i].extent == Operand::Extent::kBits; });
+}
+
 bool Region::goes_by_cells() const {
   return std::ranges::count(code, Kind::kCellOperator, &Instruction::kind) ||
          std::ranges::any_of(operands, [](const Operand& operand) {
-           return operand.extent >= Operand::Extent::kPooled || operand.dtype == DType::kInt8;
+           return operand.extent >= Operand::Extent::kPooled;
          });
 }
 
@@ -174,6 +180,12 @@ void Validate(const Region& r, DType stored, const Sizes& shape) {
   Require(r.columns() <= static_cast<int>(kMaxColumns), "a region has too many sums");
   Require(stored < DType::kF64 && !std::ranges::count(r.operands, DType::kF64, &Operand::dtype),
           "a region takes no float64, and stores no predicate");
+  for (const auto [dtype, extent] : r.operands) {
+    const bool is_bits = extent == Operand::Extent::kBits;
+    Require(is_bits ? dtype == DType::kInt8 && shape.back() % 8 == 0
+                    : dtype != DType::kInt8 || extent == Operand::Extent::kPooled,
+            "a region's bits must fill whole bytes of int8, which is otherwise only for winners");
+  }
   Require(r.operand_rows >= 1 && r.sum_rows >= 1 && shape.front() % r.operand_rows == 0 &&
               shape.front() % r.sum_rows == 0 && (r.sums.empty() || r.rows() % r.sum_rows == 0),
           "a region's rows must divide the first axis, and its sums' rows its operands'");
@@ -208,6 +220,7 @@ std::vector<TensorSpec> OperandSpecs(const Region& region, const Sizes& shape) {
     const int64_t rows = operand.extent == Operand::Extent::kByRow ? region.operand_rows : 1;
     specs.push_back({kFirstOperandSlot + specs.size(), "an operand of the region", operand.dtype,
                      operand.is_whole() ? shape : Sizes{rows, shape.back()}, false});
+    if (operand.extent == Operand::Extent::kBits) specs.back().shape.back() /= 8;
   }
   return specs;
 }

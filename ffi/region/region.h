@@ -43,6 +43,7 @@ struct Operand {
     kWhole,
     kByChannel,
     kByRow,   // And by channel.
+    kBits,    // A mask, whose channel c is bit c % 8 of byte c / 8.
     kPooled,  // It has a value for each window and channel.
     kSpread,  // Likewise. Each goes to the tap that the operand before it names, and they add up.
     kFolded,  // It has halos, whose elements are added to those that padding would copy there.
@@ -53,6 +54,7 @@ struct Operand {
 
   // Whether it differs by position.
   bool is_whole() const { return extent != Extent::kByChannel && extent != Extent::kByRow; }
+  bool is_mask() const { return dtype == DType::kBool || extent == Extent::kBits; }
 };
 
 // Moments are the mean and the biased variance. The remainder is what rounding took off the mean.
@@ -86,6 +88,7 @@ struct Region {
   int cost() const;
   bool has_moments() const;
   bool reads_input() const;
+  bool reads_bits() const;
   bool goes_by_cells() const;
 
   // These append an instruction, and return its number.

@@ -71,13 +71,14 @@ std::string Functor(std::string_view name, const Region& region) {
 
 std::string Declarations(const Region& region, DType stored, const Sizes& shape) {
   std::string types, parameters, pointers;
-  std::vector<int> by_row, moments, remainders;
+  std::vector<int> by_row, bits, moments, remainders;
   for (int i = 0; const auto [dtype, extent] : region.operands) {
     types += Concat("template <> struct OperandType<", i, "> { using Type = ", jit::TypeName(dtype),
                     "; };\n");
     parameters += Concat("const ", jit::TypeName(dtype), "* __restrict__ operand", i, ", ");
     pointers += Concat("operand", i, ", ");
     if (extent == Operand::Extent::kByRow) by_row.push_back(i);
+    if (extent == Operand::Extent::kBits) bits.push_back(i);
     ++i;
   }
   for (int i = 0; const Sum& sum : region.sums) {
@@ -93,9 +94,9 @@ std::string Declarations(const Region& region, DType stored, const Sizes& shape)
       "#define JCC_REGION_TENSORS RegionTensors{JCC_REGION_OPERANDS, second_result}\n",
       "#define JCC_HAS_SUMS ", !region.sums.empty(), "\nnamespace jcc {\n",
       "using Result = ", jit::TypeName(stored), ";\n", types,
-      "constexpr unsigned kByRow = ", Mask(by_row), ", kMoments = ", Mask(moments),
-      ", kRemainders = ", Mask(remainders), ";\nconstexpr int kSums = ", region.sums.size(),
-      ", kSumColumnCount = ", region.columns(),
+      "constexpr unsigned kByRow = ", Mask(by_row), ", kBits = ", Mask(bits),
+      ", kMoments = ", Mask(moments), ", kRemainders = ", Mask(remainders),
+      ";\nconstexpr int kSums = ", region.sums.size(), ", kSumColumnCount = ", region.columns(),
       ";\nusing PartialSum = ", region.has_moments() ? "double" : "float",
       ";\nconstexpr long long kOperandRows = ", rows,
       ", kRowChannels = ", rows > 1 ? shape.back() : 1,

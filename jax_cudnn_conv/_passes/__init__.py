@@ -5,6 +5,7 @@
     layout       raises lax's convolutions to passes, and puts the work around them channels-last
     index maps   moves padding and upsampling into the passes, and restates max pooling
     sums         restates sums so that none waits for another, and thresholds so that less is stored
+    masks        keeps a residual block's mask in bits
     frames       lets a tensor be stored where it follows a few cached frames
     fuse         chooses what is stored, and joins the rest into regions
     casts        spares launches that only cast a parameter or its gradient
@@ -27,6 +28,7 @@ from .frames import Frames
 from .graph import Graph
 from .index_maps import IndexMaps
 from .layout import Layout
+from .masks import Masks
 from .pooling import Pooling
 from .statistics import Statistics
 from .sums import Sums
@@ -36,7 +38,7 @@ from .thresholds import Thresholds
 def optimise(jaxpr: Jaxpr, mode_for: Callable[..., Mode], is_exported: bool = False) -> Graph:
     """`mode_for` says how an operation on values of those types gets onto the devices."""
     graph = Layout(Borders(flatten.flatten(jaxpr)).run(), mode_for).run()
-    for stage in (IndexMaps, Pooling, Sums, Statistics, Thresholds, WideGradients):
+    for stage in (IndexMaps, Pooling, Sums, Statistics, Thresholds, Masks, WideGradients):
         graph = stage(graph).run()
     graph = Frames(graph, mode_for).run()
     return BatchedCasts(as_calls(fuse.fuse(graph, Cells(graph, mode_for)), is_exported)).run()

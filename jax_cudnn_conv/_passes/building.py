@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._conv.problem import Shape
+from .._region.bits import pack_bits, unpack_bits
 from .._region.pool_window import WINNER
 from .._region.region import Instruction, Region, Sum
 from .cells import LOADS, CellStep
@@ -93,13 +94,15 @@ def build(
     geometry, *others = {step.geometry for step in mixing.values() if step.geometry} or [None]
     if geometry:
         shape = geometry.whole
-    padded = {node for node, step in mixing.items() if step.name == "pad"}
+    elif roots[0].op is pack_bits:
+        shape = roots[0].inputs[0].shape
+    last_steps = {node for node, step in mixing.items() if step.name in ("pad", "pack")}
     shapes = (shape, geometry.other) if geometry and geometry.windows else (shape,)
-    is_misfit = any(node.shape not in shapes and node not in padded for node in roots)
+    is_misfit = any(node.shape not in shapes and node not in last_steps for node in roots)
     if (
         others
         or is_misfit
-        or any(not padded.isdisjoint(node.inputs) for node in (*computed, *sums))
+        or any(not last_steps.isdisjoint(node.inputs) for node in (*computed, *sums))
     ):
         return None
 
@@ -124,7 +127,9 @@ def build(
             is_shared = node in stores and any(values[other] == value for other in values)
             values[node] = code.append(Instruction("max", (value, value))) if is_shared else value
         elif node.shape in shapes:
-            if node is not source:
+            if node.op is unpack_bits and source:
+                values[node] = load(node.inputs[0], "bits")
+            elif node is not source:
                 values[node] = load(node, "whole" if node.shape == shape else "pooled")
         elif (constant := scalar_of(node)) is not None:
             values[node] = code.constant(constant)

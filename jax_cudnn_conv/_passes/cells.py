@@ -11,6 +11,7 @@ from jax import lax
 
 from .._conv.problem import Shape
 from .._region import halos, pool_window
+from .._region.bits import pack_bits
 from .._region.pool_window import Axis, repeat
 from .._region.primitive import Devices
 from .._region.region import DTYPES, Geometry
@@ -50,6 +51,8 @@ def _mixing_step(node: Node) -> CellStep | None:
         return CellStep(f"window_{_REDUCTIONS[node.op]}", _tiling(whole, params["factors"]))
     if node.op is repeat:
         return CellStep("repeat", _tiling(node.shape, params["factors"]))
+    if node.op is pack_bits:
+        return CellStep("pack")
     if node.op in _POOLING:
         return CellStep(_POOLING[node.op], Geometry(params["axes"]))
     if node.op in _PADDING:
@@ -109,6 +112,8 @@ class Cells:
             return False
         if step.name == "repeat" and not any(u and is_pointwise(u) for u in graph.users[node]):
             return False  # XLA fuses it with whatever reads it.
+        if step.name == "pack":
+            return True  # `masks.py` has made sure.
         if source.dtype.name not in DTYPES or not (devices := self.devices(node)):
             return False
         # The partitioner may split an image, and would then have to gather it for us.

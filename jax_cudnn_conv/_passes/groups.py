@@ -89,7 +89,7 @@ class Grouping:
 
     def has_its_operands(self, group: Group) -> bool:
         """Or else XLA would have to store one for us, which its own fusion need not."""
-        floats = (node for node in group.tensors if node.dtype != bool)
+        floats = (node for node in group.tensors if node.dtype.itemsize > 1)
         return all(node in self.storage.stored or node.name not in POINTWISE for node in floats)
 
     def in_own_kernel(self, group: Group | None, lead: Node) -> Group | None:

@@ -53,7 +53,9 @@ class Storage:
 
     def _must_be_stored(self, node: Node) -> Iterator[Node]:
         name = self._name(node)
-        is_needed = name in ("pad", "window_winner") or any(map(_needs_memory, self._users[node]))
+        is_needed = name in ("pad", "pack", "window_winner") or any(
+            map(_needs_memory, self._users[node])
+        )
         if is_needed or self._is_drawn_mask(node):
             yield node
         if name in LOADS:

@@ -19,6 +19,7 @@ from jax import lax
 from .._conv.problem import Shape
 from .._runtime.custom_call import Attributes
 from . import halos, pool_window
+from .bits import BYTE, pack_bits, unpack_bits
 from .halos import Halos
 from .operations import LOGIC, OPERATIONS
 from .pool_window import WINNER, Axes
@@ -27,10 +28,11 @@ DTYPES = ("float16", "bfloat16", "float32")
 # These operands have a value for each channel, or for each example and channel.
 SMALL = ("channel", "row")
 # The others have one for each element, or for each window and channel. What is "spread" goes to the
-# taps that the operand before it names, and what is "folded" has halos.
-EXTENTS = (*SMALL, "whole", "pooled", "spread", "folded")
+# taps that the operand before it names, what is "folded" has halos, and "bits" are a packed mask.
+EXTENTS = (*SMALL, "whole", "bits", "pooled", "spread", "folded")
 CELL_OPERATIONS = (
-    "channel_sum", "channel_max", "window_sum", "window_max", "window_winner", "repeat", "pad",
+    "channel_sum", "channel_max", "window_sum", "window_max", "window_winner",
+    "repeat", "pad", "pack",
 )  # fmt: skip
 _ACTIVATIONS = ("logistic", "tanh", "erf", "erfc", "exp", "expm1", "sin", "cos")
 # The handler takes a few more, which leaves room to make a pass's result an operand.
@@ -171,7 +173,7 @@ class Region:
         """Whether it is neither pooled nor padded."""
         are_whole: list[bool] = []
         for name, arguments, _ in self.code[: value + 1]:
-            is_inherited = name not in CELL_OPERATIONS or name.startswith("channel")
+            is_inherited = name not in CELL_OPERATIONS or name.startswith(("channel", "pack"))
             are_whole.append(
                 name in ("input", "whole", "spread", "folded", "repeat")
                 or (is_inherited and any(are_whole[i] for i in arguments))
@@ -180,13 +182,15 @@ class Region:
 
     def result_types(self, shape: Shape) -> list[jax.ShapeDtypeStruct]:
         other = (shape[0], *self.geometry.other[1:]) if self.geometry else shape
-        stores = [
-            jax.ShapeDtypeStruct(
-                shape if self.is_whole(value) else other,
-                WINNER if self.code[value].name == "window_winner" else self.dtype,
-            )
-            for value in self.stores
-        ]
+
+        def type_of(value: int) -> jax.ShapeDtypeStruct:
+            name = self.code[value].name
+            if name == "pack":
+                return jax.ShapeDtypeStruct((*shape[:-1], shape[-1] // 8), BYTE)
+            dtype = WINNER if name == "window_winner" else self.dtype
+            return jax.ShapeDtypeStruct(shape if self.is_whole(value) else other, dtype)
+
+        stores = list(map(type_of, self.stores))
         sums = self.result_axes(shape)[len(stores) :]
         return [*stores, *(jax.ShapeDtypeStruct(sizes, np.float32) for sizes in sums)]
 
@@ -230,6 +234,8 @@ class Region:
                 value = next(given).reshape(-1, *[1] * (rank - 2), shape[-1])
             elif name in ("whole", "pooled"):
                 value = next(given)
+            elif name in ("bits", "pack"):
+                value = pack_bits(*terms) if terms else unpack_bits(next(given))
             elif name in EXTENTS:
                 winners = values[-1:] if name == "spread" else []
                 value = geometry.apply(name, *winners, next(given).astype(wide))

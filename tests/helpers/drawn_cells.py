@@ -2,7 +2,7 @@
 
 from .drawn_regions import Drawing
 
-KINDS = ("channels", "tiled", "pooling", "spreading", "padding", "folding")
+KINDS = ("channels", "tiled", "pooling", "spreading", "padding", "folding", "packing")
 
 
 def _window(d, size, is_tiled):
@@ -52,6 +52,7 @@ def draw_cells(rng, kind, dtypes, elements):
     """With about so many elements."""
     dtype, rank = str(rng.choice(dtypes)), int(rng.choice([1, 2, 2, 2, 3]))
     channels = int(rng.choice([1, 6, 20, 64, 96, 328, 1040][kind == "channels" :]))
+    channels = -(-channels // 8) * 8 if kind == "packing" else channels
     batch, has_rows = int(rng.choice([1, 3])), rng.random() < 0.4
     d = _SmallOnly(rng, dtypes, has_rows, False, 0)
     sizes = rng.integers(1, 2 + (elements / channels) ** (1 / rank), rank).tolist()
@@ -80,6 +81,9 @@ def draw_cells(rng, kind, dtypes, elements):
         x = d("max", tensor(), d.constant(0))  # With ties.
         summed = [norm(d(d.pick("window_sum", "window_max"), x))]
         stores = [*summed, d("window_winner", x)]
+    elif kind == "packing":
+        summed = [norm(d("add", tensor(), tensor()))]
+        stores = [*summed, d("pack", d("gt", summed[0], d.constant(0.125)))]
     elif kind == "spreading":
         d("pooled", "int8")
         first = d("mul", tensor("spread"), tensor())

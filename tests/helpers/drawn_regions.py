@@ -101,6 +101,8 @@ def draw_region(rng, dtypes, batch, *, has_pass, sums=True, rows=True, whole=3, 
 
 def draw_operands(rng, attributes, shape):
     def draw(sizes, dtype):
+        if dtype == np.int8 and "windows" not in attributes:
+            return rng.integers(-128, 128, sizes, dtype)
         if dtype == np.int8:
             return rng.integers(np.prod(attributes["windows"][::4]), size=sizes, dtype=dtype)
         return rng.random(sizes) < 0.7 if dtype == np.bool_ else normal(rng, sizes, dtype)

@@ -29,6 +29,7 @@ def lines_of(attributes):
 def operand_types(attributes, shape):
     rows = attributes.get("operand_rows")
     shapes = {"whole": tuple(shape), "channel": (shape[-1],), "row": (rows, shape[-1])}
+    shapes["bits"] = (*shape[:-1], shape[-1] // 8)
     shapes |= dict.fromkeys(("pooled", "spread", "folded"), other_shape(attributes, shape))
     return [(shapes[w[0]], jnp.dtype(w[1])) for w in lines_of(attributes) if w[0] in shapes]
 
@@ -71,6 +72,12 @@ def run_region(attributes, shape, dtype, source, operands, xp=np, stored=()):
                 value = next(given).reshape(*[1] * (len(shape) - 1), -1)
             elif name in ("whole", "pooled"):
                 value = next(given)
+            elif name == "bits":
+                places = np.arange(shape[-1]).reshape(*[1] * (len(shape) - 1), -1) % 8
+                value = xp.repeat(next(given), 8, -1) >> places.astype("int8") & 1
+            elif name == "pack":
+                mask = filled(values[int(words[0])] != 0).reshape(*shape[:-1], -1, 8)
+                value = sum(mask[..., i].astype("int32") << i for i in range(8)).astype("int8")
             elif name in ("spread", "folded"):
                 value = operations[name](
                     next(given).astype(wide), *values[-1:] * (name == "spread")
@@ -79,7 +86,8 @@ def run_region(attributes, shape, dtype, source, operands, xp=np, stored=()):
                 with np.errstate(all="ignore"):
                     value = operations[name](*(values[int(word)] for word in words))
             if len(values) in stores:
-                value = filled(value).astype("int8" if name == "window_winner" else dtype)
+                value = value if name == "pack" else filled(value)
+                value = value.astype("int8" if name in ("window_winner", "pack") else dtype)
                 own[len(values)] = value if xp is np else jax.lax.optimization_barrier(value)
                 value = stored[stores.index(len(values))] if stored else own[len(values)]
             values.append(value.astype(wide))

@@ -40,7 +40,7 @@ def run_call(folder, where, attributes, recipe, operands, source=None, counts=No
     whole = np.zeros(shape, jnp.dtype(attributes["dtype"]))
     rows = attributes.get("tally_rows") or attributes.get("sum_rows", 1)
     results = dict.fromkeys((first, SECOND_STORE)[: 1 if role == "w" else stores], whole)
-    if "windows" in attributes or "halos" in attributes:
+    if "windows" in attributes or "halos" in attributes or "pack" in names:
         with np.errstate(all="ignore"):
             like = run_region(attributes, shape, whole.dtype, None, operands)
         results = dict(zip(results, like, strict=False))

@@ -28,7 +28,7 @@ def draw(seed, is_large):
 
 
 @everywhere
-@pytest.mark.parametrize("seed", seeds(12, 120, "REGION_CASES"))
+@pytest.mark.parametrize("seed", seeds(14, 140, "REGION_CASES"))
 def test_a_region_that_goes_by_cells(tmp_path, where, seed):
     rng, attributes = draw(seed, where == "gpu")
     print(attributes)
@@ -72,7 +72,7 @@ def test_nvrtc_compiles_them(seed):
 
 def test_the_drawn_regions_have_every_operation_and_extent():
     words = {line[0] for seed in range(100) for line in lines_of(draw(seed, False)[1])}
-    assert words >= {*CELL_OPERATIONS, *EXTENTS}
+    assert words >= {*CELL_OPERATIONS, *EXTENTS} - {"bits"}
 
 
 @pytest.mark.parametrize("seed", seeds(36, 2000))

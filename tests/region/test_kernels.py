@@ -293,3 +293,30 @@ def test_a_sine_and_a_cosine_keep_their_digits_at_any_size(tmp_path, rng, where)
         np.testing.assert_allclose(results, [np.sin(np.float64(x)), np.cos(np.float64(x))], 3e-7)
     assert np.signbit(results[0][0, 0, :2]).tolist() == [False, True]
     assert results[1][0, 0, 0] == 1
+
+
+@everywhere
+@pytest.mark.parametrize("seed", seeds(3, 40, "REGION_CASES"))
+def test_a_mask_in_bits(tmp_path, where, seed):
+    """The Hopper kernels read it, and after any other engine the separate kernel does."""
+    rng, dtype = np.random.default_rng([seed, 35]), ("bfloat16", "float32")[seed % 2]
+    case = random_hopper_case(rng, *((1e6, 1e8) if where == "gpu" else (1e4, 1e5)))
+    channels = int(rng.choice([128, 256, 384]))
+    case = dataclasses.replace(case, x=(*case.x[:-1], channels), w=(*case.w[:-2], channels, 16))
+    plain = attributes_of(case, "dgrad", dtype, **POLICY, version=7, outputs_last=1)
+    pair = [normal(rng, stored_shape(plain, role), dtype) / 8 for role in operand_roles(plain)]
+    source = compute(plain | {"result_dtype": "float64"}, *pair)
+    code = f"input; whole {dtype}; add 0 1; bits int8; select_n 3 1 2; store 4" + "; sum 4" * (
+        seed % 3
+    )
+    attributes = plain | {"region": code, "operand_rows": 1, "sum_rows": 1}
+    operands = draw_operands(rng, attributes, case.x)
+    assert passes_the_tuners_check(attributes)
+    other = {"name": "cudnn"} if where == "gpu" else hooks.following_recipe(attributes)
+    ours = recipes_of(attributes, "hopper", 2)[:1] if where != "gpu" or on_hopper() else []
+    for i, recipe in enumerate([other, *ours]):
+        (folder := tmp_path / str(i)).mkdir()
+        results = run_call(folder, where, attributes, recipe, [*pair, *operands], source)
+        check(
+            attributes, case.x, dtype, source, operands, results, 4e-3 if where == "gpu" else 1e-5
+        )

@@ -37,8 +37,7 @@ inline std::optional<Epilogue> EpilogueOf(const Problem& p) {
   });
   std::optional<int> terms[2];
   while (const Instruction* term = peel("add", [&](const Instruction& at) {
-           return at.kind == Instruction::Kind::kOperand &&
-                  r.operands[at.operand].dtype != DType::kBool &&
+           return at.kind == Instruction::Kind::kOperand && !r.operands[at.operand].is_mask() &&
                   !terms[r.operands[at.operand].is_whole()];
          })) {
     terms[r.operands[term->operand].is_whole()] = term->operand;

@@ -11,7 +11,7 @@ constexpr size_t kFewSmallOperands = 2;
 
 region::Halves Split(const region::Region& r) {
   const auto halves = region::SplitAtStore(r);
-  auto is_mask = [&](int operand) { return r.operands[operand].dtype == DType::kBool; };
+  auto is_mask = [&](int operand) { return r.operands[operand].is_mask(); };
   const bool suits =
       halves && halves->head.cost() <= kMaxHeadCost &&
       std::ranges::none_of(halves->head.Reads(true), is_mask) &&
@@ -29,8 +29,9 @@ std::optional<Epilogue> EpilogueOf(const Problem& p) {
   // A store overwrites an operand that its own thread has read for the last time.
   bool is_first_free = true;
   for (int operand : e.loaded) {
-    if (r.operands[operand].dtype == DType::kBool) {
-      if (p.shape(p.result()).back() % kTensorAlignment) return std::nullopt;
+    if (r.operands[operand].is_mask()) {
+      const int in_a_byte = r.operands[operand].extent == region::Operand::Extent::kBits ? 8 : 1;
+      if (p.shape(p.result()).back() % (in_a_byte * kTensorAlignment)) return std::nullopt;
       e.room_of[operand] = e.masks++;
     } else if (r.operands[operand].dtype != p.result_dtype) {
       return std::nullopt;

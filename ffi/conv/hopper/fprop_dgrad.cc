@@ -194,8 +194,7 @@ std::string EpilogueSource(const Problem& p, const FpropDgrad& g, const Epilogue
   std::string offsets;
   for (int i = 0; const region::Operand& operand : p.region.operands) {
     const int own = e.room_of[i++];
-    offsets +=
-        Concat(operand.dtype == DType::kBool ? g.rooms * room + own * g.room(1) : own * room, ", ");
+    offsets += Concat(operand.is_mask() ? g.rooms * room + own * g.room(1) : own * room, ", ");
   }
   return Concat(Functor("Head", e.halves.head), Functor("Tail", e.halves.tail),
                 "constexpr unsigned kRooms[] = {", offsets,
@@ -228,8 +227,11 @@ jit::Recipe RecipeOf(const Problem& p, const FpropDgrad& g, const Window& window
   // The weights' map also fills the parameters that the kernel does not use.
   std::vector<jit::Argument> operands(kMaxWholeOperands + 1, weights);
   for (int i = 0; int operand : epilogue.loaded) {
-    const auto pieces = PieceMaps(
-        p, like_result(region::kFirstOperandSlot + operand, p.region.operands[operand].dtype));
+    const size_t slot = region::kFirstOperandSlot + operand;
+    const auto [dtype, extent] = p.region.operands[operand];
+    const auto pieces = PieceMaps(p, extent == region::Operand::Extent::kBits
+                                         ? AsBits(like_result(slot, DType::kBool))
+                                         : like_result(slot, dtype));
     operands[i++] = pieces[0];
     if (operand == g.cut_operand) operands.back() = pieces[1];
   }

@@ -92,7 +92,8 @@ std::optional<Support> SupportFor(const Problem& p) {
       .architecture = kArchitecture,
       .is_favourite = !mostly_writes && !would_split,
       .is_cramped = rows > 1 && Elements(result) / result.back() < rows * kLeastRowPixels,
-      .takes_pieces = CanMapPieces(p) && !would_split};
+      .takes_pieces = CanMapPieces(p) && !would_split,
+      .takes_bits = true};
 }
 
 std::vector<jit::Recipe> Propose(const Problem& p, const Target& target) {

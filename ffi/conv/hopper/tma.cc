@@ -92,6 +92,15 @@ jit::TensorMap PixelMap(const Problem& p, Tensor tensor, int channels, Point cou
   return Map(p, tensor, dtype.value_or(p.dtype_of(tensor)), std::move(layout));
 }
 
+jit::TensorMap AsBits(jit::TensorMap mask) {
+  cuda::TensorLayout& layout = mask.layout;
+  layout.sizes.front() /= 8;
+  for (int64_t& stride : layout.byte_strides) stride /= 8;
+  layout.box.front() = kBitRowBytes;
+  layout.swizzle = CU_TENSOR_MAP_SWIZZLE_NONE;
+  return mask;
+}
+
 bool CanMapPieces(const Problem& p) {
   int operands = 0;
   for (const auto& [slot, channels] : p.pieces) {

@@ -22,6 +22,9 @@ void EachTiling(Point size, Point tile_step, const Window& window, int most_pixe
 jit::TensorMap PixelMap(const Problem& problem, Tensor tensor, int channels, Point count,
                         Point step, std::optional<DType> dtype = {});
 
+// From the map of a mask with a byte for each element, that of one with a bit.
+jit::TensorMap AsBits(jit::TensorMap mask);
+
 // Whether the kernels can use the problem's pieces where they lie. No tile may straddle two.
 bool CanMapPieces(const Problem& problem);
 

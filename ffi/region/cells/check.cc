@@ -68,14 +68,16 @@ class HostCells {
     }
   }
 
-  // `channel` is the one that will be asked for, and the others count only if they are reduced.
+  // `channel` is the one that will be asked for, and the others count only if they are reduced or
+  // packed.
   void Evaluate(int example, Point corner, int channel) {
     example_ = example, corner_ = corner, channel_ = channel;
-    first_ = t_.reduces_channels() ? 0 : channel;
+    const int count = t_.reduces_channels() ? g_.channels : t_.packs() ? 8 : 1;
+    first_ = channel / count * count;
     values_.clear();
     for (int number = 0; const Instruction& at : t_.region.code) {
       const auto [has_taps, has_channels] = t_.extents[number];
-      const int channels = has_channels && t_.reduces_channels() ? g_.channels : 1;
+      const int channels = has_channels ? count : 1;
       const bool is_rounded =
           std::ranges::count(t_.region.stores, number) && t_.DTypeOf(number) == t_.dtype;
       std::vector<std::vector<Interval>> own(has_taps ? taps_ : 1);
@@ -95,7 +97,11 @@ class HostCells {
   void ForEachElement(int value, auto visit) const {
     const Grid grid = t_.GridOf(value);
     for (int tap = 0; tap < (grid == Grid::kWhole ? taps_ : 1); ++tap) {
-      for (Point p : Places(grid, tap)) visit(Index(grid, p, channel_), At(value, tap, channel_));
+      for (Point p : Places(grid, tap)) {
+        const int64_t index = Index(grid, p, channel_);
+        t_.Is(value, "pack") ? visit(index / 8, Byte(value, tap))
+                             : visit(index, At(value, tap, channel_));
+      }
     }
   }
 
@@ -109,6 +115,17 @@ class HostCells {
   Interval At(int value, int tap, int channel) const {
     const auto& by_channel = values_[value][tap % values_[value].size()];
     return by_channel[(channel - first_) % by_channel.size()];
+  }
+
+  Interval Byte(int mask, int tap) const {
+    unsigned bits = 0;
+    for (int i = 0; i < 8; ++i) {
+      const auto [low, high] = At(mask, tap, channel_ / 8 * 8 + i);
+      if (low != high) return kUnknown;
+      bits |= (low != 0) << i;
+    }
+    const double byte = static_cast<int8_t>(bits);
+    return {byte, byte};
   }
 
   int64_t Index(Grid grid, Point p, int channel) const {

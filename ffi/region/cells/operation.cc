@@ -30,6 +30,8 @@ class CellOperation : public Operation {
       specs.push_back({i ? kSecondStoreSlot : task_.slot, "a result", task_.DTypeOf(*r.stores[i]),
                        task_.ShapeOf(grid), true,
                        grid == Grid::kWhole ? MayOverwrite(r, i, task_.dtype) : 0});
+      if (task_.Is(*r.stores[i], "pack"))
+        specs.back().shape.back() /= 8, specs.back().may_overwrite = 0;
     }
     for (const TensorSpec& spec : FurtherResultSpecs(r, task_.dtype, task_.shape)) {
       if (spec.slot >= kFirstSumSlot) specs.push_back(spec);

@@ -71,9 +71,10 @@ double Cost(const Task& t, const Schedule& s, int widest) {
 Schedule BestSchedule(const Task& t, bool prefetches) {
   int64_t width = t.region.stores[0] ? ByteWidth(t.dtype) : 2;
   for (int i : t.region.Reads(true)) width = std::max(width, ByteWidth(t.region.operands[i].dtype));
-  const int widest = kVectorBytes / width;
+  // A thread stores its bits as whole bytes.
+  const int widest = t.packs() ? 8 : kVectorBytes / width, narrowest = t.packs() ? 8 : 1;
   std::vector<Schedule> all;
-  for (int vector = std::gcd(t.channels(), widest); vector > 0; vector /= 2) {
+  for (int vector = std::gcd(t.channels(), widest); vector >= narrowest; vector /= 2) {
     const int64_t vectors = t.channels() / vector;
     if (!t.reduces_channels())
       all.push_back(Complete(t, vector, 1, CeilDiv(vectors, CeilDiv(vectors, 32)), prefetches));
@@ -89,7 +90,7 @@ Schedule BestSchedule(const Task& t, bool prefetches) {
 std::string Statement(const Task& t, int number) {
   const Instruction& at = t.region.code[number];
   if (at.kind == Kind::kOperand) {
-    constexpr std::array kMethods = {"Whole", "Small", "Small", "Pooled", "Spread", "Folded"};
+    constexpr std::array kMethods = {"Whole", "Small", "Small", "", "Pooled", "Spread", "Folded"};
     return Concat("auto v", number, " = cell.template ",
                   kMethods[static_cast<int>(t.region.operands[at.operand].extent)], "<", at.operand,
                   ">();\n");
@@ -116,8 +117,9 @@ std::string Print(const Task& t) {
     for (int store = 0; store < 2; ++store) {
       if (r.stores[store] != i) continue;
       constexpr std::array kMethods = {"StoreWhole", "StorePooled", "StorePadded"};
-      const char* method =
-          t.DTypeOf(i) == DType::kInt8 ? "StoreWinners" : kMethods[static_cast<int>(t.GridOf(i))];
+      const char* method = t.Is(i, "pack")            ? "StoreBits"
+                           : t.Is(i, "window_winner") ? "StoreWinners"
+                                                      : kMethods[static_cast<int>(t.GridOf(i))];
       body += Concat("cell.template ", method, "<", store, ">(v", i, ");\n");
     }
     ++i;

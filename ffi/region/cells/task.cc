@@ -106,7 +106,8 @@ void Validate(const Task& t) {
   };
   bool is_sound = true;
   for (const auto& store : r.stores) is_sound &= !store || suits(*store);
-  for (const Sum& sum : r.sums) is_sound &= suits(sum.value) && !t.Is(sum.value, "pad");
+  for (const Sum& sum : r.sums)
+    is_sound &= suits(sum.value) && !t.Is(sum.value, "pad") && !t.Is(sum.value, "pack");
   for (const Instruction& at : r.code) {
     is_sound &= are_windows || at.kind != Kind::kCellOperator || !at.op->name.starts_with("window");
   }
@@ -128,6 +129,8 @@ void Validate(const Task& t) {
     if (sum.columns() > 1) of_moments.insert(t.GridOf(sum.value));
   }
   Require(of_moments.size() <= 1, "a region's moments must be over the same positions");
+  Require(!r.reads_bits() && (!t.packs() || t.channels() % 8 == 0),
+          "a region that goes by cells reads no bits, and stores only whole bytes of them");
   Require(!t.reduces_channels() || t.channels() <= kMaxReducedChannels,
           "a region reduces too many channels");
 }
@@ -149,6 +152,11 @@ bool Task::reduces_channels() const {
   });
 }
 
+bool Task::packs() const {
+  return std::ranges::any_of(region.stores,
+                             [&](auto store) { return store && Is(*store, "pack"); });
+}
+
 Grid Task::GridOf(int value) const {
   return Is(value, "pad") ? Grid::kPadded : extents[value].has_taps ? Grid::kWhole : Grid::kPooled;
 }
@@ -158,7 +166,9 @@ Grid Task::GridOf(const Operand& operand) {
   return operand.extent == Reading::kWhole ? Grid::kWhole : Grid::kPooled;
 }
 
-DType Task::DTypeOf(int stored) const { return Is(stored, "window_winner") ? DType::kInt8 : dtype; }
+DType Task::DTypeOf(int stored) const {
+  return Is(stored, "window_winner") || Is(stored, "pack") ? DType::kInt8 : dtype;
+}
 
 Point Task::SizesOf(Grid grid) const {
   const Point sizes[] = {geometry.whole(), geometry.pooled(), geometry.padded()};

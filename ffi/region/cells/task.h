@@ -26,6 +26,7 @@ struct Task : Separate {
 
   bool Is(int value, std::string_view name) const;  // Whether that cell operator makes it.
   bool reduces_channels() const;
+  bool packs() const;
   Grid GridOf(int value) const;
   static Grid GridOf(const Operand& operand);
   DType DTypeOf(int stored) const;

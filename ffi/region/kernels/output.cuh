@@ -33,18 +33,28 @@ struct Fetched {
   INLINE Fetched() {}
   INLINE Fetched(const RegionTensors& tensors, long long index, bool valid) {
     ForEachBit<Epilogue::kWhole>([&]<int j>() INLINE {
-      const auto packed = Fetch<N>(tensors.operand<j>() + index, valid);
+      if constexpr (kBits >> j & 1) {
+        static_assert(8 % N == 0);
+        words[j][0] = Fetch<1>(tensors.operand<j>() + (index >> 3), valid).at[0] >> (index & 7);
+      } else {
+        const auto packed = Fetch<N>(tensors.operand<j>() + index, valid);
 #pragma unroll
-      for (unsigned i = 0; i < sizeof(packed) / 4; ++i) words[j][i] = packed.at[i];
+        for (unsigned i = 0; i < sizeof(packed) / 4; ++i) words[j][i] = packed.at[i];
+      }
     });
   }
 
   INLINE void UnpackInto(OperandValues<N>& operands) const {
     ForEachBit<Epilogue::kWhole>([&]<int j>() INLINE {
-      Words<typename OperandType<j>::Type, N> packed;
+      if constexpr (kBits >> j & 1) {
 #pragma unroll
-      for (unsigned i = 0; i < sizeof(packed) / 4; ++i) packed.at[i] = words[j][i];
-      operands.at[j] = Unpack(packed);
+        for (int i = 0; i < N; ++i) operands.at[j].at[i] = (words[j][0] & 1u << i) != 0;
+      } else {
+        Words<typename OperandType<j>::Type, N> packed;
+#pragma unroll
+        for (unsigned i = 0; i < sizeof(packed) / 4; ++i) packed.at[i] = words[j][i];
+        operands.at[j] = Unpack(packed);
+      }
     });
   }
 };

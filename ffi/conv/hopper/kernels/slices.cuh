@@ -57,15 +57,23 @@ class Slices {
       if (next >= count) continue;
       const unsigned ready = Ready(next);
       if constexpr (Epilogue::kWhole != 0) {
-        constexpr int kBytes = (BitsOf(Epilogue::kWhole) - g.masks) * g.result_bytes + g.masks;
-        ArriveAndExpectTx(ready, kBytes * g.tiling.tile.volume() * g.slice());
+        constexpr int kPacked = BitsOf(Epilogue::kWhole & kBits);
+        constexpr int kBytes =
+            (BitsOf(Epilogue::kWhole) - g.masks) * g.result_bytes + g.masks - kPacked;
+        ArriveAndExpectTx(ready,
+                          (kBytes * g.slice() + kPacked * kBitRowBytes) * g.tiling.tile.volume());
         each_box(next, [&](int i, int c, Point p) {
           ForEachBit<Epilogue::kWhole>([&]<int j>() INLINE {
             constexpr unsigned kRoom = kRooms[j], kMap = BitsOf(Epilogue::kWhole % (1u << j));
             const unsigned box = i * g.box_room(sizeof(typename OperandType<j>::Type));
             constexpr int kCut = j == g.cut_operand ? g.operand_cut : 0;
-            PieceMaps<kCut>{*maps.whole[kMap], maps.operand_rest}.Load(Data(next) + kRoom + box,
-                                                                       ready, c, p);
+            const PieceMaps<kCut> own{*maps.whole[kMap], maps.operand_rest};
+            if constexpr (kBits >> j & 1) {
+              if (i == 0)
+                own.Load(Data(next) + kRoom, ready, c / kBitRowChannels * kBitRowBytes, p);
+            } else {
+              own.Load(Data(next) + kRoom + box, ready, c, p);
+            }
           });
         });
       } else {

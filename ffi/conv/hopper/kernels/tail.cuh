@@ -98,9 +98,27 @@ class SliceTail {
     });
     ForEachBit<Tail::kWhole>([&]<int j>() INLINE {
       constexpr unsigned kRoom = kRooms[j];
-      operands.at[j] = Read<typename OperandType<j>::Type>(data + kRoom, pixel, step);
+      if constexpr (kBits >> j & 1) {
+        operands.at[j] = ReadBits(data + kRoom, pixel, step);
+      } else {
+        operands.at[j] = Read<typename OperandType<j>::Type>(data + kRoom, pixel, step);
+      }
     });
     return Tail::Run(Read<T>(data, pixel, step), operands);
+  }
+
+  INLINE Vector<8> ReadBits(unsigned data, unsigned pixel, unsigned step) const {
+    const unsigned words = data + channel_ % kBitRowChannels / 32 * 4;
+    Vector<8> mask;
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      const int i = j / 2 * 4 + j % 2;
+      const unsigned word =
+          __float_as_uint(LoadShared(words + PixelOf(pixel, i, step) * kBitRowBytes));
+      mask.at[i] = (word & 1u << channel_ % 32) != 0;
+      mask.at[i + 2] = (word & 1u << (channel_ % 32 + kApart)) != 0;
+    }
+    return mask;
   }
 
   template <typename T>

@@ -21,6 +21,8 @@ constexpr int kWarpgroup = 128;  // Threads.
 constexpr int kWarps = kWarpgroup / 32;
 constexpr int kAlignment = 1024;  // After so many bytes, every swizzle repeats.
 constexpr int kBarrierBytes = 8;
+// TMA loads no less of a pixel. Of a mask in bits, that covers a slice and its neighbours.
+constexpr int kBitRowBytes = 16, kBitRowChannels = 8 * kBitRowBytes;
 constexpr int kSharedBytes = 227 << 10;
 
 constexpr int Aligned(int bytes) { return Pieces(bytes, kAlignment) * kAlignment; }

@@ -61,8 +61,7 @@ class Fetched : public Cell {
 
  private:
   // What no operand uses costs no registers.
-  unsigned words_[kMaxOperands][kTaps < kLags ? kLags : kTaps][s.chunks]
-                 [s.vector < 4 ? s.vector : 4];
+  unsigned words_[kMaxOperands][kTaps < kLags ? kLags : kTaps][s.chunks][s.vector];
 };
 
 // What a thread keeps from one cell to the next.
@@ -170,6 +169,21 @@ class Access : public Fetched {
       if constexpr (s.vector == 1) *to = packed.at[0];
       if constexpr (s.vector == 2) *reinterpret_cast<unsigned short*>(to) = packed.at[0];
       if constexpr (s.vector > 2) StoreWords(to, packed.at);
+    }
+  }
+
+  template <int k, int N>
+  INLINE void StoreBits(const Tile<kTaps, N>& mask) const {
+    static_assert(s.vector == 8);
+#pragma unroll
+    for (int j = 0; j < kTaps * s.chunks; ++j) {
+      const int tap = j / s.chunks, chunk = j % s.chunks;
+      unsigned bits = 0;
+#pragma unroll
+      for (int i = 0; i < 8; ++i) bits |= mask(tap, chunk * 8 + i) != 0 ? 1u << i : 0;
+      if (exists() && HasChunk(chunk) && Tap(tap).is_inside)
+        reinterpret_cast<int8*>(tensors_.results[k])[Offset(Tap(tap).at, g.whole(), chunk) / 8] =
+            bits;
     }
   }
 
