@@ -55,9 +55,11 @@ class Masks(Stage):
         return all(self._depth[node] < self._depth[x] for node in tensors)
 
     def _is_read_by_an_epilogue(self, test: Node) -> bool:
-        node = self.old.only_user(test)
+        readers = [user for user in self.old.users[test] if user and user.number > test.number]
+        node = readers[-1] if readers else None
         while node and is_step(node):
-            node = max(whole_inputs(node), key=self._depth.__getitem__)
+            floats = [used for used in whole_inputs(node) if used.dtype != bool]
+            node = max(floats, key=lambda used: used.number, default=None)
         if not node or node.op is not PASS or node.params["devices"].mode is not Mode.WHOLE:
             return False
         return node.params["call"].pass_ is Pass.DGRAD and has_fast_epilogue(node.params["call"])
