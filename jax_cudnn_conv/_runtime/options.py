@@ -125,8 +125,8 @@ def options(**changes: Unpack[OptionChanges]) -> Iterator[None]:
         That is faster, but may take copies.
       fusion: Whether the operations that follow a convolution may run in its kernel. If False,
         XLA runs them.
-      norms: Whether our kernels take sums over positions, as norms and the gradients of biases
-        have them. If False, XLA does.
+      norms: Whether kernels of ours run norms, the gradients of biases, and the pooling and
+        padding beside them. If False, XLA does.
       deterministic: Whether to give the same bits in every process on one GPU model, and not
         only in every call. Engines are then chosen by rule instead of by timing.
       cache_dir: Where engine choices and compiled kernels are kept between processes, or None for

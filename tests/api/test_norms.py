@@ -14,7 +14,7 @@ import jax_cudnn_conv.linen
 import jax_cudnn_conv.nnx
 
 from ..helpers.norms import close, with_gradients
-from ..helpers.support import assert_close, lower_for_cuda, normal, on_cpu, on_gpu
+from ..helpers.support import assert_close, lower_for_cuda, normal, on_cpu, on_gpu, regions
 
 pytestmark = pytest.mark.usefixtures("exact", "through_the_pass")
 
@@ -56,7 +56,8 @@ def test_the_functions(rng, shape, groups, layout, activation, dtype):
     got = jax.jit(with_gradients(ours))(*data)
     assert [a.dtype for a in jax.tree.leaves(got)] == [data[0].dtype, *(a.dtype for a in data)]
     close(got, expected, bound := 1e-4 if dtype == "float32" else 4 * float(jnp.finfo(dtype).eps))
-    calls = lower_for_cuda(jax.grad(lambda *a: ours(*a).sum()), *data).count("norm_sums(")
+    found = regions(jax.grad(lambda *a: ours(*a).sum()), *data)
+    calls = sum(region[-1] in ("sum", "moments") for region in found)
     assert calls == 2 if layout == "NHWC" else calls
     with jcc.options(norms=False):
         assert "norm_sums" not in lower_for_cuda(ours, *data)
