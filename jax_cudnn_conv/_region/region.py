@@ -163,6 +163,14 @@ class Region:
         axes = {"channel": (whole[-1],), "row": (whole[0], whole[-1])}
         return [axes.get(operand.name, whole) for operand in self.operands]
 
+    def epilogue_types(self, shape: Shape) -> list[tuple[Shape, np.dtype]]:
+        """Of its operands, if it follows a pass."""
+        bits = (*shape[:-1], shape[-1] // 8)
+        return [
+            (bits if operand.name == "bits" else tuple(sizes), jnp.dtype(operand.text))
+            for operand, sizes in zip(self.operands, self.operand_axes(shape), strict=True)
+        ]
+
     def result_axes(self, whole: Sequence[_Axis]) -> list[Sequence[_Axis]]:
         small = (whole[0], whole[-1]) if self.by_example else (whole[-1],)
         return [whole] * len(self.stores) + [small] * sum(

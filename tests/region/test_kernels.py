@@ -320,3 +320,16 @@ def test_a_mask_in_bits(tmp_path, where, seed):
         check(
             attributes, case.x, dtype, source, operands, results, 4e-3 if where == "gpu" else 1e-5
         )
+
+
+@pytest.mark.usefixtures("nvrtc")
+def test_nvrtc_survives_a_tile_whose_boxes_choose_between_two_pieces():
+    case, pieces = (
+        Conv((2, 6, 11, 96), (1, 1, 96, 32)),
+        {"piece_slots": [0], "first_channels": [64]},
+    )
+    attributes = attributes_of(
+        case, "wgrad", "float32", **POLICY | pieces, version=7, outputs_last=1
+    )
+    for recipe in recipes_of(attributes, "hopper", 132):
+        check_compiles(recipe, "90a")

@@ -100,6 +100,14 @@ INLINE inline void PrefetchTensorMap(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
+// Hides that the map is a kernel's parameter. NVRTC 13.0 can crash on a choice between two of
+// those.
+INLINE inline const TensorMap& Opaque(const TensorMap& map) {
+  const TensorMap* address = &map;
+  asm("" : "+l"(address));
+  return *address;
+}
+
 INLINE inline void TmaLoad(unsigned to, const TensorMap& map, unsigned barrier, int first,
                            const int (&rest)[4]) {
   asm volatile(

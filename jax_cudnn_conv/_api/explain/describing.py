@@ -66,10 +66,7 @@ def _run_once(plan: NativePlan, region: Region | None, device: Any) -> None:
     call, shape = plan.call, plan.call.problem.shape
     types = [(shape(role), call.operand_dtype) for role in call.pass_.operands]
     if region:
-        sizes = region.operand_axes(shape(call.pass_.result))
-        types += zip(
-            map(tuple, sizes), (jnp.dtype(operand.text) for operand in region.operands), strict=True
-        )
+        types += region.epilogue_types(shape(call.pass_.result))
     for place, first in plan.pieces.operands:
         (*others, channels), dtype = types[place]
         types[place] = ((*others, first), dtype)

@@ -105,6 +105,7 @@ struct TensorMap {
   }
 };
 
+inline const TensorMap& Opaque(const TensorMap& map) { return map; }
 inline void PrefetchTensorMap(const TensorMap&) {}
 
 inline void TmaLoad(unsigned to, const TensorMap& map, unsigned barrier, int first,

@@ -24,7 +24,10 @@ struct PieceMaps {
  private:
   INLINE static bool IsSecond(int channel) { return kFirstChannels && channel >= kFirstChannels; }
   INLINE static int InPiece(int channel) { return channel - IsSecond(channel) * kFirstChannels; }
-  INLINE const TensorMap& MapOf(int channel) const { return IsSecond(channel) ? second : first; }
+  INLINE const TensorMap& MapOf(int channel) const {
+    if constexpr (kFirstChannels == 0) return first;
+    return IsSecond(channel) ? Opaque(second) : Opaque(first);
+  }
 };
 
 // The producer and each consumer have their own copy, which tracks the stage that they are at.
