@@ -1,5 +1,6 @@
 """Makes a region from the nodes that it is to store and to sum."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -142,11 +143,12 @@ def build(
         for total in sums
     ]
     distinct = tuple(dict.fromkeys(wanted))
-    tensors = (*stores, *(node for node in operands if node.shape == shape or not is_small(node)))
+    tensors = (node for node in operands if node.shape == shape or not is_small(node))
     floats = (node.dtype for node in tensors if node.dtype not in (bool, WINNER))
+    stored = (node.dtype for node in stores if node.dtype != WINNER)
     region = Region(
         tuple(code.instructions),
-        next(floats, np.dtype(np.float32)),
+        next(itertools.chain(stored, floats), np.dtype(np.float32)),
         tuple(values[node] for node in stores),
         distinct,
         any(total.params["by_example"] for total in sums),

@@ -97,7 +97,7 @@ def test_the_programs_in_float64_get_regions_of_every_kind():
 
 # Unoptimised, as the other tests run it, XLA's CPU backend gets a few plain programs wrong.
 jit = partial(jax.jit, compiler_options={"xla_backend_optimization_level": 2})
-KEPT = (337, 848, 992, 1089, 2259, 3500, 4173)  # Each of these has found a fault.
+KEPT = (213, 337, 848, 992, 1089, 2259, 3500, 4173)  # Each of these has found a fault.
 KEPT_CELLS = (73,)
 
 
