@@ -99,11 +99,7 @@ class Storage:
 
     def release(self, node: Node) -> None:
         """For a cellwise step that XLA makes after all, and may fuse with what reads it."""
-        is_read_later = any(
-            self.is_inner(node, u) and u and self.stage[u] > self.stage[node]
-            for u in self._users[node]
-        )
-        if node not in self._required and not is_read_later:
+        if node not in self._required and self.steps.isdisjoint(self._users[node]):
             self.stored.discard(node)
 
     def _is_complete(self, node: Node) -> bool:

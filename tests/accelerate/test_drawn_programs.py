@@ -98,7 +98,7 @@ def test_the_programs_in_float64_get_regions_of_every_kind():
 # Unoptimised, as the other tests run it, XLA's CPU backend gets a few plain programs wrong.
 jit = partial(jax.jit, compiler_options={"xla_backend_optimization_level": 2})
 KEPT = (213, 337, 848, 992, 1089, 2259, 3500, 4173)  # Each of these has found a fault.
-KEPT_CELLS = (73,)
+KEPT_CELLS, KEPT_CELL_BLOCKS = (73,), (49,)
 
 
 @pytest.mark.parametrize(
@@ -133,8 +133,11 @@ PLACES = {
 }
 
 
-@pytest.mark.parametrize("seed", seeds(7, 2500, "DRAWN_PROGRAMS"))
-@pytest.mark.parametrize("mix", ["plain", "cells"])
+@pytest.mark.parametrize(
+    ("mix", "seed"),
+    [("plain", seed) for seed in seeds(7, 2500, "DRAWN_PROGRAMS")]
+    + [("cells", seed) for seed in sorted({*seeds(7, 2500, "DRAWN_PROGRAMS"), *KEPT_CELL_BLOCKS})],
+)
 def test_a_block_is_as_near_to_float64_as_plain_jax_is(mix, seed):
     """Through the handler, or without a GPU its stand-in, wherever the mark stands."""
     rng = np.random.default_rng([17, seed])
