@@ -131,7 +131,7 @@ def _axes(b):
 
 def norm(b, shape):
     axes, split, is_wide = _axes(b), b.placed(shape), b.rng.random() < 0.8
-    if b.rng.random() < 0.35:
+    if b.rng.random() < 0.35 and shape[3] % 2 == 0:
         n, h, w, c = shape
         split, axes = (
             ((n, 2, c // 2, h, w), (2, 3, 4)) if b.is_first else ((n, h, w, 2, c // 2), (1, 2, 4))
