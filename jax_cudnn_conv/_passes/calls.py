@@ -69,8 +69,7 @@ class _Calls:
                 made[node] = made[node.inputs[0]][node.params["index"]]
             else:
                 made[node] = new.copy(node, [made[used] for used in node.inputs])
-            is_xlas = node not in groups or (groups[node].is_for_xla and node in storage.compared)
-            if node in storage.stored and is_xlas and self._needs_a_barrier(node):
+            if node in storage.stored and self._needs_a_barrier(node):
                 made[node] = barrier(new, made[node])
         new.outputs = [made[node] for node in self._fusion.graph.outputs]
         return new
@@ -80,6 +79,9 @@ class _Calls:
         work out a whole chain of residuals anew for each block, unrounded, and keep the pieces of
         a concatenation in memory beside it."""
         readers, steps = self._readers[node], self._fusion.storage.steps
+        if group := self._fusion.groups.get(node):  # Our own calls store their results anyway.
+            is_chained = any(isinstance(r, Group) and r.is_for_xla for r in readers)
+            return group.is_for_xla and (is_chained or node in self._fusion.storage.compared)
         if node in self._concatenations.unmade:
             return False
         if node.name == "concatenate":

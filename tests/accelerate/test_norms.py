@@ -13,6 +13,8 @@ from jax import lax
 
 import jax_cudnn_conv as jcc
 from jax_cudnn_conv import accelerate, explain
+from jax_cudnn_conv._passes import optimise
+from jax_cudnn_conv._sharding.mode import mode_by_types
 
 from ..helpers.cuda_on_cpu import stand_in
 from ..helpers.norms import (
@@ -295,3 +297,17 @@ def test_the_tangent_in_a_custom_jvp_rule_is_not_taken_for_a_norm(data):
     x, _, p = data
     with on_cpu():
         close(jax.jit(with_gradients(accelerate(norm)))(x, p), with_gradients(norm)(x, p))
+
+
+def test_xla_reads_each_blocks_result_instead_of_working_it_out_again(rng):
+    """It would keep every block's input in memory for that."""
+
+    def blocks(x, w):
+        for _ in range(3):
+            x = jax.nn.relu(jax.nn.standardize(conv(x, w), (0, 1, 2)) + x)
+        return x
+
+    x, w = normal(rng, (4, 32, 32, 16)), normal(rng, (3, 3, 16, 16))
+    graph = optimise(jax.make_jaxpr(accelerate(blocks))(x, w).jaxpr, mode_by_types)
+    *inner, _ = (node for node in graph.nodes if "region" in node.params)
+    assert [graph.only_user(node).name for node in inner] == ["optimization_barrier"] * 2
