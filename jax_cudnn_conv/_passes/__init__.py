@@ -8,7 +8,6 @@
     masks        keeps a residual block's mask in bits
     frames       lets a tensor be stored where it follows a few cached frames
     fuse         chooses what is stored, and joins the rest into regions
-    casts        spares launches that only cast a parameter or its gradient
     emit         makes a jaxpr again
 
 Each stage makes a new graph that means what the old one does. `hook.py` runs them.
@@ -22,7 +21,6 @@ from .._sharding.mode import Mode
 from . import flatten, fuse
 from .borders import Borders
 from .calls import as_calls
-from .casts import BatchedCasts, WideGradients
 from .cells import Cells
 from .frames import Frames
 from .graph import Graph
@@ -38,7 +36,7 @@ from .thresholds import Thresholds
 def optimise(jaxpr: Jaxpr, mode_for: Callable[..., Mode], is_exported: bool = False) -> Graph:
     """`mode_for` says how an operation on values of those types gets onto the devices."""
     graph = Layout(Borders(flatten.flatten(jaxpr)).run(), mode_for).run()
-    for stage in (IndexMaps, Pooling, Sums, Statistics, Thresholds, Masks, WideGradients):
+    for stage in (IndexMaps, Pooling, Sums, Statistics, Thresholds, Masks):
         graph = stage(graph).run()
     graph = Frames(graph, mode_for).run()
-    return BatchedCasts(as_calls(fuse.fuse(graph, Cells(graph, mode_for)), is_exported)).run()
+    return as_calls(fuse.fuse(graph, Cells(graph, mode_for)), is_exported)

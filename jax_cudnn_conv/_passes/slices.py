@@ -11,13 +11,13 @@ from jax import lax
 from .._runtime.custom_call import VECTOR_BYTES
 from .graph import Graph, Node, Type
 
-IN_PLACE_BYTES = 256  # XLA passes only slices of a multiple of this in place.
+_IN_PLACE_BYTES = 256  # XLA passes only slices of a multiple of this in place.
 
 
 def _may_slide_out_of_alignment(window: Node, whole: Node) -> bool:
     cut = [i for i, size in enumerate(whole.shape) if size != window.shape[i]]
     step = math.prod(window.shape[max(cut, default=-1) + 1 :]) * window.dtype.itemsize
-    return window.size * window.dtype.itemsize % IN_PLACE_BYTES == 0 and step % VECTOR_BYTES != 0
+    return window.size * window.dtype.itemsize % _IN_PLACE_BYTES == 0 and step % VECTOR_BYTES != 0
 
 
 def barrier(graph: Graph, node: Node) -> Node:

@@ -61,12 +61,6 @@ def rearrange(x: jax.Array, digits: Digits, shape: Shape) -> jax.Array:
     return lax.reshape(lax.broadcast_in_dim(x, [d.size for d in digits], sorted(places)), shape)
 
 
-def is_reshape(node: Node) -> bool:
-    if node.op is rearrange:
-        return len(merged(node.params["digits"])) <= 1 and node.size == node.inputs[0].size
-    return node.name == "reshape" and node.origin.is_open and node.params["dimensions"] is None
-
-
 class View(NamedTuple):
     graph: Graph
     base: Node
