@@ -126,10 +126,8 @@ class _Calls:
 
         lead, region, starts = source or (*group.sums, *group.stores)[0], None, []
         if built:
-            region, whole = (
-                self._in_place(group, built.region),
-                Type(group.shape, built.region.dtype),
-            )
+            region = self._in_place(group, built.region)
+            whole = Type(group.shape, region.dtype)
             for taken in region.sums:
                 starts.append(len(types))
                 types += [small_type(whole, region.by_example)] * (1 + 2 * taken.takes_moments)

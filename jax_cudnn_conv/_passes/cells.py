@@ -12,7 +12,7 @@ from jax import lax
 from .._conv.problem import Shape
 from .._region import halos, pool_window
 from .._region.bits import pack_bits
-from .._region.pool_window import Axis, repeat
+from .._region.pool_window import Axis, is_dilated, repeat
 from .._region.primitive import Devices
 from .._region.region import DTYPES, Geometry
 from .._region.select import cell_obstacle
@@ -57,13 +57,8 @@ def _mixing_step(node: Node) -> CellStep | None:
         return CellStep(_POOLING[node.op], Geometry(params["axes"]))
     if node.op in _PADDING:
         return CellStep(_PADDING[node.op], Geometry(halos=params["halos"]))
-    if node.op is lax.reduce_window_max_p and node.origin.is_open:
-        is_dilated = {*params["base_dilation"], *params["window_dilation"]} != {1}
-        return (
-            None
-            if is_dilated
-            else CellStep("window_max", Geometry(axes_of(node.inputs[0].shape, params)))
-        )
+    if node.op is lax.reduce_window_max_p and node.origin.is_open and not is_dilated(params):
+        return CellStep("window_max", Geometry(axes_of(node.inputs[0].shape, params)))
     return None
 
 
@@ -72,9 +67,8 @@ class Cells:
 
     def __init__(self, graph: Graph, mode_for: Callable[..., Mode]) -> None:
         self.steps: dict[Node, CellStep] = {}
-        self.by_position: set[Node] = (
-            set()
-        )  # Those with one value for all of a position's channels.
+        # Those with one value for all of a position's channels.
+        self.by_position: set[Node] = set()
         self._mode_for = mode_for
         self._passes = [node for node in graph.nodes if node.op is PASS]
         for node in graph.nodes:
@@ -104,10 +98,8 @@ class Cells:
 
     def _may_take(self, node: Node, step: CellStep, graph: Graph) -> bool:
         source, geometry = node.inputs[-1], step.geometry
-        options, whole = (
-            node.origin.options or node.anchor,
-            geometry.whole if geometry else source.shape,
-        )
+        options = node.origin.options or node.anchor
+        whole = geometry.whole if geometry else source.shape
         if not options or len(whole) < 3 or is_small(source) or is_small(node) or whole[-1] == 1:
             return False
         if step.name == "repeat" and not any(u and is_pointwise(u) for u in graph.users[node]):

@@ -6,12 +6,21 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from .._region.pool_window import WINNER, Axes, Axis, largest, spread, winner
+from .._region.pool_window import (
+    MOST_OVERLAP,
+    WINNER,
+    Axes,
+    Axis,
+    is_dilated,
+    largest,
+    spread,
+    winner,
+)
 from .._sharding.explicit import cuts_of
 from .graph import Node, Stage, Type
 from .notes import Finding
 
-_MOST_TAPS, _MOST_OVERLAP = 32, 9
+_MOST_TAPS = 32
 
 
 def axes_of(shape: Any, params: dict[str, Any]) -> Axes:
@@ -29,7 +38,7 @@ def _obstacle(node: Node) -> str:
     pooled = [axis for axis in axes if axis != Axis(axis.size)]
     if options and not options.fusion:
         return "the option fusion is off"
-    if {*node.params.get("base_dilation", ()), *node.params.get("window_dilation", ())} - {1}:
+    if is_dilated(node.params):
         return "it is dilated"
     if any(min(axis.low, axis.high) < 0 for axis in pooled):
         return "its padding crops"
@@ -37,8 +46,8 @@ def _obstacle(node: Node) -> str:
         return "a pooled axis is sharded"
     if math.prod(axis.window for axis in axes) > _MOST_TAPS:
         return f"its window has over {_MOST_TAPS} taps"
-    if math.prod(axis.overlap for axis in axes) > _MOST_OVERLAP:
-        return f"over {_MOST_OVERLAP} windows share a position, so a scatter does less work"
+    if math.prod(axis.overlap for axis in axes) > MOST_OVERLAP:
+        return f"over {MOST_OVERLAP} windows share a position, so a scatter does less work"
     return ""
 
 

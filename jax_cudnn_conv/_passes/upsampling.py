@@ -5,6 +5,7 @@ import numpy as np
 from jax import lax
 
 from .._conv.problem import Shape
+from .._region.pool_window import is_dilated
 from .._region.region import DTYPES
 from .constants import scalar_of, value_of
 from .graph import Node
@@ -57,7 +58,7 @@ def _is_plain_window_sum(node: Node) -> bool:
         node.op is lax.reduce_window_sum_p
         and bool(options and options.fusion)
         and node.dtype.name in DTYPES
-        and {*params["base_dilation"], *params["window_dilation"]} == {1}
+        and not is_dilated(params)
         and not any(map(any, params["padding"]))
     )
 

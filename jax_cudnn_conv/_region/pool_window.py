@@ -7,7 +7,8 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,8 @@ from jax import lax
 from .._conv.problem import Shape
 
 WINNER = np.dtype(np.int8)
+# Of the windows that share a position. With more, a scatter does less work than a gather.
+MOST_OVERLAP = 9
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +41,11 @@ class Axis:
 
 
 Axes = tuple[Axis, ...]  # One for every axis of the array, pooled or not.
+
+
+def is_dilated(params: Mapping[str, Any]) -> bool:
+    """From the parameters of one of lax's operations on windows."""
+    return bool({*params.get("base_dilation", ()), *params.get("window_dilation", ())} - {1})
 
 
 def _taps(axes: Axes, x: jax.Array, fill: float = -np.inf) -> Iterator[jax.Array]:

@@ -234,6 +234,7 @@ class Region:
         read = {i for step in self.code for i in step.arguments} | {s.value for s in self.sums}
         values: list[jax.Array] = []
         stored, geometry, rank = {}, self.geometry or Geometry(), len(shape)
+        types = dict(zip(self.stores, self.result_types(shape), strict=False))
         for number, (name, arguments, text) in enumerate(self.code):
             terms = [values[argument] for argument in arguments]
             if name == "constant":
@@ -263,8 +264,7 @@ class Region:
                         for i, term in enumerate(terms)
                     )
                 )
-            if number in self.stores:
-                type_ = self.result_types(shape)[self.stores.index(number)]
+            if (type_ := types.get(number)) is not None:
                 value = _broadcast(lax.convert_element_type(value, type_.dtype), type_.shape)
                 # Or XLA would skip the rounding for the value's other uses.
                 is_rounded = number in read and self.dtype != wide and arguments

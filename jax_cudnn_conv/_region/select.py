@@ -19,13 +19,14 @@ from .._runtime import custom_call
 from .._runtime.library import native
 from .._runtime.options import Options
 from .._runtime.target import local_target
+from .pool_window import MOST_OVERLAP
 from .region import DTYPES, SMALL, Geometry, Region
 
 SEPARATE_TARGET = "jax_cudnn_conv_norm_sums"
 _VERSION = 4  # ffi/region/operation.cc reads the call.
 _LEAST_ELEMENTS, _LEAST_POSITIONS, _LEAST_VECTOR_BYTES = 1 << 16, 16, 8
 # Of a region that goes by cells. A thread keeps its share of a cell in registers.
-_MOST_POSITIONS, _MOST_REDUCED_CHANNELS, _MOST_TAPS, _MOST_OVERLAP = 1 << 29, 4096, 16, 9
+_MOST_POSITIONS, _MOST_REDUCED_CHANNELS, _MOST_TAPS = 1 << 29, 4096, 16
 
 
 def sum_obstacle(shape: Shape, dtype: np.dtype, by_example: bool, options: Options) -> str:
@@ -61,8 +62,8 @@ def cell_obstacle(
         return "it is not along the spatial axes alone"
     elif math.prod(max(a.window, a.stride) for a in geometry.windows) > _MOST_TAPS:
         return f"its window has over {_MOST_TAPS} taps"
-    elif math.prod(a.overlap for a in geometry.windows) > _MOST_OVERLAP:
-        return f"over {_MOST_OVERLAP} windows share a position"
+    elif math.prod(a.overlap for a in geometry.windows) > MOST_OVERLAP:
+        return f"over {MOST_OVERLAP} windows share a position"
     elif not all(0 <= a.low < a.window and a.high < a.window for a in geometry.windows):
         return "its padding crops, or fills a window"
     return sum_obstacle(shape, dtype, False, options)

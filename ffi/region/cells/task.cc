@@ -11,7 +11,7 @@ namespace {
 using Kind = Instruction::Kind;
 using Reading = Operand::Extent;
 
-// jax_cudnn_conv/_region/cells.py keeps within these.
+// jax_cudnn_conv/_region/select.py keeps within these.
 constexpr int64_t kMaxPositions = 1 << 30, kMaxWindow = 32, kMaxReducedChannels = 4096;
 
 // The attribute has that many numbers for each spatial axis, or none.

@@ -41,9 +41,11 @@ def prepare(fn: Callable[..., Any], arguments: Sequence[Any]) -> Step:
 
 def _seconds(call: Callable[[], Any], count: int) -> float:
     start = time.perf_counter()
-    for _ in range(count):
-        last = call()
-    jax.block_until_ready(last)
+    # Each result is dropped at once, so that the next gets its memory, as in a training loop that
+    # donates its state. If buffers move, XLA updates its CUDA graph, and the host sets the pace.
+    for _ in range(count - 1):
+        call()
+    jax.block_until_ready(call())
     return (time.perf_counter() - start) / count
 
 
