@@ -1,3 +1,3 @@
 """The release's number, which pyproject.toml reads too."""
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"

@@ -18,8 +18,8 @@ _PLAIN = "_jax_cudnn_conv_plain"
 
 
 def _is_instance(value: Any, module: str, name: str) -> bool:
-    """A framework that nobody has imported has no instances."""
-    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
+    """A framework has no instances until its import ends, and the launcher may import us first."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
 def _is_pytree(value: Any) -> bool:

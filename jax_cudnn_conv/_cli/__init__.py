@@ -4,12 +4,13 @@ import argparse
 import dataclasses
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 
 from .._api.activations import NAMES
 from .._conv.plan import NATIVE_DTYPES
+from .._launcher import launch
 from .._runtime.options import Options, current_options, options
 from .._version import __version__
 from . import cache, check, reports, values
@@ -44,27 +45,41 @@ def _add_layer_arguments(parser: argparse.ArgumentParser) -> None:
     add("--residual", action="store_true", help="likewise, a residual")
     add("--activation", type=values.activation, metavar="NAME", help=f"one of {', '.join(NAMES)}")
 
-    add = parser.add_argument_group("the library").add_argument
-    add(
-        "--engine",
-        type=values.engine,
-        help="auto, cudnn, kernel, or a name that this command printed",
-    )
+    _add_options(parser)
+
+
+def _add_options(parser: argparse.ArgumentParser) -> None:
+    """The parser must suppress its defaults, as `Options` has them."""
+    add = parser.add_argument_group("the library's options").add_argument
+    add("--engine", type=values.engine, help="auto, cudnn, kernel, or a name that layer printed")
     add(
         "--workspace-limit", type=values.byte_count, metavar="BYTES", help="for a pass, as in 64MiB"
     )
     add("--deterministic", action="store_true", help="choose by rule, and avoid atomics")
     add("--no-autotune", dest="autotune", action="store_false", help="take the first good engine")
-    add("--no-rewrites", dest="rewrites", action="store_false", help="keep the layer's shape")
+    add("--no-rewrites", dest="rewrites", action="store_false", help="keep each layer's shape")
     add("--no-fusion", dest="fusion", action="store_false", help="leave the bias and so on to XLA")
+    add("--no-norms", dest="norms", action="store_false", help="leave sums and pooling to XLA")
+    add("--cache-dir", metavar="PATH", help="where tuning results are kept")
     add("--no-cache", dest="cache_dir", action="store_const", const=None, help="tune afresh")
 
 
-def _run_layer(parser: argparse.ArgumentParser, arguments: dict[str, Any]) -> int:
-    def fields(cls: Any) -> dict[str, Any]:
-        return {f.name: arguments[f.name] for f in dataclasses.fields(cls) if f.name in arguments}
+def _add_run_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--report", action="store_true", help="end by saying what was accelerated, and what not")
+    add("--compute-dtype", type=values.compute_dtype, help="bfloat16, for mixed precision")
+    add("--fallback", type=values.fallback, help="error, to refuse XLA's convolution")
+    add("-m", dest="module", nargs=argparse.REMAINDER, help="a module, and its arguments")
+    add("script", nargs=argparse.REMAINDER, help="a script, and its arguments")
+    _add_options(parser)
 
-    layer, changes = Layer(**fields(Layer)), fields(Options)
+
+def _fields(cls: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+    return {f.name: arguments[f.name] for f in dataclasses.fields(cls) if f.name in arguments}
+
+
+def _run_layer(parser: argparse.ArgumentParser, arguments: dict[str, Any]) -> int:
+    layer, changes = Layer(**_fields(Layer, arguments)), _fields(Options, arguments)
     with jax.enable_x64(layer.dtype == "float64"):
         try:
             current_options().updated(changes)
@@ -75,6 +90,21 @@ def _run_layer(parser: argparse.ArgumentParser, arguments: dict[str, Any]) -> in
             return reports.one_layer(layer)
 
 
+def _run_script(parser: argparse.ArgumentParser, arguments: dict[str, Any]) -> NoReturn:
+    # argparse gives whatever follows a "--" to the script, even after -m.
+    module, rest = arguments.get("module"), arguments.get("script", [])
+    if not (rest if module is None else module):
+        parser.error("name a script, or a module after -m")
+    changes = _fields(Options, arguments)
+    try:
+        chosen = current_options().updated(changes)
+    except ValueError as error:
+        parser.error(str(error))
+    command = rest if module is None else ["-m", *module, *rest]
+    # As the options hold them, since a worker may start in another directory.
+    launch(command, {name: getattr(chosen, name) for name in changes}, "report" in arguments)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog=_PROGRAM,
@@ -83,6 +113,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"jax_cudnn_conv {__version__}")
     commands = parser.add_subparsers(dest="command", title="commands")
+    run_parser = commands.add_parser(
+        "run",
+        help="run a script with every convolution accelerated",
+        description="Runs an unedited script as python would, with every convolution accelerated, "
+        "in its workers too. Our flags go before the script, and its own after it.",
+        usage="%(prog)s [flags] (script | -m module) [its arguments]",
+        argument_default=argparse.SUPPRESS,
+    )
+    _add_run_arguments(run_parser)
     layer_parser = commands.add_parser(
         "layer",
         help="check and time your own layer, and list the engines that were tried",
@@ -124,6 +163,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         hint = ' A value with spaces needs quotes, as in "8 32 32 64".' if is_number else ""
         parser.error(f"unrecognized arguments: {' '.join(rest)}.{hint}")
     try:
+        if arguments.command == "run":
+            _run_script(run_parser, vars(arguments))
         if arguments.command == "cache":
             return cache.run(arguments.action, arguments.dir)
         if arguments.command == "check":

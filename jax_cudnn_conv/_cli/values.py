@@ -133,3 +133,7 @@ layout = one_of(
 )
 activation = one_of(NAMES, ALIASES)
 precision = one_of(("default", "highest"), {"float32": "highest"})
+compute_dtype = one_of(
+    ("bfloat16", "float32"), {"bf16": "bfloat16", "f32": "float32", "fp32": "float32"}
+)
+fallback = one_of(("allow", "error"))

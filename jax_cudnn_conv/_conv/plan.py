@@ -12,7 +12,7 @@ from .._runtime.target import local_target
 from .._sharding.mode import Mode
 from . import choice, cost, workspace
 from .call import Call
-from .kernels import Engines
+from .kernels import Engines, specific_workspace
 from .pieces import Pieces
 from .problem import ROLES, Axis, Pass, Problem
 from .rewrites import Parts, Rewrite, in_parts
@@ -219,3 +219,15 @@ def make_plan(call: Call, mode: Mode = Mode.WHOLE) -> Plan:
     if reason := _why_xla_is_faster(plan):
         return OtherPlan(call, "xla", reason)
     return plan
+
+
+def gives_float32_for_free(call: Call) -> bool:
+    """Whether a weight gradient of 16-bit operands runs on the same kernels, and with no copy, if
+    its result is float32."""
+    plan = make_plan(dataclasses.replace(call, dtype=_FLOAT32))
+    if not isinstance(plan, NativePlan) or plan.operand_dtype != call.dtype:
+        return False
+    target = plan.engines.target
+    if target.is_portable or plan.engines.engine != "auto" or not plan.rewrite.keeps("w"):
+        return False
+    return specific_workspace(plan.rewrite.inner, call.dtype, _FLOAT32, target) is not None

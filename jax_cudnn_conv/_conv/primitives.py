@@ -55,7 +55,7 @@ def pass_of(primitive: Any) -> Pass | None:
     return next((pass_ for pass_, known in PRIMITIVES.items() if known is primitive), None)
 
 
-def is_convolution(primitive: Primitive) -> bool:
+def is_convolution(primitive: Any) -> bool:
     """Ours or lax's."""
     return primitive is jax.lax.conv_general_dilated_p or pass_of(primitive) is not None
 

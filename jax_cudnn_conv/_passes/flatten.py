@@ -8,7 +8,7 @@ import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from .._runtime.jax_private import body_of_plain_call, has_own_context, opened
-from .._runtime.marks import options_of
+from .._runtime.marks import Mark, mark_of, options_of
 from .._runtime.options import Options
 from .graph import INPUT, Graph, Node, Origin
 
@@ -26,8 +26,8 @@ def _is_known(aval: Any) -> bool:
 
 
 class _Flattening:
-    def __init__(self) -> None:
-        self.graph, self._count = Graph(), 0
+    def __init__(self, is_exported: bool) -> None:
+        self.graph, self._count, self._is_exported = Graph(), 0, is_exported
         self._known: dict[Any, bool] = {}
 
     def _is_open(self, equation: JaxprEqn) -> bool:
@@ -36,7 +36,14 @@ class _Flattening:
                 is_known = self._known[atom.aval] = _is_known(atom.aval)
             if not is_known:
                 return False
-        return not equation.effects and not has_own_context(equation)
+        is_disabled = mark_of(equation) is Mark.DISABLED
+        return not (equation.effects or is_disabled or has_own_context(equation))
+
+    def _options(self, equation: JaxprEqn, outer: Options | None) -> Options | None:
+        """An exported program comes to need this library only if its user has asked for that."""
+        if (mark := mark_of(equation)) is None:
+            return outer
+        return outer if mark is Mark.INSTALLED and self._is_exported else options_of(equation)
 
     def _is_identity(self, equation: JaxprEqn) -> bool:
         name, params = equation.primitive.name, equation.params
@@ -59,7 +66,7 @@ class _Flattening:
             return graph.literal(atom) if isinstance(atom, Literal) else values[atom]
 
         for equation in jaxpr.eqns:
-            options, is_open = options_of(equation) or outer, self._is_open(equation)
+            options, is_open = self._options(equation, outer), self._is_open(equation)
             self._count += 1
             graph.origin = Origin(equation, calls, self._count, options, is_open)
             results = inputs = list(map(read, equation.invars))
@@ -80,8 +87,8 @@ class _Flattening:
         return list(map(read, jaxpr.outvars))
 
 
-def flatten(jaxpr: Jaxpr) -> Graph:
-    flattening = _Flattening()
+def flatten(jaxpr: Jaxpr, is_exported: bool = False) -> Graph:
+    flattening = _Flattening(is_exported)
     graph = flattening.graph
     inputs = [
         graph.add(Node(INPUT, (), var.aval, {"var": var}, None), may_merge=False)

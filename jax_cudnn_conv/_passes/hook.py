@@ -1,32 +1,24 @@
 """Runs the pass on each jaxpr that JAX lowers: a program's, and those of its loops and branches."""
 
 import contextlib
+import contextvars
 import gc
-import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from jax.extend.core import Jaxpr, jaxprs_in_params
+from jax.extend.core import Jaxpr
 
 from .._runtime.jax_private import wrap_jaxpr_lowering
-from .._runtime.marks import KEYS, unmarked
+from .._runtime.marks import unmarked
 from .._sharding.mode import mode_in_module
 from . import optimise
+from .contents import Has, contents_of
 from .emit import emit, without_marks
 
-_has_marks: weakref.WeakKeyDictionary[Jaxpr, bool] = weakref.WeakKeyDictionary()
-
-
-def has_marks(jaxpr: Jaxpr) -> bool:
-    """Also in its calls, loops and branches, so that the pass sees what is around them."""
-    if jaxpr not in _has_marks:
-        _has_marks[jaxpr] = any(
-            not KEYS.isdisjoint(equation.ctx.xla_metadata or ())
-            or any(map(has_marks, jaxprs_in_params(equation.params)))
-            for equation in jaxpr.eqns
-        )
-    return _has_marks[jaxpr]
+# Each gets every program with a convolution that is lowered, and whether that is for CUDA.
+observers: list[Callable[[Jaxpr, bool], None]] = []
+_is_nested = contextvars.ContextVar("is_nested", default=False)
 
 
 def is_for_cuda(module: Any) -> bool:
@@ -46,14 +38,28 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
+@contextlib.contextmanager
+def _observed(jaxpr: Jaxpr, module: Any) -> Iterator[None]:
+    """An observer gets a program once, and not its loops and branches again."""
+    is_seen = _is_nested.get() or module.lowering_parameters.for_export
+    token = _is_nested.set(True)
+    try:
+        for observer in observers if contents_of(jaxpr) & Has.CONVOLUTION and not is_seen else ():
+            observer(jaxpr, is_for_cuda(module))
+        yield
+    finally:
+        _is_nested.reset(token)
+
+
 def _lower(plainly: Any, module: Any, jaxpr: Jaxpr, *args: Any, **kwargs: Any) -> Any:
-    if not has_marks(jaxpr):
+    if not (contents := contents_of(jaxpr)):
         return plainly(module, jaxpr, *args, **kwargs)
+    is_exported = module.lowering_parameters.for_export
+    has_work = contents & Has.WRAPPED or (contents & Has.INSTALLED_WORK and not is_exported)
     # JAX may be lowering from within the mark, and what its rules trace must not get that.
-    with unmarked():
-        if is_for_cuda(module):
+    with unmarked(), _observed(jaxpr, module):
+        if has_work and is_for_cuda(module):
             with _collector_paused():
-                is_exported = module.lowering_parameters.for_export
                 jaxpr = emit(optimise(jaxpr, partial(mode_in_module, module), is_exported), jaxpr)
         else:
             jaxpr = without_marks(jaxpr)

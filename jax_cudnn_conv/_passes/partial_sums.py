@@ -32,7 +32,9 @@ def small_type(whole: Node | Type, by_example: bool) -> Type:
 def sum_windows(x: jax.Array, factors: Shape) -> jax.Array:
     """The transpose of `repeat`."""
     sizes = [(n // f, f) for n, f in zip(x.shape, factors, strict=True)]
-    return _sum(x, sum(sizes, ()), tuple(range(1, 2 * x.ndim, 2)), tuple(n for n, _ in sizes))
+    return sum_anywhere(
+        x, sum(sizes, ()), tuple(range(1, 2 * x.ndim, 2)), tuple(n for n, _ in sizes)
+    )
 
 
 def max_windows(x: jax.Array, factors: Shape) -> jax.Array:
@@ -40,7 +42,7 @@ def max_windows(x: jax.Array, factors: Shape) -> jax.Array:
     return lax.reduce_max(lax.reshape(x, sum(sizes, ())), tuple(range(1, 2 * x.ndim, 2)))
 
 
-def _sum(x: jax.Array, sizes: Shape, axes: tuple[int, ...], shape: Shape) -> jax.Array:
+def sum_anywhere(x: jax.Array, sizes: Shape, axes: tuple[int, ...], shape: Shape) -> jax.Array:
     total = lax.reduce_sum(lax.reshape(x, sizes).astype(wide_dtype(x.dtype)), axes)
     return lax.reshape(total, shape).astype(x.dtype)
 
@@ -120,7 +122,7 @@ def reduced(view: View, op: Any, options: Options | None) -> View | None:
     elif op is sum_windows:
         summed = tuple(i for i, digit in enumerate(flat) if is_gone(digit))
         sizes = tuple(digit.size for digit in flat)
-        total = graph.apply(_sum, [base], type_, sizes=sizes, axes=summed, shape=shape)
+        total = graph.apply(sum_anywhere, [base], type_, sizes=sizes, axes=summed, shape=shape)
     else:
         return None
     # A position's statistics keep their tensor's axes, so that one region can compute both.

@@ -15,6 +15,7 @@ from jax._src.lax.lax import canonicalize_precision
 from jax._src.lib import xla_client
 from jax._src.sharding_impls import GSPMDSharding, ShardingContext, UnspecifiedValue
 from jax._src.source_info_util import Scope, Transform
+from jax._src.xla_metadata_lib import current_xla_metadata, update_metadata
 from jax.experimental.jet import _bilinear_taylor_rule as bilinear_taylor_rule
 from jax.extend.core import Jaxpr
 
@@ -23,6 +24,7 @@ __all__ = [
     "apply_primitive",
     "bilinear_taylor_rule",
     "canonicalize_precision",
+    "current_xla_metadata",
 ]
 
 _CALLS = ("closed_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call")
@@ -37,6 +39,11 @@ def wrap_jaxpr_lowering(wrapper: Callable[..., Any]) -> None:
             f"goes through `jaxpr_subcomp`. Upgrade jax_cudnn_conv, or install an older JAX."
         )
     mlir.jaxpr_subcomp = update_wrapper(partial(wrapper, plainly), plainly)
+
+
+def set_process_metadata(metadata: dict[str, Any]) -> None:
+    """For every thread that is in no `set_xla_metadata` block. Such a block does not inherit it."""
+    config.xla_metadata_context_manager.set_global(update_metadata(None, metadata))
 
 
 def check_for_nans(primitive: Any) -> None:

@@ -11,7 +11,9 @@ from typing import Any, Literal, TypedDict, Unpack
 import jax
 import numpy as np
 from jax.experimental.xla_metadata import set_xla_metadata
+from jax.typing import DTypeLike
 
+from .jax_private import current_xla_metadata
 from .library import set_default_cache_dir
 
 OPTIONS_KEY = "jax_cudnn_conv_options"  # In an equation's metadata; see `marks.py`.
@@ -23,6 +25,13 @@ def _default_cache_dir() -> str | None:
         return os.path.abspath(os.path.expanduser(chosen)) if chosen else None
     caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     return os.path.join(caches, "jax_cudnn_conv") if os.path.isabs(caches) else None
+
+
+def _compute_dtype(dtype: Any) -> str | None:
+    """From a dtype or its name. To ask for float32 is to ask for no change."""
+    name = np.dtype(dtype).name if isinstance(dtype, type | np.dtype) else str(dtype)
+    known = {"bfloat16": "bfloat16", "bf16": "bfloat16", "float32": None, "fp32": None, "f32": None}
+    return known.get(name.strip().lower(), name)
 
 
 class OptionChanges(TypedDict, total=False):
@@ -37,6 +46,7 @@ class OptionChanges(TypedDict, total=False):
     deterministic: bool
     cache_dir: str | os.PathLike[str] | None
     norms: bool
+    compute_dtype: DTypeLike | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,6 +60,7 @@ class Options:
     deterministic: bool = False
     cache_dir: str | None = dataclasses.field(default_factory=_default_cache_dir)
     norms: bool = True
+    compute_dtype: str | None = None
 
     def __post_init__(self) -> None:
         limit = self.workspace_limit
@@ -66,6 +77,10 @@ class Options:
             "fusion": (isinstance(self.fusion, bool), "True or False"),
             "norms": (isinstance(self.norms, bool), "True or False"),
             "deterministic": (isinstance(self.deterministic, bool), "True or False"),
+            "compute_dtype": (
+                self.compute_dtype in (None, "bfloat16"),
+                '"bfloat16" or None (float16 would need loss scaling)',
+            ),
             "cache_dir": (
                 self.cache_dir is None or (isinstance(self.cache_dir, str) and self.cache_dir),
                 "a path, or None for no cache",
@@ -82,6 +97,8 @@ class Options:
         changes = {k: v.item() if isinstance(v, np.generic) else v for k, v in changes.items()}
         if isinstance(path := changes.get("cache_dir"), str | os.PathLike) and path:
             changes = {**changes, "cache_dir": os.path.abspath(os.path.expanduser(path))}
+        if (dtype := changes.get("compute_dtype")) is not None:
+            changes = {**changes, "compute_dtype": _compute_dtype(dtype)}
         return dataclasses.replace(self, **changes)
 
     @property
@@ -131,13 +148,17 @@ def options(**changes: Unpack[OptionChanges]) -> Iterator[None]:
         only in every call. Engines are then chosen by rule instead of by timing.
       cache_dir: Where engine choices and compiled kernels are kept between processes, or None for
         nowhere. By default it is $JAX_CUDNN_CONV_CACHE_DIR, or jax_cudnn_conv in the user's cache.
+      compute_dtype: "bfloat16" for mixed precision on the GPU. Accelerated float32 convolutions and
+        matrix products then take bfloat16 operands, unless they name a higher `precision`, and
+        large activations are kept in 16 bits. No argument or result changes its dtype.
 
     Example:
       >>> with options(autotune=False, fallback="error"):
       ...     pass
     """
     chosen = current_options().updated(changes)
-    with _state(chosen), set_xla_metadata(**{OPTIONS_KEY: chosen}):
+    inherited = current_xla_metadata() or {}  # It may have the mark of `install`.
+    with _state(chosen), set_xla_metadata(**inherited | {OPTIONS_KEY: chosen}):
         yield
 
 

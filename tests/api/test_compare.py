@@ -318,7 +318,19 @@ def test_the_verdict_and_the_text(call):
     fast = on_a_gpu(report, 1, 1.5)
     assert fast.verdict.startswith("Turn it on: with gradients, it runs at 1.50x")
     assert "busy for only 50%" in repr(fast)
-    assert "args[0]/&lt;b&gt;/w" in fast._repr_html_()
+    assert "args[0]/&lt;b&gt;/w" in fast.details()._repr_html_()
+
+
+def test_the_summary_stays_short_whatever_there_is_to_say(call):
+    report = on_a_gpu(jcc.compare(layer, *call), 1, 1.5)
+    whole = report.with_gradients.differences
+    wrong = [dataclasses.replace(whole[0], name=f"{i}" * 200, flaw=Flaw.TOO_FAR) for i in range(99)]
+    trial = dataclasses.replace(report.with_gradients, differences=(*whole, *wrong))
+    report = dataclasses.replace(report, with_gradients=trial, notes=("A long note. " * 50,) * 9)
+    lines = repr(report).splitlines()
+    assert lines[0].startswith("Do not turn it on yet")
+    assert 20 < len(lines) <= 25
+    assert max(map(len, lines)) <= 80
 
 
 def test_a_profile_is_read_by_kind_with_overlaps_counted_once():

@@ -59,7 +59,7 @@ def test_explain_says_why_xla_runs_a_convolution(rng):
     report = explain(model, *tensors(rng, CASE)[:2])
     assert [(entry.pass_, entry.route) for entry in report] == [("fprop", "xla"), ("lax", "xla")]
     for text in ("x(2, 6, 7, 8) w(3, 3, 8, 8) y(2, 4, 5, 8)", "not an NVIDIA GPU", "calls lax"):
-        assert text in str(report)
+        assert text in str(report.details())
 
 
 def test_explain_leaves_out_passes_whose_result_is_unused():
@@ -132,7 +132,7 @@ def test_an_equinox_model_may_hold_functions_and_shapes():
 
     for model in (make(), eqx.filter_eval_shape(make)):
         (entry,) = explain(accelerate(model), jnp.ones((6, 8, 8)))
-        assert (entry.epilogue, entry.name) == ("bias, relu", "")
+        assert (entry.epilogue, entry.name) == ("bias, relu", "layers/0")
         assert entry.source.startswith("_conv.py:")
         (entry,) = explain(accelerate(lambda model, x: model(x)), model, jnp.ones((6, 8, 8)))
         assert entry.source.startswith("test_explain.py:")
@@ -169,7 +169,7 @@ def test_without_a_name_a_layer_goes_by_its_line():
 
 
 def test_the_table_groups_equal_layers_and_adds_up(training):
-    lines = str(training).splitlines()
+    lines = str(training.details()).splitlines()
     assert max(map(len, lines)) <= 80
     assert sum("Net/Conv_0 and 2 more" in line for line in lines) == 1
     rows = [re.fullmatch(r"  (\w+) .* (\d+) +~(\d+) +(\d+)%", line) for line in lines]
@@ -179,16 +179,78 @@ def test_the_table_groups_equal_layers_and_adds_up(training):
     assert sorted(runs) == ["1", "1", "1", "1", "2", "2", "3"]
     assert sum(map(int, shares)) == pytest.approx(100, abs=2)
     assert sum(map(int, times)) == pytest.approx(training.microseconds, abs=3)
-    assert re.search(rf"^total, .* 11 +~{training.microseconds:.0f} +100%$", str(training), re.M)
+    assert re.search(
+        rf"^total, .* 11 +~{training.microseconds:.0f} +100%$", str(training.details()), re.M
+    )
 
 
 def test_in_a_notebook_a_name_stays_text(training):
     tags, texts = set(), []
     parser = html.parser.HTMLParser()
     parser.handle_starttag, parser.handle_data = lambda tag, _: tags.add(tag), texts.append
-    parser.feed(training._repr_html_())
+    parser.feed(training.details()._repr_html_())
     assert {"table", "th", "td"} <= tags
     assert training[0].name in texts
+
+
+class Blocks(eqx.Module):
+    stem: eqx.nn.Conv2d
+    blocks: list
+
+    def __call__(self, x):
+        x = self.stem(x)
+        for first, second, shortcut in self.blocks:
+            x = jnp.tanh(second(jnp.tanh(first(x))) + shortcut(x))
+        return x
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, eqx.filter_jit, eqx.filter_checkpoint])
+def test_every_pass_of_an_equinox_layer_has_the_path_to_it(wrap):
+    def make():
+        layer = partial(eqx.nn.Conv2d, 16, 16, 3, padding=1, key=jax.random.key(0))
+        return Blocks(layer(), [(layer(), layer(), layer()) for _ in range(2)])
+
+    def loss(model, x):
+        model = jax.tree.map(lambda leaf: leaf.astype(x.dtype), model)
+        return jax.vmap(model)(x).sum()
+
+    x = jax.ShapeDtypeStruct((2, 16, 8, 8), "bfloat16")
+    report = explain(accelerate(jax.grad(wrap(loss))), eqx.filter_eval_shape(make), x)
+    layers = [f"blocks/{block}/{layer}" for block in range(2) for layer in range(3)]
+    for pass_, names in {"fprop": ["stem"], "dgrad": [], "wgrad": ["stem"]}.items():
+        assert sorted(e.name for e in report if e.pass_ == pass_) == layers + names
+
+
+def test_an_nnx_layer_has_its_path_too():
+    assert [entry.name for entry in explain(accelerate(nnx_model()), X)] == ["layers/0"]
+
+
+def with_many_misses(x, w):
+    """Each part is missed for another reason, and the first is the largest."""
+    with jax.named_scope("<b>decoder</b> " * 20):
+        results = [conv(jnp.tile(x, (64, 1, 1, 1)), w)]
+    results.append(cudnn_conv2d(x.astype(int), w.astype(int)))
+    results.append(accelerate(jcc.disabled()(conv))(x, w))
+    results.append(cudnn_conv2d(jnp.tile(x, (8, 1, 1, 1)), w, upsample=2, strides=2))
+    with jcc.options(engine="cudnn"):
+        results.append(cudnn_conv2d(jnp.tile(x, (16, 1, 1, 1)), w))
+    return results + [cudnn_conv2d(x[:, :size], w) for size in range(1, 60)]
+
+
+def test_the_summary_is_short_and_leads_with_the_largest_miss_and_what_to_do():
+    report = explain(with_many_misses, jax.ShapeDtypeStruct((2, 64, 64, 16), "bfloat16"), W)
+    lines, text = str(report).splitlines(), " ".join(str(report).split())
+    assert len(lines) <= 25 < len(str(report.details()).splitlines())
+    assert max(map(len, lines)) <= 80
+    assert "61 of 64 convolution passes" in text
+    counts = re.findall(r"^(?:on our kernels|on cuDNN|in XLA) +(\d+)", str(report), re.M)
+    assert counts == ["60", "1", "3"]
+    assert re.search(
+        "first: [^:]*decoder</b> ?: XLA runs .* lax directly. To do: Call install", text
+    )
+    assert len(report.missed) == 5
+    assert not [miss for miss in report.missed if "report it" in miss.advice]
+    assert "<b>" not in report._repr_html_()
 
 
 def test_a_scan_counts_each_of_its_steps():
@@ -242,7 +304,7 @@ def test_it_says_why_a_program_for_cuda_would_use_xla_or_fail():
 def test_fallback_cannot_see_lax_but_explain_does():
     with jcc.options(fallback="error"):
         assert "stablehlo.convolution" in lower_for_cuda(conv, X, W)
-        assert "wrap it in accelerate" in str(explain(conv, X, W))
+        assert "wrap the function in accelerate" in str(explain(conv, X, W))
     assert "cannot see one that never reaches" in jcc.options.__doc__
 
 
@@ -262,7 +324,7 @@ def test_it_says_why_something_did_not_join(reason):
     first, *gradients = report = explain(LEFT_OUT[reason], X, W, B)
     (given,) = first.not_joined
     assert reason in given
-    assert given in " ".join(str(report).split())
+    assert given in " ".join(str(report.details()).split())
     assert not any(entry.not_joined for entry in gradients)
 
 

@@ -1,10 +1,12 @@
 """`compare`: what `accelerate` does to the speed, the memory and the values of a function."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..._accelerate import accelerate
 from ..._runtime.library import is_cuda
+from ..._runtime.marks import unmarked
 from ..._runtime.progress import progress
 from ..explain import explain
 from ..tracing import device_of
@@ -14,6 +16,13 @@ from .measuring import Step, milliseconds, prepare
 from .report import Comparison, Measured, Trial
 from .subject import Program, Subject
 from .values import judge_values
+
+
+@contextlib.contextmanager
+def _without_install() -> Iterator[None]:
+    """The plain run must be plain, whatever is around the call of `compare`."""
+    with unmarked():
+        yield
 
 
 def _trial(plain: Step, fast: Step, differences: tuple[Difference, ...]) -> Trial:
@@ -33,6 +42,7 @@ def _prepare_both(subject: Subject, program: Program) -> tuple[Step, Step]:
         return prepare(program.around(subject.function), program.arguments), fast
 
 
+@_without_install()
 def prepare_comparison(
     fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Callable[[], Comparison]:
@@ -51,7 +61,7 @@ def prepare_comparison(
             device=device.device_kind, on_gpu=is_cuda(device), forward=trials["forward"],
             with_gradients=trials.get("with gradients"), parameters=subject.parameters,
             plain_breakdown=shares[0], breakdown=shares[1], explanation=explanation,
-            notes=(*subject.notes, *notes),
+            notes=(*subject.notes, *notes), compute_dtype=subject.compute_dtype,
         )  # fmt: skip
 
     return measure
@@ -61,7 +71,9 @@ def compare(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Comparison:
     """Runs `fn(*args, **kwargs)` plain and through `accelerate`, and tells which to use.
 
     Both ways run under `jit`, with gradients and without. The report has their step times, first
-    calls and memory, their differences from a run in float32, and where the time goes.
+    calls and memory, their differences from a run in float32, and where the time goes. It prints
+    as a summary, and its `details()` have the rest. Options, such as `compute_dtype`, hold for the
+    accelerated way alone.
 
     Give it the model or the loss as it is, without `accelerate`. Gradients are taken for the
     parameters: the arrays that `fn` holds if it is a model, or else those of the first argument

@@ -59,9 +59,9 @@ def _units(jaxpr: Jaxpr) -> Iterator[float]:
             yield from _units(inner)
 
 
-def unit_of_rounding(jaxpr: Jaxpr) -> float:
+def unit_of_rounding(jaxpr: Jaxpr, compute_dtype: str | None = None) -> float:
     """Of its coarsest dtype."""
-    return max(_LEAST_UNIT, *_units(jaxpr), 0)
+    return max(_LEAST_UNIT, *_units(jaxpr), _UNITS.get(compute_dtype or "", 0))
 
 
 def _norm(array: np.ndarray) -> float:

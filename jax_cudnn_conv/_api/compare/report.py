@@ -1,16 +1,13 @@
 """What `compare` has found, as values, and as text for a terminal or a notebook."""
 
-import collections
 import dataclasses
-import html
-import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 
 from ..explain.explanation import Explanation
 from ..explain.records import format_bytes
+from ..page import Block, Page, Paragraph, Table, summary
 from .differences import Difference, Flaw
 
-_COLUMNS, _FIGURE_COLUMNS = 80, 13
 _NOTICEABLE = 1.03  # Repeated timings differ by about so much.
 _LEAST_BUSY = 0.8  # Of the wall time.
 _CHAOTIC = 0.1  # Of the values' norm.
@@ -61,6 +58,7 @@ class Comparison:
     breakdown: Mapping[str, float]  # the same through `accelerate`
     explanation: Explanation  # these three are with gradients, if those were taken
     notes: tuple[str, ...]
+    compute_dtype: str | None = None  # the option's value
 
     @property
     def speedup(self) -> float:
@@ -88,7 +86,8 @@ class Comparison:
             return f"Leave it off: {speed}.{doubt}"
         if doubt:
             return f"Do not turn it on yet, though {speed}.{doubt}"
-        return f"Turn it on: {speed}, and its values differ only by rounding."
+        rounding = f"rounding to {self.compute_dtype}" if self.compute_dtype else "rounding"
+        return f"Turn it on: {speed}, and its values differ only by {rounding}."
 
     def _trials(self) -> dict[str, Trial]:
         first = {"with gradients": self.with_gradients} if self.with_gradients else {}
@@ -130,52 +129,61 @@ class Comparison:
             table.append((kind, f"{plain:.2f}", f"{fast:.2f}", f"{fast / total:.0%}"))
         return table
 
-    def _remarks(self) -> Iterator[str]:
-        if self.parameters:
-            yield f"Gradients are for {self.parameters}. The forward run reuses their tuning."
+    def _warnings(self) -> Iterator[str]:
+        """What could mislead a reader of the figures."""
         if any(d.flaw is Flaw.UNJUDGED and d.plain is not None for d in self._differences()):
             yield "Some arrays are all NaNs under plain XLA too. Try other inputs."
-        if any((d.plain or 0) > _CHAOTIC for d in self._differences() if not d.name):
+        step = (self.with_gradients or self.forward).accelerated.milliseconds
+        if self.breakdown and (busy := sum(self.breakdown.values()) / step) < _LEAST_BUSY:
+            yield f"The GPU is busy for only {busy:.0%} of a step. A larger batch may gain more."
+        yield from self.notes
+        wholes = [d for d in self._differences() if not d.name]
+        if any((d.plain or 0) > _CHAOTIC for d in wholes):
             yield (
                 "Rounding alone moves XLA's own values a long way, as it does in deep models with "
                 "ReLUs or random weights. For a sharper check, compare the model in float32."
             )
-        step = (self.with_gradients or self.forward).accelerated.milliseconds
-        if self.on_gpu and not self.breakdown:
-            yield "There is no profile: one is being taken already, or CUPTI is not available."
-        elif self.on_gpu and (busy := sum(self.breakdown.values()) / step) < _LEAST_BUSY:
-            yield f"The GPU is busy for only {busy:.0%} of a step. A larger batch may gain more."
-        routes = collections.Counter(entry.on_cuda.route for entry in self.explanation)
-        if routes:
-            yield (
-                f"Of {routes.total()} convolution passes, {routes['xla']} are left to XLA. "
-                f"The report's `explanation` has each layer's time, and the reasons."
-            )
-        else:
-            yield "The function has no convolutions."
-        yield from self.notes
 
-    def _tables(self) -> list[_Table]:
-        return [self._costs(), self._values(), *([self._times()] if self.breakdown else [])]
+    def details(self) -> Page:
+        """All figures, the worst arrays, and where the GPU's time goes."""
+        tables = [self._costs(), self._values(), *([self._times()] if self.breakdown else [])]
+        remarks = [*self._warnings(), self.explanation.headline()]
+        if self.parameters:
+            remarks.append(
+                f"Gradients are for {self.parameters}. The forward run reuses their tuning."
+            )
+        if self.on_gpu and not self.breakdown:
+            remarks.append("There is no profile: one is being taken, or CUPTI is not available.")
+        return Page([Paragraph(self.verdict), *map(Table, tables), *map(Paragraph, remarks)])
+
+    def _main_figures(self) -> Table:
+        header, *costs = self._costs()
+        rows = [header, *costs[:3], *costs[3:4]]  # Of the forward run beside gradients, its time.
+        for trial, kind in ((self.forward, "results"), (self.with_gradients, "gradients")):
+            if trial:
+                whole = next(d for d in trial.differences if d.kind == kind)
+                rows.append((*_difference_row(f"error of the {kind}", whole)[:3], ""))
+        worst = dict.fromkeys(d.name for d in self._differences() if d.name and not d.agrees)
+        return Table([*rows, *((f"  in {name}", "", "", "") for name in [*worst][:_SHOWN])])
+
+    def _where(self) -> str:
+        total = sum(self.breakdown.values())
+        shares = [f"{time / total:.0%} {kind}" for kind, time in self.breakdown.items()][:_SHOWN]
+        return self.explanation.headline() + (f" GPU time: {', '.join(shares)}." if shares else "")
+
+    def _summary(self) -> Page:
+        head: list[Block] = [
+            Paragraph(self.verdict),
+            self._main_figures(),
+            Paragraph(self._where(), most_lines=3),
+        ]
+        warnings: list[list[Block]] = [[Paragraph(w, most_lines=3)] for w in self._warnings()]
+        misses = [*self.explanation.missed_blocks()]
+        foot = Paragraph("Errors are against float32. For more, see .details() and .explanation.")
+        return summary(head, [*warnings[:1], *misses, *warnings[1:]], foot)
 
     def __repr__(self) -> str:
-        def line(text: str, *figures: str) -> str:
-            room = _COLUMNS - _FIGURE_COLUMNS * len(figures)
-            # The end of a name says more than its start.
-            text = text if len(text) <= room else "  ..." + text[5 - room :]
-            return (text.ljust(room) + "".join(f.rjust(_FIGURE_COLUMNS) for f in figures)).rstrip()
-
-        tables = ("\n".join(line(*row) for row in table) for table in self._tables())
-        remarks = "\n".join(textwrap.fill(remark, _COLUMNS) for remark in self._remarks())
-        return "\n\n".join((textwrap.fill(self.verdict, _COLUMNS), *tables, remarks))
+        return repr(self._summary())
 
     def _repr_html_(self) -> str:
-        def tr(row: Sequence[str], tag: str) -> str:
-            first, *figures = map(html.escape, row)
-            style = f"text-align:left;padding-left:{2 if first.startswith(' ') else 0.5}em"
-            cells = "".join(f"<{tag}>{figure}</{tag}>" for figure in figures)
-            return f'<tr><{tag} style="{style}">{first.strip()}</{tag}>{cells}</tr>\n'
-
-        rows = (tr(row, "td" if i else "th") for t in self._tables() for i, row in enumerate(t))
-        remarks = "".join(f"<p>{html.escape(remark)}</p>" for remark in self._remarks())
-        return f"<p><b>{html.escape(self.verdict)}</b></p><table>{''.join(rows)}</table>{remarks}"
+        return self._summary()._repr_html_()

@@ -13,6 +13,7 @@ from jax.extend.core import Jaxpr, jaxprs_in_params
 from ..._conv.primitives import is_convolution
 from ..._runtime.jax_private import is_backward, opened
 from ..._runtime.marks import options_of
+from ..._runtime.options import OPTIONS_KEY, current_options
 from ..tracing import Place, trace_call
 from .differences import Label
 
@@ -33,6 +34,11 @@ def _is_inexact(value: Any) -> bool:
 
 def _is_ours(equation: Any) -> bool:
     return is_convolution(equation.primitive) and options_of(equation) is not None
+
+
+def _is_mixed(equation: Any) -> bool:
+    options = (equation.ctx.xla_metadata or {}).get(OPTIONS_KEY)
+    return bool(options and options.compute_dtype)
 
 
 def _has(jaxpr: Jaxpr, is_wanted: Callable[[Any], bool]) -> bool:
@@ -106,6 +112,8 @@ class Subject:
         labels = [Label("results", str(traced.result_places[i]), i) for i in self._kept]
         self.programs = [Program("forward", lambda function: function, arrays, labels)]
         self.parameters, self.notes = "", list[str]()
+        is_mixed = current_options().compute_dtype or _has(self.jaxpr, _is_mixed)
+        self.compute_dtype = "bfloat16" if is_mixed else None
         if _has(self.jaxpr, _is_ours):
             self.notes.append("The function already uses this library, so its plain run does too.")
         if obstacle := self._add_gradients(places, traced.result_places):
@@ -155,10 +163,7 @@ class Subject:
             getattr(self.jaxpr.outvars[i].aval, "shape", ()) in shapes for i in self._kept
         )
         if gives_parameters and _has(self.jaxpr, is_backward):
-            return (
-                "the function takes its own. That puts accelerate outside of grad, where it gains "
-                "less. Compare the model or the loss instead."
-            )
+            return "the function takes its own."
         returned = [n for n, i in enumerate(self._kept) if result_places[i].owner == "result"]
         if not self._wrt or not returned:
             return "the function takes or returns no floating-point array."

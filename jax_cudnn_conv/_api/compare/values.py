@@ -1,5 +1,6 @@
 """Runs both ways beside float32, and several times if they seem to differ by more than rounding."""
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -17,28 +18,41 @@ from .widening import widened
 _RUNS_IN_DOUBT = 8
 
 
-def _in_float32(subject: Subject) -> Callable[[Sequence[Any]], dict[Label, np.ndarray]]:
-    program = subject.programs[0]
-    wide = widened(program.around(subject.function))
+def _untuned(
+    subject: Subject, run: Callable[..., list[jax.Array]]
+) -> Callable[[Sequence[Any]], dict[Label, np.ndarray]]:
     # It runs only a few times, and XLA would take longer to tune it than all the rest.
-    jitted = jax.jit(
-        lambda *xs: wide(*subject.nudged(xs)), compiler_options={"xla_gpu_autotune_level": 0}
+    jitted = jax.jit(run, compiler_options={"xla_gpu_autotune_level": 0})
+    return lambda xs: dict(
+        zip(subject.programs[0].labels, jax.device_get(jitted(*xs)), strict=True)
     )
-    return lambda xs: dict(zip(program.labels, jax.device_get(jitted(*xs)), strict=True))
 
 
 def judge_values(
     subject: Subject, steps: Mapping[str, tuple[Step, Step]]
 ) -> tuple[dict[str, tuple[Difference, ...]], list[str]]:
-    """From each program's plain and accelerated step. Returns its differences, and notes."""
-    arguments, unit = subject.programs[0].arguments, unit_of_rounding(subject.jaxpr)
+    """From each program's plain and accelerated step. Returns its differences, and notes.
+
+    In mixed precision, the plain run does not show what rounding explains. The yardstick is then
+    one more run under XLA, whose products round their operands and results to that dtype.
+    """
+    compute_dtype = subject.compute_dtype
+    fullest = subject.programs[0].around(subject.function)
+    arguments, unit = subject.programs[0].arguments, unit_of_rounding(subject.jaxpr, compute_dtype)
     gaps = {program.name: Gaps(program.labels, unit) for program in subject.programs}
+    shown = {program.name: Gaps(program.labels, unit) for program in subject.programs}
+    reference = _untuned(subject, lambda *xs: widened(fullest)(*subject.nudged(xs)))
+    yardstick = _untuned(subject, widened(fullest, compute_dtype)) if compute_dtype else None
 
     def add_run(arguments: Sequence[Any], precise: Mapping[Label, np.ndarray]) -> None:
+        rounded = yardstick(arguments) if yardstick else {}
         for program in subject.programs:
             own = arguments[: len(program.arguments)]
             # On the host, to leave the device's memory to the next program.
             plain, fast = (jax.device_get(step.compiled(*own)) for step in steps[program.name])
+            if rounded:
+                shown[program.name].add(plain, fast, precise)
+                plain = [rounded[label] for label in program.labels]
             gaps[program.name].add(plain, fast, precise)
 
     def add_shaken_runs(count: int, data_share: float) -> None:
@@ -46,7 +60,7 @@ def judge_values(
             shaken = subject.shaken(arguments, 2 * unit, data_share)
             add_run(shaken, reference(shaken))
 
-    notes, reference = [], _in_float32(subject)
+    notes = []
     try:
         with progress("compare: the reference in float32"):
             precise = reference(arguments)
@@ -68,4 +82,14 @@ def judge_values(
                 "On this input some arrays are all rounding noise, under plain XLA too. They were "
                 "judged on inputs whose every number is scaled by its own factor from 0 to 2."
             )
-    return {name: pooled.differences() for name, pooled in gaps.items()}, notes
+    judged = {name: pooled.differences() for name, pooled in gaps.items()}
+    if yardstick:
+        judged = {name: _with_figures(judged[name], shown[name].differences()) for name in judged}
+    return judged, notes
+
+
+def _with_figures(
+    judged: Sequence[Difference], shown: Sequence[Difference]
+) -> tuple[Difference, ...]:
+    figures = {(d.kind, d.name): d for d in shown}
+    return tuple(dataclasses.replace(figures[d.kind, d.name], flaw=d.flaw) for d in judged)

@@ -1,5 +1,9 @@
-"""Runs a function in float32 at the highest precision, whatever dtypes it asks for inside."""
+"""Runs a function in float32 at the highest precision, whatever dtypes it asks for inside.
 
+On request, its products round as they do in mixed precision.
+"""
+
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,6 +13,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, jaxprs_in_params
 
+from ..._conv.primitives import is_convolution
 from ..._runtime.jax_private import opened
 from ..._runtime.x64 import x64_for
 
@@ -37,14 +42,14 @@ def _as_declared(values: Sequence[Any], atoms: Sequence[Any]) -> list[Any]:
     ]
 
 
-def _wide_inside(value: Any) -> Any:
+def _wide_inside(value: Any, rounding: str | None) -> Any:
     """A parameter whose jaxprs keep their types, and so round only what leaves them."""
     if isinstance(value, tuple) and any(isinstance(part, ClosedJaxpr) for part in value):
-        return tuple(map(_wide_inside, value))
+        return tuple(_wide_inside(part, rounding) for part in value)
     if not isinstance(value, ClosedJaxpr):
         return value
     jaxpr, _ = opened(value)
-    inside = jax.make_jaxpr(lambda *xs: _as_declared(_evaluate(value, xs), jaxpr.outvars))
+    inside = jax.make_jaxpr(lambda *xs: _as_declared(_evaluate(value, xs, rounding), jaxpr.outvars))
     return inside(*(var.aval for var in jaxpr.invars))
 
 
@@ -54,12 +59,35 @@ def _bind(equation: JaxprEqn, operands: Sequence[Any], **changes: Any) -> list[A
     return list(result) if primitive.multiple_results else [result]
 
 
-def _run(equation: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
+def _rounded(values: Sequence[Any], dtype: str) -> list[Any]:
+    info = jnp.finfo(dtype)
+    return [
+        lax.reduce_precision(v, info.nexp, info.nmant) if v.dtype == _FLOAT32 else v for v in values
+    ]
+
+
+def _product(
+    equation: JaxprEqn, operands: Sequence[Any], rounding: str | None, **changes: Any
+) -> list[Any]:
+    problem, highest = equation.params.get("problem"), (lax.Precision.HIGHEST,) * 2
+    precision = problem.precision if problem else equation.params["precision"]
+    if rounding and precision in (None, (lax.Precision.DEFAULT,) * 2):
+        return _rounded(_bind(equation, _rounded(operands, rounding), **changes), rounding)
+    if problem:
+        changes["problem"] = dataclasses.replace(problem, precision=highest)
+    else:
+        changes["precision"] = highest
+    return _bind(equation, operands, **changes)
+
+
+def _run(equation: JaxprEqn, operands: Sequence[Any], rounding: str | None) -> list[Any]:
     name, params = equation.primitive.name, equation.params
     if name in _CALLS:
-        return _evaluate(params["call_jaxpr" if "call_jaxpr" in params else "jaxpr"], operands)
+        return _evaluate(
+            params["call_jaxpr" if "call_jaxpr" in params else "jaxpr"], operands, rounding
+        )
     if name in _LOOPS_AND_BRANCHES:
-        changes = {key: _wide_inside(value) for key, value in params.items()}
+        changes = {key: _wide_inside(value, rounding) for key, value in params.items()}
         return _bind(equation, _as_declared(operands, equation.invars), **changes)
     uses_references = any(
         not isinstance(atom.aval, jax.core.ShapedArray)
@@ -70,12 +98,12 @@ def _run(equation: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
     if name == "reduce_precision":  # `jax.checkpoint` rounds what it saves.
         return list(operands)
     changes = {key: _FLOAT32 for key, value in params.items() if _is_narrow(value)}
-    if name in ("conv_general_dilated", "dot_general"):
-        changes["precision"] = (lax.Precision.HIGHEST,) * 2
+    if name == "dot_general" or is_convolution(equation.primitive):
+        return _product(equation, operands, rounding, **changes)
     return _bind(equation, operands, **changes)
 
 
-def _evaluate(closed: Any, operands: Sequence[Any]) -> list[Any]:
+def _evaluate(closed: Any, operands: Sequence[Any], rounding: str | None) -> list[Any]:
     jaxpr, constants = opened(closed)
     values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*constants, *operands), strict=True))
 
@@ -87,11 +115,13 @@ def _evaluate(closed: Any, operands: Sequence[Any]) -> list[Any]:
             equation.ctx.manager,
             x64_for(*(a.aval for a in (*equation.invars, *equation.outvars))),
         ):
-            results = _run(equation, list(map(read, equation.invars)))
+            results = _run(equation, list(map(read, equation.invars)), rounding)
         values.update(zip(equation.outvars, results, strict=True))
     return list(map(read, jaxpr.outvars))
 
 
-def widened(function: Callable[..., list[jax.Array]]) -> Callable[..., list[jax.Array]]:
+def widened(
+    function: Callable[..., list[jax.Array]], rounding: str | None = None
+) -> Callable[..., list[jax.Array]]:
     """Casting its arguments would not do, as a model casts them to its own dtype."""
-    return lambda *arrays: _evaluate(jax.make_jaxpr(function)(*arrays), arrays)
+    return lambda *arrays: _evaluate(jax.make_jaxpr(function)(*arrays), arrays, rounding)

@@ -18,7 +18,7 @@ from ..._region.primitive import FUSED, Fused
 from ..._region.region import Region
 from ..._region.select import plan_in_call, plan_in_pieces, run_in_call
 from ..._runtime.library import is_cuda, native
-from ..._runtime.marks import unmarked
+from ..._runtime.marks import Mark, mark_of, unmarked
 from ..._runtime.x64 import x64_for
 from ..._sharding import explicit
 from ..._sharding.mode import Mode
@@ -26,6 +26,7 @@ from .records import Candidate, Convolution, CudaPlan, Refusal
 from .sites import Site
 
 _DIRECT = "the function calls lax directly"
+_DISABLED = "it is under disabled()"
 
 
 def _is_symbolic(*avals: Any) -> bool:
@@ -46,6 +47,21 @@ def _lax_flops(equation: Any) -> int:
     return 2 * y[0] * y[1] * w[1] * math.prod(map(count_links, axes, params["lhs_dilation"]))
 
 
+def _why_no_kernel(plan: NativePlan) -> str:
+    problem, dtype, engines = plan.rewrite.inner, plan.operand_dtype, plan.engines
+    if engines.engine == "cudnn" or "/eng" in engines.engine:
+        return "the option engine asks for that"
+    if engines.field(plan.call.pass_, problem, dtype, plan.result_dtype).kernels:
+        return ""
+    if dtype.name == "float64":
+        return "our kernels take no float64"
+    if dtype.name == "float32" and not problem.uses_tensor_cores(dtype):
+        return "its precision rules out tensor cores"
+    if engines.target.capability != 90:
+        return "our dense kernels need an H100 or H200"
+    return "no kernel of ours promises to beat it"
+
+
 def _record_of(plan: Plan, fusion_reason: str = "") -> CudaPlan:
     if not isinstance(plan, NativePlan):
         return CudaPlan("native" if plan.route == "shards" else plan.route, plan.reason)
@@ -59,6 +75,7 @@ def _record_of(plan: Plan, fusion_reason: str = "") -> CudaPlan:
         fusion_reason=fusion_reason,
         workspace_bytes=plan.workspace.total,
         workspace_reason=plan.workspace.reason,
+        kernel_reason=_why_no_kernel(plan),
     )
 
 
@@ -81,10 +98,12 @@ def _run_once(plan: NativePlan, region: Region | None, device: Any) -> None:
         jax.block_until_ready(run(*(jnp.zeros(*type_) for type_ in types)))
 
 
-def _tuned(plan: NativePlan, region: Region | None, device: Any) -> dict[str, Any]:
+def _tuned(plan: NativePlan, region: Region | None, device: Any, may_tune: bool) -> dict[str, Any]:
     """The fields that the handler knows."""
     look_up = partial(native().plan_report, TARGET, device.local_hardware_id, attributes(plan))
     if (report := look_up()) is None:
+        if not may_tune:
+            return {}
         _run_once(plan, region if plan.region else None, device)
         report = look_up()
     left_out = tuple(Refusal(*refusal) for refusal in report["refusals"])
@@ -127,7 +146,7 @@ def plans_of(fused: Fused) -> tuple[Plan, str]:
     return (plan, joined) if isinstance(joined, str) else (joined, "")
 
 
-def describe(site: Site, device: Any) -> Convolution | None:
+def describe(site: Site, device: Any, may_tune: bool) -> Convolution | None:
     node, on_gpu = site.node, is_cuda(device)
     fused, is_left = node.params["fused"] if node.op is FUSED else None, isinstance(node.note, Left)
     call = node.note.plan.call if is_left else fused and fused.call
@@ -135,12 +154,12 @@ def describe(site: Site, device: Any) -> Convolution | None:
         return None
     a, b, *_ = node.inputs
     known: dict[str, Any] = {"dtype": a.dtype.name, "name": site.name, "source": site.source}
-    known |= {"repeats": site.repeats, "on_gpu": on_gpu}
+    known |= {"repeats": site.repeats, "on_gpu": on_gpu, "bytes": site.bytes}
     if not call:
-        plan_of_lax = CudaPlan("xla", f"{_DIRECT}; wrap it in accelerate")
+        reason = _DISABLED if mark_of(site.equations[-1]) is Mark.DISABLED else _DIRECT
         return Convolution(
-            pass_="lax", shapes=f"lhs{a.shape} rhs{b.shape}", route="xla", reason=_DIRECT,
-            on_cuda=plan_of_lax, flops=_lax_flops(site.equations[-1]), **known,
+            pass_="lax", shapes=f"lhs{a.shape} rhs{b.shape}", route="xla", reason=reason,
+            on_cuda=CudaPlan("xla", reason), flops=_lax_flops(site.equations[-1]), **known,
         )  # fmt: skip
 
     known |= (Joined() if is_left else node.note)._asdict() | {
@@ -162,6 +181,6 @@ def describe(site: Site, device: Any) -> Convolution | None:
     if on_gpu:
         known |= {"route": record.route, "reason": record.reason}
     if isinstance(plan, NativePlan):
-        known |= _tuned(plan, fused and fused.region, device) if on_gpu else {}
+        known |= _tuned(plan, fused and fused.region, device, may_tune) if on_gpu else {}
         known["microseconds"], known["estimated"] = _time(plan, known.get("candidates", ()))
     return Convolution(on_cuda=record, **known)

@@ -1,69 +1,19 @@
-"""All the convolutions of a function, as a table for a terminal or a notebook."""
+"""All the convolutions of a function. It prints as a summary, and has the details on request."""
 
 import collections
-import dataclasses
 import functools
-import html
-import re
-import textwrap
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Iterator
 
-from .records import Convolution, Neighbour, format_bytes
+from ..page import Block, Page, Paragraph, Table, summary
+from .details import Details
+from .misses import Miss, find_misses
+from .records import CUDNN, OURS, XLA, Convolution, Neighbour
 
-_COLUMNS, _TEXT_COLUMNS = 80, 56
-_ORDER = ("fprop", "dgrad", "wgrad", "lax")
-_HEADER = ("layer and pass", "runs", "us", "share")
-_Entry = TypeVar("_Entry")
-
-
-class _Row(NamedTuple):
-    text: str
-    figures: tuple[str, str, str]
-    notes: Sequence[str] = ()
-    is_pass: bool = False
-
-
-def _grouped(entries: Iterable[_Entry], key: Callable[[_Entry], Hashable]) -> list[list[_Entry]]:
-    groups: dict[Hashable, list[_Entry]] = {}
-    for entry in entries:
-        groups.setdefault(key(entry), []).append(entry)
-    return list(groups.values())
-
-
-def _label(entries: Iterable[Convolution | Neighbour]) -> str:
-    first, *others = dict.fromkeys(entry.label for entry in entries)
-    return f"{first} and {len(others)} more" if others else first
-
-
-def _microseconds(entries: Iterable[Convolution]) -> float:
-    return sum(entry.repeats * (entry.microseconds or 0) for entry in entries)
-
-
-def _without_place(entry: Convolution) -> Convolution:
-    return dataclasses.replace(entry, name="", source="", repeats=1, launches=0)
-
-
-def _summary(entry: Convolution) -> str:
-    plan = entry.on_cuda
-    if not plan.dtypes:
-        return f"{entry.pass_:5}  {plan.route}"
-    parts = [plan.route, f"workspace {format_bytes(plan.workspace_bytes)}"]
-    if entry.engine:
-        parts.insert(1, "our kernel" if "/kernel" in entry.engine else "cuDNN")
-    return f"{entry.pass_:5}  {', '.join(parts)}"
-
-
-def _wrapped(text: str, indent: int) -> list[str]:
-    """A shape stays on one line, and with its name."""
-    glued = re.sub(r"(low padding=)?\([-\d, ]*\)", lambda found: found[0].replace(" ", "\0"), text)
-    margin = " " * indent
-    lines = textwrap.wrap(glued, _COLUMNS, initial_indent=margin, subsequent_indent=margin + "  ")
-    return [line.replace("\0", " ") for line in lines]
+_MOST_MISSES = 4
 
 
 class Explanation(tuple[Convolution, ...]):
-    """The convolutions in program order. It prints as a table, with equal layers grouped."""
+    """The convolutions in program order."""
 
     neighbours: tuple[Neighbour, ...] = ()  # The moments of norms, and pooling.
     sums: tuple[Neighbour, ...] = ()  # All others.
@@ -73,83 +23,59 @@ class Explanation(tuple[Convolution, ...]):
         """Of all the convolutions."""
         return sum(entry.repeats * entry.flops for entry in self)
 
-    @functools.cached_property  # Every row's share needs it.
+    @property
     def microseconds(self) -> float:
         """Of those that have a time."""
-        return _microseconds(self)
+        return sum(entry.repeats * (entry.microseconds or 0) for entry in self)
 
-    def _figures(self, entries: Sequence[Convolution]) -> tuple[str, str, str]:
-        runs, time = str(sum(entry.repeats for entry in entries)), _microseconds(entries)
-        if not time:
-            return runs, "-", "-"
-        mark = "~" if any(entry.estimated for entry in entries) else ""
-        return runs, f"{mark}{time:.0f}", f"{time / self.microseconds:.0%}"
+    @functools.cached_property
+    def missed(self) -> list[Miss]:
+        """What was not accelerated, the largest first."""
+        return find_misses(self, (*self.neighbours, *self.sums))
 
-    def _rows(self) -> Iterator[_Row]:
-        for layer in _grouped(self, lambda entry: (entry.dtype, entry.shapes)):
-            others = len({entry.label for entry in layer}) > 1
-            yield _Row(
-                _label(layer),
-                ("", *self._figures(layer)[1:]),
-                [f"{layer[0].dtype} {layer[0].shapes}"],
+    def details(self) -> Details:
+        """Every layer and pass with its time, and every reason."""
+        return Details(self, (*self.neighbours, *self.sums))
+
+    def headline(self) -> str:
+        if not self:
+            return "The function has no convolutions."
+        counts = collections.Counter(entry.runs_on for entry in self)
+        places = ", ".join(f"{count} {place}" for place, count in counts.most_common())
+        return f"Convolution passes, forward and backward: {places}."
+
+    def missed_blocks(self) -> Iterator[list[Block]]:
+        for i, miss in enumerate(self.missed[:_MOST_MISSES]):
+            yield [*([] if i else [Paragraph("Missed, the largest first:")]), *miss.paragraphs()]
+
+    def _table(self) -> Table:
+        others = collections.Counter(
+            OURS if f.is_ours else XLA for f in (*self.neighbours, *self.sums)
+        )
+        rows = [("", "passes", "GFLOP", "time, ms", "reductions")]
+        for place in dict.fromkeys((OURS, CUDNN, XLA, *(entry.runs_on for entry in self))):
+            own = Explanation(entry for entry in self if entry.runs_on == place)
+            mark = "~" if any(entry.estimated for entry in own) else ""
+            time = f"{mark}{own.microseconds / 1e3:.3g}" if own.microseconds else "-"
+            rows.append((place, str(len(own)), f"{own.flops / 1e9:.4g}", time, str(others[place])))
+        return Table(rows)
+
+    def _summary(self) -> Page:
+        if not self and not self.neighbours:
+            return Page([Paragraph("no convolutions")])
+        reached = sum(entry.runs_on != XLA for entry in self)
+        answer = f"{reached} of {len(self)} convolution passes are accelerated."
+        if any(not entry.on_gpu for entry in self):
+            answer = (
+                f"There is no NVIDIA GPU here, so XLA runs everything. On an H200, {reached} of "
+                f"{len(self)} convolution passes would be accelerated."
             )
-            passes = collections.Counter(entry.pass_ for entry in layer)
-            for equal in _grouped(
-                sorted(layer, key=lambda e: _ORDER.index(e.pass_)), _without_place
-            ):
-                entry = equal[0]
-                notes = [note for note in (entry.on_cuda.reason, *entry.notes()) if note]
-                # Of a layer's group, say which are meant if they differ in more than their pass.
-                if others and passes[entry.pass_] > len(equal):
-                    notes.insert(0, "in " + ", ".join(dict.fromkeys(e.label for e in equal)))
-                yield _Row(_summary(entry), self._figures(equal), notes, is_pass=True)
-        yield _Row(f"total, {self.flops / 1e9:.4g} GFLOP", self._figures(self))
-        for alike in _grouped((*self.neighbours, *self.sums), str):
-            yield _Row(_label(alike), (str(len(alike)), "", ""), [str(alike[0])])
-
-    def _footnotes(self) -> Iterator[str]:
-        if elsewhere := next((e for e in self if not e.on_gpu and e.pass_ != "lax"), None):
-            yield "This is what a program for CUDA would do."
-            yield f"Here XLA runs them all: {elsewhere.reason}."
-        if any(entry.estimated for entry in self):
-            yield "~ Not all measured, but from a rough model of an H100."
-        if any(entry.microseconds is None and entry.on_cuda.route != "zeros" for entry in self):
-            yield "- Not timed, and not in the total time."
+        foot = "" if self.missed else "Nothing large was missed. "
+        foot += "For every layer, print explain(...).details()."
+        return summary([Paragraph(answer), self._table()], self.missed_blocks(), Paragraph(foot))
 
     def __repr__(self) -> str:
-        if not self and not self.neighbours:
-            return "no convolutions"
-
-        def line(text: str, runs: str, time: str, share: str) -> str:
-            # The end of a name says more than its start.
-            text = text if len(text) <= _TEXT_COLUMNS else "..." + text[3 - _TEXT_COLUMNS :]
-            return f"{text:{_TEXT_COLUMNS}}{runs:>7}{time:>10}{share:>7}".rstrip()
-
-        lines = [line(*_HEADER)]
-        for row in self._rows():
-            lines += (
-                [line("  " + row.text, *row.figures)]
-                if row.is_pass
-                else ["", line(row.text, *row.figures)]
-            )
-            lines += [
-                part for note in row.notes for part in _wrapped(note, 9 if row.is_pass else 2)
-            ]
-        return "\n".join(lines + [part for note in self._footnotes() for part in _wrapped(note, 0)])
+        return repr(self._summary())
 
     def _repr_html_(self) -> str:
-        if not self and not self.neighbours:
-            return f"<p>{self!r}</p>"
-
-        def tr(row: _Row, tag: str) -> str:
-            text = html.escape(row.text)
-            first = text if row.is_pass else f"<b>{text}</b>"
-            first += "".join(f"<br><small>{html.escape(note)}</small>" for note in row.notes)
-            style = f"text-align:left;padding-left:{2 if row.is_pass else 0.5}em"
-            figures = "".join(f"<{tag}>{figure}</{tag}>" for figure in row.figures)
-            return f'<tr><{tag} style="{style}">{first}</{tag}>{figures}</tr>\n'
-
-        head = tr(_Row(_HEADER[0], _HEADER[1:]), "th")
-        body = "".join(tr(row, "td") for row in self._rows())
-        notes = "".join(f"<p>{html.escape(note)}</p>" for note in self._footnotes())
-        return f"<table><thead>{head}</thead><tbody>{body}</tbody></table>{notes}"
+        return self._summary()._repr_html_()

@@ -8,7 +8,7 @@ from ..._region.region import Region
 from ..._region.select import separate_call, sum_obstacle
 from ..._sharding.mode import Mode
 from .describing import plans_of
-from .records import Neighbour
+from .records import BY_XLA, Neighbour
 from .sites import Site
 
 # Sums of squares are the statistics of a norm. Its gradient and that of a bias take other sums.
@@ -34,13 +34,9 @@ def _place(fused: Fused, region: Region) -> str:
             return f"in the call of the {fused.call.pass_}"
         region = region.without_pass()
     call = separate_call(region, fused.shape, fused.options)
-    return (
-        f"by XLA, as {call}"
-        if isinstance(call, str)
-        else "in a kernel of its own"
-        if region.goes_by_cells
-        else "in a kernel of their own"
-    )
+    if isinstance(call, str):
+        return BY_XLA + call
+    return f"in a kernel of {'its' if region.goes_by_cells else 'their'} own"
 
 
 def _finding(node: Node) -> Finding | None:
@@ -53,11 +49,11 @@ def _finding(node: Node) -> Finding | None:
         (x, *others), params = node.inputs, node.params
         obstacle = sum_obstacle(x.shape, x.dtype, params["by_example"], params["options"])
         kind = MOMENTS if node.op is position_moments or others == [x] else SUMS
-        how = f"by XLA, as {obstacle or 'it need not store what they are of'}"
+        how = BY_XLA + obstacle if obstacle else "inside a fusion of XLA's"
         return Finding(kind, f"{x.dtype} {x.shape}", True, how)
     return node.note if isinstance(node.note, Finding) else None
 
 
 def describe_neighbour(site: Site) -> Neighbour | None:
     found = _finding(site.node)
-    return Neighbour(*found, site.name, site.source) if found else None
+    return Neighbour(*found, site.name, site.source, site.bytes) if found else None

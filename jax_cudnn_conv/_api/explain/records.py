@@ -3,6 +3,9 @@
 import dataclasses
 from typing import NamedTuple
 
+OURS, CUDNN, XLA = "on our kernels", "on cuDNN", "in XLA"
+BY_XLA = "by XLA, as "  # How the `how` of a neighbour may start.
+
 
 class Candidate(NamedTuple):
     engine: str
@@ -30,6 +33,7 @@ class CudaPlan:
     fusion_reason: str = ""  # why not
     workspace_bytes: int = 0
     workspace_reason: str = ""
+    kernel_reason: str = ""  # why no kernel of ours races cuDNN
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +56,7 @@ class Convolution:
     shard: str = ""  # what one device runs, under explicit mesh axes
     stored: bool = False  # whether the engine and the times came from the tuning cache
     left_out: tuple[Refusal, ...] = ()  # engines that could not run it
-    name: str = ""  # the layer's, from the name stack
+    name: str = ""  # the layer's, from the name stack or the path to its weights
     source: str = ""  # the file and line that called it
     repeats: int = 1  # how often the `scan`s around it run it
     flops: int = 0  # for one run
@@ -62,6 +66,18 @@ class Convolution:
     on_cuda: CudaPlan = CudaPlan("xla")
     on_gpu: bool = False
     taken_in: tuple[str, ...] = ()  # what has become part of its call
+    bytes: int = 0  # of its operands and its result
+
+    @property
+    def runs_on(self) -> str:
+        """In a program for CUDA. Before tuning, a kernel of ours is taken to win its race."""
+        plan = self.on_cuda
+        if plan.route != "native":
+            return XLA
+        if not plan.dtypes:
+            return "tuned for each shard"
+        is_ours = "/kernel" in self.engine if self.engine else not plan.kernel_reason
+        return OURS if is_ours else CUDNN
 
     @property
     def label(self) -> str:
@@ -73,20 +89,20 @@ class Convolution:
         if self.shard:
             notes.append(f"on each device: {self.shard}")
         if self.taken_in:
-            notes.append(f"taken in: {', '.join(self.taken_in)}")
+            notes.append(f"fused into its loads and stores: {', '.join(self.taken_in)}")
         if plan.rewrite:
             notes.append(f"rewrite: {plan.rewrite} ({plan.rewrite_reason})")
         if plan.dtype_reason:
             notes.append(f"from {' to '.join(plan.dtypes)}: {plan.dtype_reason}")
         if self.epilogue:
-            where = f"run apart, as {plan.fusion_reason}" if plan.fusion_reason else "run apart"
+            where = f"not fused, as {plan.fusion_reason}" if plan.fusion_reason else "not fused"
             if plan.route == "native" and not plan.dtypes:
                 where = "as each shard's plan has it"
             elif plan.takes_epilogue:
                 where = "fused" if self.fused else "in another kernel, which was faster"
                 where = where if self.engine else "in the call"
             notes.append(f"epilogue: {self.epilogue} ({where})")
-        return notes + [f"not joined: {reason}" for reason in self.not_joined]
+        return notes + [f"not fused: {reason}" for reason in self.not_joined]
 
     def __str__(self) -> str:
         """In full, with every engine that was timed."""
@@ -122,6 +138,16 @@ class Neighbour:
     how: str  # what runs in its place, or why nothing does
     name: str
     source: str
+    bytes: int = 0  # of the tensor that it reads
+
+    @property
+    def is_ours(self) -> bool:
+        return self.taken and self.how.startswith("in ")
+
+    @property
+    def reason(self) -> str:
+        """Why XLA runs it, if that is a loss."""
+        return self.how.partition(BY_XLA)[2] if self.taken else self.how
 
     @property
     def label(self) -> str:

@@ -14,6 +14,7 @@ from ..._passes import optimise
 from ..._passes.graph import Node
 from ..._runtime.jax_private import scopes_of
 from ..._sharding.mode import mode_by_types
+from .names import Paths, layer_names, paths_within
 
 _PLUMBING = ("jax", "jax_cudnn_conv")
 _FRAMEWORKS = ("flax", "equinox", "haiku", "keras", "optax")
@@ -38,12 +39,14 @@ def _line_outside(packages: tuple[str, ...], equations: tuple[JaxprEqn, ...]) ->
 class Site:
     node: Node
     equations: tuple[JaxprEqn, ...]  # The calls around its equation, and then that.
+    layer: str  # By the path to its weights, if that is known.
 
     @property
     def name(self) -> str:
         scopes = (scope for equation in self.equations for scope in scopes_of(equation))
         # Equinox names a scope after a layer's class, which does not tell its layers apart.
-        return "/".join(s for s in scopes if s not in _JAXS_SCOPES and not s.startswith("eqx."))
+        own = (s for s in scopes if s not in _JAXS_SCOPES and not s.startswith("eqx."))
+        return "/".join(own) or self.layer
 
     @property
     def source(self) -> str:
@@ -56,14 +59,22 @@ class Site:
         lengths = (e.params["length"] for e in self.equations if e.primitive.name == "scan")
         return math.prod(length for length in lengths if isinstance(length, int))
 
+    @property
+    def bytes(self) -> int:
+        """Of its equation's operands and results."""
+        equation = self.equations[-1]
+        avals: list[Any] = [atom.aval for atom in (*equation.invars, *equation.outvars)]
+        return sum(a.size * a.dtype.itemsize for a in avals if isinstance(a.size, int))
 
-def find_sites(jaxpr: Jaxpr, calls: tuple[JaxprEqn, ...] = ()) -> Iterator[Site]:
+
+def find_sites(jaxpr: Jaxpr, paths: Paths, calls: tuple[JaxprEqn, ...] = ()) -> Iterator[Site]:
     """In program order."""
     nodes = [
         node for node in optimise(jaxpr, mode_by_types).nodes if node.inputs or node.is_original
     ]
+    names = layer_names(jaxpr, paths)
     for node in sorted(nodes, key=lambda node: node.origin.position):
         equations = (*calls, *node.origin.calls, node.origin.equation)
-        yield Site(node, equations)
+        yield Site(node, equations, names.get(node.origin.position, ""))
         for inner in jaxprs_in_params(node.params) if node.is_original else ():
-            yield from find_sites(inner, equations)
+            yield from find_sites(inner, paths_within(inner, node.inputs, paths), equations)
