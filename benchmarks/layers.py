@@ -73,7 +73,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("--peers", nargs="*", choices=["XLA", "PyTorch"], default=["XLA", "PyTorch"])
     add("--json", type=Path, help="also write every time, error and kernel name here")
-    add("--bandwidth", type=float, default=3.0, help="TB/s, for the floor (default: an H100's)")
+    add("--bandwidth", type=float, default=4.3, help="TB/s, for the floor (default: an H200's)")
     add("--teraflops", type=float, default=798.0, help="in 16 bits, likewise")
     return parser
 

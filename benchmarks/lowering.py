@@ -18,8 +18,7 @@ from jax_cudnn_conv._cli.check.drawn_layer import draw
 
 from .helpers.hard_cases import HARD_CASES, Contest, contest_of
 from .helpers.report import print_header, print_row
-from .models import MODELS, function
-from .networks.linen_models import ResNet50
+from .networks.linen_models import LINEN_MODELS, ResNet50
 
 _RUNS = 3  # A busy host can double a single time.
 
@@ -54,11 +53,13 @@ def _mib() -> float:
 
 def _resnet(deepened: int, way: str) -> list[float]:
     model: Any = dataclasses.replace(
-        MODELS["resnet50"], network=partial(ResNet50, deepened=deepened)
+        LINEN_MODELS["resnet50"], network=partial(ResNet50, deepened=deepened)
     )
     types = model.parameters(), jax.ShapeDtypeStruct(model.input_shape, model.dtype)
     before, start = _mib(), time.perf_counter()
-    traced = jax.jit(function(model, way, True)).trace(*types)
+    apply = partial(model.apply, True)
+    apply = accelerate(apply) if way == "accelerate" else apply
+    traced = jax.jit(jax.grad(lambda *a: apply(*a).astype("float32").var())).trace(*types)
     middle = time.perf_counter()
     _kept = traced.lower(lowering_platforms=("cuda",))
     return [middle - start, time.perf_counter() - middle, _mib() - before]

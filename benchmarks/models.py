@@ -1,28 +1,33 @@
-"""Times whole models beside plain XLA: training step, inference, first call and memory."""
+"""Runs `compare` on whole models: their values, times, first calls and memory, beside XLA's."""
 
 import argparse
+import dataclasses
 import math
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-import jax_cudnn_conv
-from jax_cudnn_conv._api.compare.measuring import milliseconds, prepare
+from jax_cudnn_conv import options
+from jax_cudnn_conv._api.compare import prepare_comparison
+from jax_cudnn_conv._api.compare.breakdown import break_down
+from jax_cudnn_conv._api.compare.measuring import milliseconds
+from jax_cudnn_conv._api.compare.report import Comparison
+from jax_cudnn_conv._api.compare.subject import Subject
 
 from .helpers import results
-from .helpers.report import parse_models, print_header, print_row
 from .helpers.results import Row
 from .helpers.rounds import in_rounds
-from .helpers.wall_time import wall_time
 from .networks.equinox_models import EQUINOX_MODELS
 from .networks.generative import GENERATIVE_MODELS
-from .networks.linen_models import LINEN_MODELS, LinenModel
+from .networks.linen_models import LINEN_MODELS
 from .networks.normalised import NORMALISED_MODELS
+from .networks.packages import PACKAGE_MODELS
 from .networks.shipped import SHIPPED_MODELS
 
 MODELS: dict[str, Any] = {
@@ -32,17 +37,9 @@ MODELS: dict[str, Any] = {
     **GENERATIVE_MODELS,
     **SHIPPED_MODELS,
 }
-_TORCH = "torch.compile"
-_TOLERANCE = 0.05  # Of the output's norm. Every layer rounds to bfloat16 anew.
-_FIGURES = {
-    "training_ms": "Training, ms",
-    "inference_ms": "Inference, ms",
-    "first_call_s": "First call, s",
-    "training_mib": "Training, MiB",
-    "inference_mib": "Inference, MiB",
-}
-
-Case = tuple[str, str]  # A model and a way.
+# The ways that a row may have beside "XLA" and "accelerate".
+MIXED, CONV_FUSION = "compute_dtype", "XLA with conv fusion"
+_ALSO_MIXED = ("resnet50_f32", "diffusion_unet_f32", "diffusers_unet")
 
 
 def inputs(model: Any) -> tuple[Any, jax.Array]:
@@ -60,105 +57,110 @@ def inputs(model: Any) -> tuple[Any, jax.Array]:
     return jax.device_put((jax.tree.map_with_path(draw, model.parameters()), x))
 
 
-def function(model: Any, way: str, training: bool) -> Callable[..., Any]:
-    """The loss and the parameters' gradients, or else the output."""
-    apply: Callable[..., Any] = partial(model.apply, way, training)
-    if way == "accelerate":
-        apply = jax_cudnn_conv.accelerate(apply)
-    if not training:
-        return apply
-    return jax.value_and_grad(lambda p, x: jnp.mean(apply(p, x).astype(jnp.float32) ** 2))
-
-
-def sample(tree: Any) -> np.ndarray:
-    """Evenly spaced elements of every array."""
-    flat = np.concatenate([np.asarray(a, np.float32).ravel() for a in jax.tree.leaves(tree)])
-    return flat[:: flat.size // 100_000 | 1]
-
-
-def _prepare_torch(name: str) -> Callable[[], Row]:
-    """A training step, or for a model that is not trained, inference."""
-    from .helpers.torch_steps import torch_step
-    from .networks.torch_models import TORCH_MODELS
-
-    if name not in TORCH_MODELS:
-        return lambda: {"samples": []}
+def _call(name: str) -> tuple[Callable[..., Any], tuple[Any, ...], Row]:
+    """The function, its arguments, and what the model's row says of it."""
+    if name in PACKAGE_MODELS:
+        build, dtype = PACKAGE_MODELS[name]
+        function, *arguments = build(dtype)
+        return function, tuple(arguments), {"dtype": dtype, "is_published": True}
     model = MODELS[name]
-    is_16_bit = jnp.dtype(model.dtype).itemsize == 2
-    step = torch_step(TORCH_MODELS[name](), model.input_shape, is_16_bit, model.trains)
-    row = {"first_call_s": wall_time(step, calls=1, rounds=1) / 1e6, "samples": []}
-    return lambda: row | {"training_ms" if model.trains else "inference_ms": milliseconds(step)[0]}
+
+    def apply(parameters: Any, x: jax.Array) -> jax.Array:
+        y: jax.Array = model.apply(model.trains, parameters, x)
+        return y if model.trains else jax.lax.stop_gradient(y)
+
+    about = {"dtype": jnp.dtype(model.dtype).name, "is_published": name in SHIPPED_MODELS}
+    return apply, inputs(model), about
 
 
-def _prepare(case: Case) -> Callable[[], Row]:
-    name, way = case
-    if way == _TORCH:
-        return _prepare_torch(name)
-    model = MODELS[name]
-    arguments = inputs(model)
-    steps = {
-        kind: prepare(function(model, way, kind == "training"), arguments)
-        for kind in ["training"] * model.trains + ["inference"]
-    }
-    row: Row = {f"{kind}_mib": step.bytes / 2**20 for kind, step in steps.items()}
-    row["first_call_s"] = next(iter(steps.values())).first_call_seconds
-    row["samples"] = [sample(steps["inference"].call())]
-    if model.trains:
-        row["samples"].append(sample(steps["training"].call()[1]))
-    return lambda: row | {f"{kind}_ms": milliseconds(s.call)[0] for kind, s in steps.items()}
+def _trains(name: str) -> bool:
+    return name in PACKAGE_MODELS or bool(MODELS[name].trains)
 
 
-def _measure(cases: Sequence[Case], jobs: int) -> Iterator[Row]:
-    """In their order. With one job, each has a new process, in which nothing has been tuned."""
-    for group in [cases] if jobs > 1 else [[case] for case in cases]:
-        rows = {row["case"]: row for row in in_rounds(_prepare, group, jobs)}
-        yield from (rows[case] for case in group)
+def _figures(report: Comparison, trains: bool) -> tuple[Row, Row]:
+    """XLA's and ours. The first call and the profile are of the run that `compare` starts with."""
+    if trains and report.with_gradients is None:
+        raise ValueError(f"it ran without gradients: {report.notes}")
+    first = report.with_gradients or report.forward
+    trials = {"inference": report.forward} | ({"training": first} if trains else {})
+    plain: Row = {"first_call_s": first.plain.first_call_seconds, "busy_ms": report.plain_breakdown}
+    ours: Row = {"first_call_s": first.accelerated.first_call_seconds, "busy_ms": report.breakdown}
+    for kind, trial in trials.items():
+        for row, measured in ((plain, trial.plain), (ours, trial.accelerated)):
+            row |= {f"{kind}_ms": measured.milliseconds, f"{kind}_mib": measured.bytes / 2**20}
+    ours["agrees"] = report.agrees
+    ours["differences"] = [dataclasses.asdict(d) for d in first.differences if not d.name]
+    return plain, ours
 
 
-def _report(row: Row, xla: Row) -> bool:
-    """Prints it, and returns whether it is right."""
-    if "failure" in row:
-        print_row(*row["case"], f"failed: {row['failure']}")
-        return False
-    cells = [f"{row[key]:.4g}" if key in row else "" for key in _FIGURES]
-    errors = []
-    if row is not xla and "failure" not in xla:
-        cells = [
-            cell and f"{cell} ({xla[key] / row[key]:.2f})"
-            for cell, key in zip(cells, _FIGURES, strict=True)
-        ]
-        pairs = zip(row["samples"], xla["samples"], strict=False)
-        errors = [np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs]
-    print_row(*row["case"], *cells, *[*(f"{error:.0e}" for error in errors), "", ""][:2])
-    return all(error < _TOLERANCE for error in errors[:1]) and math.isfinite(sum(errors))
+def _prepare(name: str) -> Callable[[], Row]:
+    function, arguments, about = _call(name)
+    ways = {"accelerate": prepare_comparison(function, arguments, {})}
+    if name in _ALSO_MIXED:
+        with options(compute_dtype="bfloat16"):
+            ways[MIXED] = prepare_comparison(function, arguments, {})
+
+    def measure() -> Row:
+        row = about | {"text": ""}
+        for way, compare in ways.items():
+            plain, row[way] = _figures(report := compare(), _trains(name))
+            row.setdefault("XLA", plain)
+            row["text"] += f"{report.details()!r}\n\n"
+        return row
+
+    return measure
+
+
+def _prepare_conv_fusion(name: str) -> Callable[[], Row]:
+    """The program that `compare` starts with, under plain XLA with that flag."""
+    function, arguments, _ = _call(name)
+    subject = Subject(function, arguments, {})
+    program, flag = subject.programs[0], {"xla_gpu_experimental_enable_conv_fusion": True}
+    step = partial(
+        jax.jit(program.around(subject.function), compiler_options=flag), *program.arguments
+    )
+    jax.block_until_ready(step())
+
+    def measure() -> Row:
+        kind = "training" if _trains(name) else "inference"
+        figures = {f"{kind}_ms": milliseconds(step)[0], "busy_ms": break_down(step)}
+        return {CONV_FUSION: figures, "text": f"{figures}\n"}
+
+    return measure
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.models", description=__doc__)
-    add, ours = parser.add_argument, LinenModel.ways[1:]
-    add("--ways", nargs="+", choices=ours, default=ours)
-    add("--torch", action="store_true", help=f"add {_TORCH}, for six of the models")
-    args, names = parse_models(parser, MODELS)
-    cases = [
-        (name, way)
-        for name in names
-        for way in ["XLA", *(w for w in MODELS[name].ways if w in args.ways)]
-        + [_TORCH] * args.torch
-    ]
+    add, known = parser.add_argument, [*MODELS, *PACKAGE_MODELS]
+    add("models", nargs="*", help=f"of {', '.join(known)} (default: all)")
+    add("--jobs", type=int, default=1, help="processes that tune side by side, and so for longer")
+    add("--json", type=Path, help="also write the figures here, in the place of those models' old")
+    add("--conv-fusion", action="store_true", help="time XLA with that flag instead, and add it")
+    args = parser.parse_args()
+    if unknown := {*args.models} - {*known}:
+        parser.error(f"there is no model {unknown.pop()!r}")
+    if args.jobs < 1:
+        parser.error("--jobs must be at least 1")
 
-    print_header("Model", "Way", *_FIGURES.values(), "Outputs differ by", "Gradients differ by")
-    right, records = True, dict[str, Row]()
-    for row in _measure(cases, args.jobs):
-        name, way = row["case"]
-        if way == "XLA":
-            xla = row
-        right &= _report(row, xla)
-        record = records.setdefault(name, {"name": name, "device": row.get("gpu")})
-        record[way] = {key: row[key] for key in _FIGURES if key in row}
-        if args.json:
-            results.save([*records.values()], args.json)
-    print(f"\n{record['device']}. In brackets: XLA's figure over that one.")
-    return 0 if right else 1
+    old = (
+        {row["name"]: row for row in results.load(args.json)}
+        if args.json and args.json.exists()
+        else {}
+    )
+    names, is_right = [*dict.fromkeys(args.models or known)], True
+    for row in in_rounds(_prepare_conv_fusion if args.conv_fusion else _prepare, names, args.jobs):
+        name = row.pop("case")
+        print(f"## {name}\n\n{row.get('failure') or row.pop('text')}\n", flush=True)
+        ours = (row[way] for way in ("accelerate", MIXED) if way in row)
+        is_right &= "failure" not in row and all(way["agrees"] for way in ours)
+        if args.json and "failure" not in row:
+            about = {"name": name, "device": row.pop("gpu")}
+            if not args.conv_fusion:
+                about["jobs"] = args.jobs
+            elif name in old:
+                about = old[name]
+            results.update(about | row, args.json)
+    return 0 if is_right else 1
 
 
 if __name__ == "__main__":

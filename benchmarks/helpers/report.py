@@ -1,7 +1,7 @@
 """What the benchmarks share on the command line: choosing cases, and Markdown tables."""
 
 import argparse
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from .workload import WORKLOADS, Layer, load_layers
@@ -20,22 +20,6 @@ def parse_layers(
         return args, load_layers(args.workloads, args.patterns or default)
     except (OSError, ValueError) as error:
         parser.error(str(error))
-
-
-def parse_models(
-    parser: argparse.ArgumentParser, known: Collection[str]
-) -> tuple[argparse.Namespace, list[str]]:
-    """The same for models."""
-    add = parser.add_argument
-    add("models", nargs="*", help=f"of {', '.join(known)} (default: all)")
-    add("--jobs", type=int, default=1, help="processes that tune side by side, and so for longer")
-    add("--json", type=Path, help="also write the figures here")
-    args = parser.parse_args()
-    if unknown := set(args.models) - set(known):
-        parser.error(f"there is no model {unknown.pop()!r}")
-    if args.jobs < 1:
-        parser.error("--jobs must be at least 1")
-    return args, [*dict.fromkeys(args.models or known)]
 
 
 def print_row(*cells: str) -> None:

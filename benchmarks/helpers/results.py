@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-PUBLISHED = Path(__file__).parents[1] / "data/published.json"
+DATA = Path(__file__).parents[1] / "data"
+PUBLISHED = DATA / "published.json"
 
 Row = dict[str, Any]
 
@@ -16,6 +17,12 @@ def save(rows: Sequence[Row], path: Path) -> None:
 
 def load(path: Path = PUBLISHED) -> list[Row]:
     return json.loads(path.read_text())
+
+
+def update(row: Row, path: Path) -> None:
+    """Puts it in the place of the file's row of that name, so that a run can be made in parts."""
+    rows = {old["name"]: old for old in (load(path) if path.exists() else [])}
+    save([*(rows | {row["name"]: row}).values()], path)
 
 
 def speedup(row: Row, peer: str) -> float:

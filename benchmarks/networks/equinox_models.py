@@ -1,4 +1,4 @@
-"""Models in Equinox, whose layers are channels-first, take one example, and have no hook."""
+"""Models in Equinox, whose layers are channels-first and take one example."""
 
 import dataclasses
 from collections.abc import Callable
@@ -8,7 +8,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from .linen_models import DTYPE, PLAIN_WAYS
+from .linen_models import DTYPE
 from .normalised import UNET_WIDTHS, time_features
 
 
@@ -115,14 +115,13 @@ class EquinoxModel:
     network: Callable[[jax.Array], Any]
     input_shape: tuple[int, ...]
     takes_time: bool = False
-    ways = PLAIN_WAYS
     dtype, trains = DTYPE, True
 
     def parameters(self) -> Any:
         """Their shapes."""
         return jax.eval_shape(self.network, jax.random.key(0))
 
-    def apply(self, way: str, training: bool, parameters: Any, x: jax.Array) -> jax.Array:
+    def apply(self, training: bool, parameters: Any, x: jax.Array) -> jax.Array:
         times = [time_features(len(x)).astype(DTYPE)] if self.takes_time else []
         return jax.vmap(jax.tree.map(lambda p: p.astype(DTYPE), parameters))(x, *times)
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import linen
 
-from .linen_models import PLAIN_WAYS, LinenModel, Network
+from .linen_models import LinenModel, Network
 
 
 def _doubled(x: jax.Array) -> jax.Array:
@@ -127,7 +127,7 @@ class AudioDecoder(Network):
 
 
 GENERATIVE_MODELS = {
-    "world_model": LinenModel(WorldModel, (1024, 64, 64, 3), PLAIN_WAYS),
-    "video_decoder": LinenModel(VideoDecoder, (1, 4, 48, 48, 16), PLAIN_WAYS),
-    "audio_decoder": LinenModel(AudioDecoder, (16, 32, 1024), PLAIN_WAYS, jnp.float32),
+    "world_model": LinenModel(WorldModel, (1024, 64, 64, 3)),
+    "video_decoder": LinenModel(VideoDecoder, (1, 4, 48, 48, 16)),
+    "audio_decoder": LinenModel(AudioDecoder, (16, 32, 1024), jnp.float32),
 }

@@ -1,4 +1,4 @@
-"""Whole models in flax.linen, each written once for every way of running its convolutions."""
+"""Whole models in flax.linen."""
 
 import dataclasses
 from collections.abc import Callable
@@ -9,20 +9,14 @@ import jax
 import jax.numpy as jnp
 from flax import linen
 
-import jax_cudnn_conv.linen
-
 DTYPE = jnp.bfloat16
-PLAIN_WAYS = ("XLA", "accelerate")  # Those that need no edit of the model.
 # The width, the number of blocks and the stride.
-MOBILENET_STAGES = (
+_MOBILENET_STAGES = (
     (16, 1, 1), (24, 2, 2), (32, 3, 2), (64, 4, 2), (96, 3, 1), (160, 3, 2), (320, 1, 1),
 )  # fmt: skip
 
 
 class Network(linen.Module):
-    """`way` is "layers" for ours, "hook" for Flax's with our function, or else plain Flax."""
-
-    way: str
     training: bool
     dtype: Any = DTYPE
 
@@ -41,13 +35,6 @@ class Network(linen.Module):
     ) -> jax.Array:
         rank = x.ndim - 2
         geometry = (features, (window,) * rank, (stride,) * rank)
-        if self.way == "layers":
-            ours = getattr(jax_cudnn_conv.linen, kind)
-            return ours(*geometry, dtype=self.dtype, activation=activation, **fields)(
-                x, residual=residual
-            )
-        if self.way == "hook" and kind == "Conv":
-            fields["conv_general_dilated"] = jax_cudnn_conv.conv_general_dilated
         y = getattr(linen, kind)(*geometry, dtype=self.dtype, **fields)(x)
         y = y if residual is None else y + residual
         return activation(y) if activation else y
@@ -103,7 +90,7 @@ class MobileNetV2(Network):
     @linen.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         x = jax.nn.relu6(self.normalised(x, 32, 3, 2))
-        for width, blocks, stride in MOBILENET_STAGES:
+        for width, blocks, stride in _MOBILENET_STAGES:
             for block in range(blocks):
                 y = x if width == 16 else jax.nn.relu6(self.normalised(x, 6 * x.shape[-1], 1))
                 inner = y.shape[-1]
@@ -165,25 +152,24 @@ class ConformerModules(Network):
 
 @dataclasses.dataclass(frozen=True)
 class LinenModel:
-    network: Callable[[str, bool, Any], Network]
+    network: Callable[[bool, Any], Network]
     input_shape: tuple[int, ...]
-    ways: tuple[str, ...] = ("XLA", "layers", "hook", "accelerate")
     dtype: Any = DTYPE
     trains: bool = True
 
     def parameters(self) -> Any:
         """Their shapes."""
         x = jax.ShapeDtypeStruct(self.input_shape, self.dtype)
-        return jax.eval_shape(self.network("XLA", False, self.dtype).init, jax.random.key(0), x)
+        return jax.eval_shape(self.network(False, self.dtype).init, jax.random.key(0), x)
 
-    def apply(self, way: str, training: bool, parameters: Any, x: jax.Array) -> jax.Array:
-        network = self.network(way, training, self.dtype)
+    def apply(self, training: bool, parameters: Any, x: jax.Array) -> jax.Array:
+        network = self.network(training, self.dtype)
         return network.apply(parameters, x, mutable="batch_stats")[0]  # type: ignore[return-value]
 
 
 LINEN_MODELS = {
     "resnet50": LinenModel(ResNet50, (128, 224, 224, 3)),
-    "resnet50_f32": LinenModel(ResNet50, (128, 224, 224, 3), PLAIN_WAYS, jnp.float32),
+    "resnet50_f32": LinenModel(ResNet50, (128, 224, 224, 3), jnp.float32),
     "convnext_t": LinenModel(ConvNeXtT, (128, 224, 224, 3)),
     "mobilenet_v2": LinenModel(MobileNetV2, (128, 224, 224, 3)),
     "unet2d": LinenModel(UNet, (16, 256, 256, 3)),

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import linen
 
-from .linen_models import PLAIN_WAYS, LinenModel, Network
+from .linen_models import LinenModel, Network
 
 UNET_WIDTHS = (128, 128, 256, 256)
 
@@ -166,11 +166,11 @@ class AlphaZero(Network):
 
 
 NORMALISED_MODELS = {
-    "diffusion_unet": LinenModel(DiffusionUNet, (64, 64, 64, 3), PLAIN_WAYS),
-    "diffusion_unet_f32": LinenModel(DiffusionUNet, (64, 64, 64, 3), PLAIN_WAYS, jnp.float32),
-    "diffusion_unet_film": LinenModel(FilmUNet, (64, 64, 64, 3), PLAIN_WAYS),
-    "vae_decoder": LinenModel(VAEDecoder, (4, 64, 64, 4), PLAIN_WAYS, trains=False),
-    "unet3d_instance_norm": LinenModel(InstanceNormUNet, (2, 96, 96, 96, 1), PLAIN_WAYS),
-    "impala": LinenModel(Impala, (2048, 64, 64, 3), PLAIN_WAYS, jnp.float32),
-    "alphazero": LinenModel(AlphaZero, (4096, 9, 9, 17), PLAIN_WAYS, jnp.float32),
+    "diffusion_unet": LinenModel(DiffusionUNet, (64, 64, 64, 3)),
+    "diffusion_unet_f32": LinenModel(DiffusionUNet, (64, 64, 64, 3), jnp.float32),
+    "diffusion_unet_film": LinenModel(FilmUNet, (64, 64, 64, 3)),
+    "vae_decoder": LinenModel(VAEDecoder, (4, 64, 64, 4), trains=False),
+    "unet3d_instance_norm": LinenModel(InstanceNormUNet, (2, 96, 96, 96, 1)),
+    "impala": LinenModel(Impala, (2048, 64, 64, 3), jnp.float32),
+    "alphazero": LinenModel(AlphaZero, (4096, 9, 9, 17), jnp.float32),
 }

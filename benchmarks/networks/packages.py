@@ -95,12 +95,13 @@ def keras_efficientnet(dtype: str) -> Call:
     )
 
 
-PACKAGE_MODELS: dict[str, Callable[[str], Call]] = {
-    "diffusers_vae": diffusers_vae,
-    "diffuse_unet": diffuse_unet,
-    "equimo_convnext": equimo_convnext,
-    "pdequinox_unet": pdequinox_unet,
-    "haiku_resnet50": partial(_haiku, "ResNet50"),
-    "haiku_mobilenet": partial(_haiku, "MobileNetV1"),
-    "keras_efficientnet": keras_efficientnet,
+# All ship in float32. Each is timed in the dtype beside it, by its package's own switch.
+PACKAGE_MODELS: dict[str, tuple[Callable[[str], Call], str]] = {
+    "diffusers_vae": (diffusers_vae, "bfloat16"),
+    "diffuse_unet": (diffuse_unet, "bfloat16"),
+    "equimo_convnext": (equimo_convnext, "bfloat16"),
+    "pdequinox_unet": (pdequinox_unet, "float32"),
+    "haiku_resnet50": (partial(_haiku, "ResNet50"), "bfloat16"),
+    "haiku_mobilenet": (partial(_haiku, "MobileNetV1"), "bfloat16"),
+    "keras_efficientnet": (keras_efficientnet, "bfloat16"),
 }

@@ -9,8 +9,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from .linen_models import PLAIN_WAYS
-
 
 class _Built(NamedTuple):
     parameters: Any  # Their shapes.
@@ -67,7 +65,6 @@ def _dilated_resnet(x: jax.ShapeDtypeStruct) -> _Built:
 class ShippedModel:
     build: Callable[[jax.ShapeDtypeStruct], _Built]
     input_shape: tuple[int, ...]
-    ways = PLAIN_WAYS
     dtype, trains = jnp.float32, True
 
     @functools.cached_property
@@ -78,7 +75,7 @@ class ShippedModel:
         """Their shapes."""
         return self._built.parameters
 
-    def apply(self, way: str, training: bool, parameters: Any, x: jax.Array) -> jax.Array:
+    def apply(self, training: bool, parameters: Any, x: jax.Array) -> jax.Array:
         return self._built.apply(parameters, x, training)
 
 
