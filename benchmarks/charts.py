@@ -2,7 +2,7 @@
 
 import argparse
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -17,10 +17,6 @@ from .helpers.results import Row
 COLOURS = {"ours": "#0b6e99", "XLA": "#d1731f", "PyTorch": "#555555"}
 _PASSES = ("Forward", "Input gradient", "Weight gradient")
 _RATIOS = (0.5, 1, 2, 5, 10, 20, 50, 100, 200, 500)
-_PUBLISHED_MODELS = {
-    "From published packages, unedited": results.PUBLISHED.with_name("packages.json"),
-    "Written for this benchmark": results.PUBLISHED.with_name("models.json"),
-}
 
 
 def _families(rows: Sequence[Row]) -> dict[str, list[Row]]:
@@ -111,28 +107,29 @@ def speedups_by_pass(rows: Sequence[Row]) -> Figure:
     return figure
 
 
-def _step(row: Row) -> tuple[float, str]:
-    """The gain in training, or for a model that is not trained in inference, and its label."""
-    kind = "training" if "training_ms" in row["XLA"] else "inference"
-    xla, ours = (row[way][f"{kind}_ms"] for way in ("XLA", "accelerate"))
-    remark = "" if kind == "training" else ", inference"
-    return xla / ours, f" {xla / ours:#.3g}x   {xla:.3g} → {ours:.3g} ms{remark}"
+def _label(row: Row) -> str:
+    xla, ours = (results.step_ms(row, way) for way in ("XLA", "accelerate"))
+    remark = "" if "training_ms" in row["XLA"] else ", inference"
+    return f" {xla / ours:#.3g}x   {xla:.3g} → {ours:.3g} ms{remark}"
 
 
-def models(groups: Mapping[str, Sequence[Row]]) -> Figure:
+def models(every: Sequence[Row]) -> Figure:
+    titles = {True: "From published packages, unedited", False: "Written for this benchmark"}
+    groups = {t: [row for row in every if row["is_published"] == key] for key, t in titles.items()}
+    groups = {title: rows for title, rows in groups.items() if rows}
     sizes = [len(rows) for rows in groups.values()]
     figure, panels = plt.subplots(
-        len(groups), figsize=(8, 1.2 + 0.26 * sum(sizes)), sharex=True, squeeze=False,
+        len(groups), figsize=(9, 1.2 + 0.26 * sum(sizes)), sharex=True, squeeze=False,
         height_ratios=sizes, layout="constrained",
     )  # fmt: skip
-    gains = [_step(row)[0] for rows in groups.values() for row in rows]
+    gains = [*map(results.gain, every)]
     for axes, (title, rows) in zip(panels.flat, groups.items(), strict=True):
-        ordered = sorted(rows, key=_step)
-        ratios, labels = zip(*map(_step, ordered), strict=True)
-        names = [row["name"] for row in ordered]
+        ordered = sorted(rows, key=results.gain)
+        ratios, labels = [*map(results.gain, ordered)], [*map(_label, ordered)]
+        names = [f"{results.TITLES[row['name']]}, {row['dtype']}" for row in ordered]
         bars = axes.barh(names, np.array(ratios) - 1, left=1, color=COLOURS["ours"])
         axes.bar_label(bars, labels, fontsize=9)
-        axes.set(xscale="log", xlim=(min(*gains, 1), 4 * max(gains)), ymargin=0.02)
+        axes.set(xscale="log", xlim=(min(*gains, 1), 6 * max(gains)), ymargin=0.02)
         axes.set_title(title, loc="left", fontsize=10)
         _show_ratios(axes, axes.xaxis)
     figure.suptitle(f"Loss and gradients through accelerate, against XLA ({rows[0]['device']})")
@@ -141,25 +138,12 @@ def models(groups: Mapping[str, Sequence[Row]]) -> Figure:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.charts", description=__doc__)
+    parser.add_argument("kind", choices=["layers", "models"])
     parser.add_argument("picture", type=Path, help="the file to write")
-    parser.add_argument(
-        "--json",
-        type=Path,
-        default=results.PUBLISHED,
-        help="from benchmarks.layers, with both peers",
-    )
-    parser.add_argument(
-        "--models",
-        nargs="*",
-        type=Path,
-        help="draw models instead: these files of benchmarks.models or .packages, or the published",
-    )
+    parser.add_argument("--json", type=Path, help="from that benchmark (default: the published)")
     args = parser.parse_args()
-    if args.models is None:
-        figure = speedups(results.load(args.json))
-    else:
-        files = {path.stem: path for path in args.models} or _PUBLISHED_MODELS
-        figure = models({title: results.load(path) for title, path in files.items()})
+    rows = results.load(args.json or results.DATA / f"{args.kind}.json")
+    figure = speedups(rows) if args.kind == "layers" else models(rows)
     figure.savefig(args.picture, dpi=150)
 
 

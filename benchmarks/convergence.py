@@ -19,11 +19,11 @@ from jax_cudnn_conv import accelerate, options
 
 from .helpers import results
 from .helpers.report import print_header, print_row
-from .helpers.results import Row
+from .helpers.results import MIXED, Row
 from .helpers.rounds import in_rounds
 
 _PHOTOS = ("astronaut", "chelsea", "coffee", "rocket", "immunohistochemistry", "hubble_deep_field")
-_WAYS = ("XLA", "compute_dtype")
+_WAYS = ("XLA", MIXED)
 _BATCH, _SIZE, _WIDTH = 128, 32, 64
 _STEPS, _TEST_BATCHES, _SEEDS = 1000, 40, 5
 

@@ -21,7 +21,7 @@ from jax_cudnn_conv._api.compare.report import Comparison
 from jax_cudnn_conv._api.compare.subject import Subject
 
 from .helpers import results
-from .helpers.results import Row
+from .helpers.results import CONV_FUSION, MIXED, Row
 from .helpers.rounds import in_rounds
 from .networks.equinox_models import EQUINOX_MODELS
 from .networks.generative import GENERATIVE_MODELS
@@ -37,8 +37,6 @@ MODELS: dict[str, Any] = {
     **GENERATIVE_MODELS,
     **SHIPPED_MODELS,
 }
-# The ways that a row may have beside "XLA" and "accelerate".
-MIXED, CONV_FUSION = "compute_dtype", "XLA with conv fusion"
 _ALSO_MIXED = ("resnet50_f32", "diffusion_unet_f32", "diffusers_unet")
 
 

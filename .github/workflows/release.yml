@@ -1,4 +1,4 @@
-# A tag such as v0.2.0 publishes the wheels and the source distribution. The package index must
+# A tag such as v0.3.0 publishes the wheels and the source distribution. The package index must
 # list this workflow, with the environment "release", as a trusted publisher.
 name: Release
 
@@ -19,6 +19,8 @@ jobs:
       - uses: actions/checkout@v4
       - name: Check that the tag names this version
         run: grep -Fqx "__version__ = \"${GITHUB_REF_NAME#v}\"" jax_cudnn_conv/_version.py
+      - name: Make the README's links work on the package index
+        run: scripts/absolute_links.sh "$GITHUB_SERVER_URL/$GITHUB_REPOSITORY" "$GITHUB_REF_NAME" README.md
       - uses: mamba-org/setup-micromamba@v2
       - run: scripts/wheel.sh ${{ matrix.python }}
       - uses: actions/setup-python@v5

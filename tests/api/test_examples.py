@@ -5,6 +5,8 @@ import importlib
 import os
 import pkgutil
 import re
+import shutil
+import subprocess
 from pathlib import Path
 
 import flax.nnx
@@ -44,8 +46,11 @@ def examples(page):
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_pages(page):
     """A page's examples build on each other, and assert what they claim."""
-    with jax.numpy_rank_promotion("allow"):  # As users have it. Keras needs it.
-        exec(compile("\n".join(examples(page)), str(page), "exec"), {"__name__": "example"})
+    try:
+        with jax.numpy_rank_promotion("allow"):  # As users have it. Keras needs it.
+            exec(compile("\n".join(examples(page)), str(page), "exec"), {"__name__": "example"})
+    finally:
+        jcc.uninstall()
 
 
 @pytest.mark.parametrize(
@@ -58,3 +63,15 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
+
+
+def test_the_readme_that_is_released_has_no_relative_link(tmp_path):
+    page = Path(shutil.copy(PAGES[0], tmp_path))
+    address = "https://example.org/a&b"
+    subprocess.run([ROOT / "scripts/absolute_links.sh", address, "v1", page], check=True)
+    before, after = (re.findall(r"\]\((.*?)\)", each.read_text()) for each in (PAGES[0], page))
+    kinds = ["raw" if link.endswith(".png") else "blob" for link in before]
+    assert after == [
+        f"{address}/{kind}/v1/{link}" for kind, link in zip(kinds, before, strict=True)
+    ]
+    assert "raw" in kinds
