@@ -27,7 +27,7 @@ _WRAPPED = {
         "model.stateless_call = accelerate(model.stateless_call); model.build(",
     ),
 }
-_ROUNDS = 5
+_ROUNDS = 6
 
 
 class _Script:
@@ -40,7 +40,7 @@ class _Script:
             "PYTHONPATH": os.pathsep.join([str(_SCRIPTS), *sys.path]),
         }
         self.process = subprocess.Popen(
-            [sys.executable, *command, "--epochs", str(2 * _ROUNDS + 3)],
+            [sys.executable, *command, "--epochs", str(2 * _ROUNDS + 4)],
             env=environment, stdout=subprocess.PIPE, text=True,
         )  # fmt: skip
 
@@ -80,10 +80,9 @@ def main() -> None:
             for way, command in commands.items():
                 scripts |= {(name, way): _Script(command(name), cache) for name in _WRAPPED}
                 list(threads.map(_Script.milliseconds, (scripts[name, way] for name in _WRAPPED)))
-            rounds = [
-                {key: scripts[key].milliseconds() for key in sorted(scripts)}
-                for _ in range(_ROUNDS)
-            ]
+            # Every other round runs backwards, so that a drifting clock favours neither way.
+            orders = (sorted(scripts, reverse=bool(i % 2)) for i in range(_ROUNDS))
+            rounds = [{key: scripts[key].milliseconds() for key in order} for order in orders]
         finally:
             for script in scripts.values():
                 script.process.kill()
@@ -91,7 +90,7 @@ def main() -> None:
 
     print_header("Script", *(f"{way}, ms" for way in commands))
     for name in _WRAPPED:
-        times = {way: statistics.median(times[name, way] for times in rounds) for way in commands}
+        times = {way: statistics.median(each[name, way] for each in rounds) for way in commands}
         print_row(name, *(f"{time:.3f}" for time in times.values()))
         if args.json:
             results.update(

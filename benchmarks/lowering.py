@@ -8,6 +8,7 @@ import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -16,10 +17,12 @@ import psutil
 from jax_cudnn_conv import accelerate
 from jax_cudnn_conv._cli.check.drawn_layer import draw
 
+from .helpers import results
 from .helpers.hard_cases import HARD_CASES, Contest, contest_of
 from .helpers.report import print_header, print_row
 from .networks.linen_models import LINEN_MODELS, ResNet50
 
+_WAYS = ("XLA", "accelerate")
 _RUNS = 3  # A busy host can double a single time.
 
 
@@ -69,6 +72,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.lowering", description=__doc__)
     parser.add_argument("--layers", type=int, default=200, help="how many to draw")
     parser.add_argument("--depths", type=int, nargs="*", default=[1, 3, 10], help="in ResNet-50s")
+    parser.add_argument("--json", type=Path, help="also write the ResNets' figures here")
     args = parser.parse_args()
 
     with _new_processes() as pool:
@@ -85,8 +89,10 @@ def main() -> None:
     print_header("Depth, in ResNet-50s", "Tracing, s", "Lowering, s", "Host memory, MiB")
     with _new_processes() as pool:
         for depth in args.depths:
-            ways = pool.map(partial(_resnet, depth), ("XLA", "accelerate"))
-            print_row(str(depth), *(f"{a:.1f} / {b:.1f}" for a, b in zip(*ways, strict=True)))
+            both = [*pool.map(partial(_resnet, depth), _WAYS)]
+            print_row(str(depth), *(f"{a:.1f} / {b:.1f}" for a, b in zip(*both, strict=True)))
+            if args.json:
+                results.update({"name": depth} | dict(zip(_WAYS, both, strict=True)), args.json)
 
 
 if __name__ == "__main__":

@@ -96,6 +96,13 @@ def _layers() -> Table:
         yield row["name"], row["family"], f"{row['floor']:.0f}", *times
 
 
+def _lowering() -> Table:
+    yield "Depth, in ResNet-50s", "Tracing, s", "Lowering, s", "Host memory, MiB"
+    for row in _data("lowering"):
+        pairs = zip(row["XLA"], row["accelerate"], strict=True)
+        yield str(row["name"]), *(f"{plain:.1f} / {ours:.1f}" for plain, ours in pairs)
+
+
 _TABLES: dict[str, Callable[[], Table]] = {
     "published models": partial(_models, True),
     "own models": partial(_models, False),
@@ -106,6 +113,7 @@ _TABLES: dict[str, Callable[[], Table]] = {
     "launcher": _launcher,
     "families": _families,
     "layers": _layers,
+    "lowering": _lowering,
 }
 
 

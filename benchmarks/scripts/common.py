@@ -12,7 +12,7 @@ import optax
 _parser = argparse.ArgumentParser()
 _parser.add_argument("--batch", type=int, default=512)
 _parser.add_argument("--blocks", type=int, default=4)
-_parser.add_argument("--steps", type=int, default=30, help="in an epoch")
+_parser.add_argument("--steps", type=int, default=60, help="in an epoch")
 _parser.add_argument("--epochs", type=int, default=5)
 ARGS = _parser.parse_args()
 WIDTH, CLASSES = 128, 10

@@ -78,6 +78,27 @@ def test_products_get_rounded_operands_and_add_up_in_float32(rng, data):
     np.testing.assert_array_equal(y, rounded(y))
 
 
+@pytest.mark.jax_range
+def test_what_xla_runs_is_rounded_too_on_any_platform(rng):
+    """cuDNN takes no fourth spatial axis."""
+
+    def model(x, w):
+        return lax.conv(x, w, (1,) * 4, "VALID") @ x[0, 0, 0, 0, 1:]
+
+    x, w = normal(rng, (2, 8, 3, 3, 3, 3)), normal(rng, (8, 8, 2, 2, 2, 2))
+    with as_on_cuda():
+        got = jax.jit(mixed(model))(x, w)
+    with on_cpu():
+        expected = (
+            rounded(lax.conv(rounded(x), rounded(w), (1,) * 4, "VALID"))
+            @ rounded(x)[0, 0, 0, 0, 1:]
+        )
+    assert np.median(abs(got - expected)) < 1e-4
+    exported = jax.export.export(jax.jit(mixed(model)), platforms=["cpu", "cuda"])(x, w)
+    with on_cpu():
+        assert np.median(abs(exported.call(x, w) - expected)) < 1e-4
+
+
 @pytest.mark.parametrize("precision", ["high", "highest"])
 def test_a_precision_is_respected(data, precision):
     def products(x, w, **given):

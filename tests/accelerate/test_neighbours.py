@@ -134,7 +134,7 @@ def test_what_precedes_a_layer_is_taken_in(data, name):
     taken, layer = BEFORE[name]
     (entry,) = check(layer, *data[:2])
     assert list(entry.taken_in) == taken
-    assert f"taken in: {', '.join(taken)}" in str(entry)
+    assert f"loads and stores: {', '.join(taken)}" in str(entry)
     # Nothing as large as the padded or upsampled input is made, but for the result.
     with jcc.options(fallback="error"):
         ((call, _),) = passes_in(accelerate(layer), *data[:2])

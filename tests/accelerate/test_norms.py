@@ -128,12 +128,12 @@ def test_the_sums_beside_a_masked_layer_norm_stay_in_xlas_fusion(data):
         return jnp.sin(layer_norm(conv(x, w) + p[1], p) * x[..., :1] @ w[0, 0]).sum()
 
     report = explain(jax.grad(accelerate(block), (1, 2)), *data)
-    assert {found.how for found in report.sums} == {"by XLA, as it need not store what they are of"}
+    assert {found.how for found in report.sums} == {"inside a fusion of XLA's"}
 
 
 def test_explain_says_why_xla_takes_the_sums(data):
     block = accelerate(between(NORMS["linen batch"]))
-    assert "by XLA, as they are too short" in " ".join(str(explain(block, *data)).split())
+    assert "by XLA, as they are too short" in " ".join(str(explain(block, *data).details()).split())
     with jcc.options(norms=False):
         assert not explain(block, *data).neighbours
 

@@ -110,7 +110,7 @@ def test_explain_says_what_became_of_it(rng, changes, how):
     (found,) = report.neighbours
     assert (found.kind, found.taken) == ("max pooling", not changes)
     assert found.source.startswith("test_pooling.py")
-    assert how in " ".join(str(report).split())
+    assert how in " ".join(str(report.details()).split())
     # For the gradient, JAX itself spreads a dilated input out.
     assert ("scatter" in lower_for_cuda(fast, x)) == ("window" in changes)
     with as_on_cuda():

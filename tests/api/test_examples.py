@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import pytest
 
 import jax_cudnn_conv as jcc
+from benchmarks import tables
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -75,3 +76,8 @@ def test_the_readme_that_is_released_has_no_relative_link(tmp_path):
         f"{address}/{kind}/v1/{link}" for kind, link in zip(kinds, before, strict=True)
     ]
     assert "raw" in kinds
+
+
+def test_the_published_tables_are_those_of_the_data():
+    page = tables.PAGE.read_text()
+    assert tables.filled(re.sub(r"^\|.*\n", "", page, flags=re.MULTILINE)) == page

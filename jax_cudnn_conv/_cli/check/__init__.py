@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import itertools
 import math
+import re
 import time
 from collections.abc import Iterator
 
@@ -20,7 +21,9 @@ def _engine(entry: Convolution) -> str:
     if entry.engine is None:
         return "XLA"
     _, is_ours, settings = entry.engine.partition("/kernel_")
-    return f"our {settings.split('_')[0]} kernels" if is_ours else "cuDNN"
+    # A depthwise kernel's name has no family, and starts with its vector's width.
+    family = re.sub(r"^v\d+$", "depthwise", settings.split("_")[0])
+    return f"our {family} kernels" if is_ours else "cuDNN"
 
 
 @dataclasses.dataclass

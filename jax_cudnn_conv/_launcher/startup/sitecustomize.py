@@ -24,7 +24,7 @@ class _FollowJax:
     def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
         if name != "jax":
             return None
-        others = (f for f in sys.meta_path if type(f).__name__ != type(self).__name__)
+        others = (f for f in sys.meta_path if f is not self)
         spec = next(filter(None, (f.find_spec(name, path, target) for f in others)), None)
         if spec and spec.loader:
             run_jax = spec.loader.exec_module
