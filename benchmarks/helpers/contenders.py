@@ -62,7 +62,7 @@ def torch_passes(layer: Layer, tensors: Tensors) -> list[Pass]:
         return tensor.squeeze(1) if layer.rank == 1 else tensor
 
     def per_axis(values: Any, fill: int) -> list[int]:
-        return [fill] * (layer.rank == 1) + list(values)
+        return [fill, *values] if layer.rank == 1 else [*values]
 
     padding = [low for low, _ in layer.padding]
     if layer.transposed:

@@ -22,7 +22,7 @@ class Contest:
     def types(self) -> list[jax.ShapeDtypeStruct]:
         """Of the function's arguments, and then of any cotangent."""
         types = [jax.ShapeDtypeStruct(shape, self.dtype) for shape in self.shapes]
-        return types + [jax.eval_shape(self.function, *types)] * self.gradients
+        return [*types, jax.eval_shape(self.function, *types)] if self.gradients else types
 
     def run(self, function: Callable[..., jax.Array], *arrays: jax.Array) -> list[jax.Array]:
         """The result of some form of the function, and then any gradients."""

@@ -2,17 +2,17 @@
 
 import enum
 import functools
+import operator
 import weakref
 
 from jax import lax
-from jax.extend.core import Jaxpr, JaxprEqn, Primitive, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
 from .._conv.primitives import is_convolution
 from .._runtime.marks import KEYS, Mark, mark_of, options_of
-from .._runtime.options import Options
 
 
-class Has(enum.IntFlag):
+class Has(enum.Flag):
     """What is in a jaxpr, or in its calls, loops and branches."""
 
     METADATA = enum.auto()  # Of ours, which must not reach XLA.
@@ -21,33 +21,31 @@ class Has(enum.IntFlag):
     INSTALLED_WORK = enum.auto()  # `install` marks every program, and most have nothing to gain.
 
 
-_contents: weakref.WeakKeyDictionary[Jaxpr, int] = weakref.WeakKeyDictionary()
+_contents: weakref.WeakKeyDictionary[Jaxpr, Has] = weakref.WeakKeyDictionary()
 
 
-def _of_equation(equation: JaxprEqn) -> int:
-    if KEYS.isdisjoint(equation.ctx.xla_metadata or ()):
-        return 0
-    mark = mark_of(equation)
-    return _flags(mark, equation.primitive, mark and options_of(equation))
-
-
-@functools.lru_cache(1024)
-def _flags(mark: Mark | None, primitive: Primitive, options: Options | None) -> int:
-    found = Has.METADATA | (Has.CONVOLUTION if is_convolution(primitive) else 0)
+def _of_equation(equation: JaxprEqn) -> Has:
+    mark, found = mark_of(equation), Has.METADATA
+    if is_convolution(equation.primitive):
+        found |= Has.CONVOLUTION
     if mark is Mark.WRAPPED:
         found |= Has.WRAPPED
-    is_narrowed = primitive is lax.dot_general_p and options and options.compute_dtype
-    if mark is Mark.INSTALLED and (found & Has.CONVOLUTION or is_narrowed):
+    elif mark is Mark.INSTALLED and (Has.CONVOLUTION in found or _is_mixed_product(equation)):
         found |= Has.INSTALLED_WORK
-    return int(found)
+    return found
 
 
-def contents_of(jaxpr: Jaxpr) -> int:
+def _is_mixed_product(equation: JaxprEqn) -> bool:
+    options = options_of(equation) if equation.primitive is lax.dot_general_p else None
+    return bool(options and options.compute_dtype)
+
+
+def contents_of(jaxpr: Jaxpr) -> Has:
     if jaxpr not in _contents:
-        found = 0
-        for equation in jaxpr.eqns:
-            found |= _of_equation(equation)
-            for inner in jaxprs_in_params(equation.params):
-                found |= contents_of(inner)
-        _contents[jaxpr] = found
+        # Flags are slow to combine, and most equations differ in nothing that counts here.
+        kinds = {(equation.primitive, equation.ctx): equation for equation in jaxpr.eqns}
+        ours = (e for e in kinds.values() if not KEYS.isdisjoint(e.ctx.xla_metadata or ()))
+        inner = (each for equation in jaxpr.eqns for each in jaxprs_in_params(equation.params))
+        found = {*map(_of_equation, ours), *map(contents_of, inner)}
+        _contents[jaxpr] = functools.reduce(operator.or_, found, Has(0))
     return _contents[jaxpr]

@@ -41,11 +41,12 @@ def _collector_paused() -> Iterator[None]:
 @contextlib.contextmanager
 def _observed(jaxpr: Jaxpr, module: Any) -> Iterator[None]:
     """An observer gets a program once, and not its loops and branches again."""
-    is_seen = _is_nested.get() or module.lowering_parameters.for_export
+    is_program = not (_is_nested.get() or module.lowering_parameters.for_export)
     token = _is_nested.set(True)
     try:
-        for observer in observers if contents_of(jaxpr) & Has.CONVOLUTION and not is_seen else ():
-            observer(jaxpr, is_for_cuda(module))
+        if is_program and contents_of(jaxpr) & Has.CONVOLUTION:
+            for observer in observers:
+                observer(jaxpr, is_for_cuda(module))
         yield
     finally:
         _is_nested.reset(token)

@@ -169,7 +169,7 @@ class IndexMaps(Stage):
                     pairs = zip(zeros, factors or (1,) * len(zeros), strict=True)
                     zeros = tuple((low * f, high * f) for (low, high), f in pairs)
                     call, tensors[role] = _without(zeros, role, call), beyond
-                    taken += ["zero padding"] * ("zero padding" not in taken)
+                    taken += [] if "zero padding" in taken else ["zero padding"]
                     continue
                 is_upsampling = beside.op is (sum_windows if is_result else repeat)
                 if role == "x" and is_upsampling and not factors:

@@ -116,7 +116,8 @@ class Comparison:
                 continue
             whole, *each = (d for d in trial.differences if d.kind == kind)
             table.append(_difference_row(kind, whole))
-            table += [_difference_row(f"  {d.name}", d) for d in each[: _SHOWN * (len(each) > 1)]]
+            if len(each) > 1:
+                table += [_difference_row(f"  {d.name}", d) for d in each[:_SHOWN]]
         beside = self.with_gradients.differences if self.with_gradients else ()
         wrong = [d for d in beside if d.kind == "results" and d.name and not d.agrees]
         return table + [_difference_row(f"with gradients, {d.name}", d) for d in wrong[:_SHOWN]]
@@ -158,7 +159,7 @@ class Comparison:
 
     def _main_figures(self) -> Table:
         header, *costs = self._costs()
-        rows = [header, *costs[:3], *costs[3:4]]  # Of the forward run beside gradients, its time.
+        rows = [header, *costs[:4]]  # Of the forward run beside gradients, its time.
         for trial, kind in ((self.forward, "results"), (self.with_gradients, "gradients")):
             if trial:
                 whole = next(d for d in trial.differences if d.kind == kind)
@@ -180,7 +181,7 @@ class Comparison:
         warnings: list[list[Block]] = [[Paragraph(w, most_lines=3)] for w in self._warnings()]
         misses = [*self.explanation.missed_blocks()]
         foot = Paragraph("Errors are against float32. For more, see .details() and .explanation.")
-        return summary(head, [*warnings[:1], *misses, *warnings[1:]], foot)
+        return summary(head, [*warnings[:2], *misses, *warnings[2:]], foot)
 
     def __repr__(self) -> str:
         return repr(self._summary())

@@ -23,9 +23,8 @@ def _untuned(
 ) -> Callable[[Sequence[Any]], dict[Label, np.ndarray]]:
     # It runs only a few times, and XLA would take longer to tune it than all the rest.
     jitted = jax.jit(run, compiler_options={"xla_gpu_autotune_level": 0})
-    return lambda xs: dict(
-        zip(subject.programs[0].labels, jax.device_get(jitted(*xs)), strict=True)
-    )
+    labels = subject.programs[0].labels
+    return lambda xs: dict(zip(labels, jax.device_get(jitted(*xs)), strict=True))
 
 
 def judge_values(
@@ -45,7 +44,7 @@ def judge_values(
     yardstick = _untuned(subject, widened(fullest, compute_dtype)) if compute_dtype else None
 
     def add_run(arguments: Sequence[Any], precise: Mapping[Label, np.ndarray]) -> None:
-        rounded = yardstick(arguments) if yardstick else {}
+        rounded = yardstick(arguments) if yardstick and precise else {}
         for program in subject.programs:
             own = arguments[: len(program.arguments)]
             # On the host, to leave the device's memory to the next program.
@@ -83,7 +82,7 @@ def judge_values(
                 "judged on inputs whose every number is scaled by its own factor from 0 to 2."
             )
     judged = {name: pooled.differences() for name, pooled in gaps.items()}
-    if yardstick:
+    if yardstick and precise:
         judged = {name: _with_figures(judged[name], shown[name].differences()) for name in judged}
     return judged, notes
 
@@ -91,5 +90,6 @@ def judge_values(
 def _with_figures(
     judged: Sequence[Difference], shown: Sequence[Difference]
 ) -> tuple[Difference, ...]:
+    """The flaws that the yardstick has shown, with the figures of the real plain run."""
     figures = {(d.kind, d.name): d for d in shown}
     return tuple(dataclasses.replace(figures[d.kind, d.name], flaw=d.flaw) for d in judged)

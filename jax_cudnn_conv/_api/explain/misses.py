@@ -2,7 +2,7 @@
 
 import collections
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from ..page import Paragraph, shortened
@@ -11,6 +11,8 @@ from .records import Convolution, Neighbour
 _FLOPS, _BYTES = 4e8, 4e6  # Roughly, in a microsecond. They only rank.
 _LEAST_SHARE = 0.01  # Of the convolutions' time. Less is not worth a user's while.
 _LABEL_COLUMNS = 40
+# These two are told however small they are.
+_IN_XLA, _REFUSED = "XLA runs the convolution", "it cannot be compiled for CUDA"
 # For the first pattern that the reason has.
 _ADVICE = {
     r"calls lax directly": "Call install() first, or wrap the function in accelerate.",
@@ -55,9 +57,9 @@ def _microseconds(entry: Convolution) -> float:
 def _of_pass(entry: Convolution) -> Iterator[tuple[str, float]]:
     plan, trip = entry.on_cuda, entry.repeats * entry.bytes / _BYTES
     if plan.route == "error":
-        yield f"it cannot be compiled for CUDA: {plan.reason}", _microseconds(entry)
+        yield f"{_REFUSED}: {plan.reason}", _microseconds(entry)
     elif plan.route == "xla":
-        yield f"XLA runs the convolution, as {plan.reason}", _microseconds(entry)
+        yield f"{_IN_XLA}, as {plan.reason}", _microseconds(entry)
     else:
         if plan.kernel_reason:
             yield f"cuDNN runs the convolution, as {plan.kernel_reason}", _microseconds(entry)
@@ -65,22 +67,19 @@ def _of_pass(entry: Convolution) -> Iterator[tuple[str, float]]:
             yield f"the work beside it is not fused: {reason}", trip
 
 
-def find_misses(passes: Iterable[Convolution], neighbours: Iterable[Neighbour]) -> list[Miss]:
+def find_misses(passes: Sequence[Convolution], neighbours: Iterable[Neighbour]) -> list[Miss]:
     """The largest first. Layers that are missed for one reason count together."""
-    costs: dict[str, dict[str, float]] = collections.defaultdict(
-        lambda: collections.defaultdict(float)
-    )
-    total = 0.0
-    for entry in passes:
-        total += _microseconds(entry)
-        for what, cost in _of_pass(entry):
-            costs[what][entry.label] += cost
-    for found in neighbours:
-        if found.reason:
-            costs[f"XLA runs the {found.kind}, as {found.reason}"][found.label] += (
-                found.bytes / _BYTES
-            )
+    costs = collections.defaultdict[str, dict[str, float]](dict)  # By reason and layer.
+    losses = [(entry.label, *loss) for entry in passes for loss in _of_pass(entry)]
+    losses += [
+        (found.label, f"XLA runs the {found.kind}, as {found.reason}", found.bytes / _BYTES)
+        for found in neighbours
+        if found.reason
+    ]
+    for label, what, cost in losses:
+        costs[what][label] = costs[what].get(label, 0) + cost
     totals = {what: sum(layers.values()) for what, layers in costs.items()}
+    least = _LEAST_SHARE * sum(map(_microseconds, passes))
     return [
         Miss(
             tuple(sorted(costs[what], key=costs[what].__getitem__, reverse=True)),
@@ -88,5 +87,5 @@ def find_misses(passes: Iterable[Convolution], neighbours: Iterable[Neighbour]) 
             next(advice for pattern, advice in _ADVICE.items() if re.search(pattern, what)),
         )
         for what in sorted(totals, key=totals.__getitem__, reverse=True)
-        if totals[what] >= _LEAST_SHARE * total or what.startswith(("XLA runs the conv", "it can"))
+        if totals[what] >= least or what.startswith((_IN_XLA, _REFUSED))
     ]

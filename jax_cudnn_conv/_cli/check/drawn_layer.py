@@ -117,7 +117,8 @@ def _form(rng: random.Random, kind: str, rank: int, is_long: bool) -> dict[str, 
     elif kind == "depthwise":
         groups, outputs, window = inputs, inputs * rng.choice((1,) * 7 + (2,)), max(window, 3)
     elif kind == "transposed":
-        window, stride = rng.choice([(2, 2), (3, 2), (4, 2)] + [(8, 4), (16, 8)] * (rank == 1))
+        long_ones = [(8, 4), (16, 8)] if rank == 1 else []
+        window, stride = rng.choice([(2, 2), (3, 2), (4, 2), *long_ones])
         outputs = rng.choice((outputs, outputs, inputs // 2, inputs // 2, 3))
         dilation, padding = 1, rng.choice(("SAME", "SAME", "VALID"))
     if is_long:

@@ -55,7 +55,8 @@ class DrawnNorm:
 
     def __str__(self) -> str:
         x, w = self.layer.shapes
-        after = ["residual"] * self.residual + [self.activation or "silu, and another layer"]
+        after = ["residual"] if self.residual else []
+        after.append(self.activation or "silu, and another layer")
         return (
             f"{self.norm} norm after {self.layer.kind} {self.dtype} x{x} w{w}, {', '.join(after)}"
         )
