@@ -133,6 +133,16 @@ PLACES = {
 }
 
 
+@pytest.fixture
+def optimised():
+    """Otherwise JAX 0.10's CPU backend gives NaNs for the gradients of some plain blocks."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
+
+
+@pytest.mark.usefixtures("optimised")
 @pytest.mark.parametrize(
     ("mix", "seed"),
     [("plain", seed) for seed in seeds(7, 2500, "DRAWN_PROGRAMS")]

@@ -113,7 +113,8 @@ def test_a_program_with_nothing_to_gain_stays_as_it_is():
 def test_an_export_needs_no_edit_and_nothing_of_ours():
     jcc.install(compute_dtype="bfloat16")
     text = jax.export.export(jax.jit(step()), platforms=["cuda"])(X, W).mlir_module()
-    assert "jax_cudnn_conv(" not in text
+    assert "@jax_cudnn_conv" not in text
+    assert "frontend_attributes" not in text
     assert "bf16" not in text
 
 

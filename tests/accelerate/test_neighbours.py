@@ -333,6 +333,7 @@ WRITTEN = [
 ]
 
 
+@pytest.mark.jax_range
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_an_activation_and_its_gradient_join_however_it_is_written(dtype):
     x, w, b = (
@@ -347,7 +348,9 @@ def test_an_activation_and_its_gradient_join_however_it_is_written(dtype):
         with jax.default_matmul_precision(None):
             left = large_operations(lower_for_cuda(accelerate(step), x, w, b), x.shape)
         # From JAX 0.12 on, the exact gelu works on a float32's bits, which no region does.
-        assert not left or "bitcast_convert" in left
+        # Before 0.11, a maximum's derivative tests its result for equality, so XLA may store that.
+        tests_equality = jax.__version_info__ < (0, 11) and "maximum" in left
+        assert not left or "bitcast_convert" in left or tests_equality
 
 
 def test_it_keeps_its_own_derivative_at_a_kink():
