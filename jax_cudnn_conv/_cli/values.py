@@ -10,6 +10,7 @@ from typing import Any
 from .._api.activations import ALIASES, NAMES
 from .._conv.plan import NATIVE_DTYPES
 from .._conv.problem import Shape
+from .._runtime.options import COMPUTE_DTYPES
 
 _NUMBER = r"[-+]?[0-9]+(?:_[0-9]+)*"
 _SEPARATORS = {"x": "x", "\N{MULTIPLICATION SIGN}": "x", "*": "x", ",": ",", ";": ";", "": " "}
@@ -133,7 +134,5 @@ layout = one_of(
 )
 activation = one_of(NAMES, ALIASES)
 precision = one_of(("default", "highest"), {"float32": "highest"})
-compute_dtype = one_of(
-    ("bfloat16", "float32"), {"bf16": "bfloat16", "f32": "float32", "fp32": "float32"}
-)
+compute_dtype = one_of(dict.fromkeys(COMPUTE_DTYPES.values()), COMPUTE_DTYPES)
 fallback = one_of(("allow", "error"))

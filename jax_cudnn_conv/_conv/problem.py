@@ -192,3 +192,8 @@ def make_problem(
 def resolve_precision(precision: lax.PrecisionLike) -> Any:
     """Fixes the precision at trace time, as lax does, with `jax.default_matmul_precision`."""
     return canonicalize_precision(precision) or (lax.Precision.DEFAULT,) * 2
+
+
+def is_default(precision: Any) -> bool:
+    """Of a problem's precision, or that in an equation of one of lax's products."""
+    return precision in (None, (lax.Precision.DEFAULT,) * 2)

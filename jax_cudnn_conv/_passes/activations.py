@@ -10,7 +10,7 @@ import enum
 import numpy as np
 from jax import lax
 
-from .._conv.problem import Pass
+from .._conv.problem import Pass, is_default
 from .._region import halos, pool_window
 from .graph import PASS, POINTWISE, RESULT, VIEWS, Graph, Node, postorder
 from .partial_sums import max_windows, sum_anywhere, sum_windows
@@ -52,8 +52,7 @@ def is_narrowed(node: Node) -> bool:
         return False
     call = node.params.get("call")
     precision = call.problem.precision if call else node.params["precision"]
-    is_default = precision in (None, (lax.Precision.DEFAULT,) * 2)
-    return is_default and all(each.dtype == FLOAT32 for each in (node, *node.inputs))
+    return is_default(precision) and all(each.dtype == FLOAT32 for each in (node, *node.inputs))
 
 
 def _is_reduction(node: Node) -> bool:

@@ -17,6 +17,11 @@ from .jax_private import current_xla_metadata
 from .library import set_default_cache_dir
 
 OPTIONS_KEY = "jax_cudnn_conv_options"  # In an equation's metadata; see `marks.py`.
+# From each way to write a value of `compute_dtype` to its full name.
+COMPUTE_DTYPES = {
+    **dict.fromkeys(("bfloat16", "bf16"), "bfloat16"),
+    **dict.fromkeys(("float32", "fp32", "f32"), "float32"),
+}
 _ENGINE = re.compile(r"auto|cudnn|kernel|(fprop|dgrad|wgrad)/\S+")
 
 
@@ -30,8 +35,8 @@ def _default_cache_dir() -> str | None:
 def _compute_dtype(dtype: Any) -> str | None:
     """From a dtype or its name. To ask for float32 is to ask for no change."""
     name = np.dtype(dtype).name if isinstance(dtype, type | np.dtype) else str(dtype)
-    known = {"bfloat16": "bfloat16", "bf16": "bfloat16", "float32": None, "fp32": None, "f32": None}
-    return known.get(name.strip().lower(), name)
+    name = COMPUTE_DTYPES.get(name.strip().lower(), name)
+    return None if name == "float32" else name
 
 
 class OptionChanges(TypedDict, total=False):

@@ -1,7 +1,6 @@
 """`compare`: what `accelerate` does to the speed, the memory and the values of a function."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from ..._accelerate import accelerate
@@ -16,13 +15,6 @@ from .measuring import Step, milliseconds, prepare
 from .report import Comparison, Measured, Trial
 from .subject import Program, Subject
 from .values import judge_values
-
-
-@contextlib.contextmanager
-def _without_install() -> Iterator[None]:
-    """The plain run must be plain, whatever is around the call of `compare`."""
-    with unmarked():
-        yield
 
 
 def _trial(plain: Step, fast: Step, differences: tuple[Difference, ...]) -> Trial:
@@ -42,16 +34,16 @@ def _prepare_both(subject: Subject, program: Program) -> tuple[Step, Step]:
         return prepare(program.around(subject.function), program.arguments), fast
 
 
-@_without_install()
 def prepare_comparison(
     fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Callable[[], Comparison]:
     """Compiles, tunes and judges the values. What it returns needs an idle GPU, and times."""
-    device, subject = device_of((args, kwargs)), Subject(fn, args, kwargs)
-    fullest = subject.programs[0]
-    steps = {program.name: _prepare_both(subject, program) for program in subject.programs}
-    differences, notes = judge_values(subject, steps)
-    explanation = explain(fullest.around(accelerate(subject.function)), *fullest.arguments)
+    with unmarked():  # The plain run must be plain, even after `install`.
+        device, subject = device_of((args, kwargs)), Subject(fn, args, kwargs)
+        fullest = subject.programs[0]
+        steps = {program.name: _prepare_both(subject, program) for program in subject.programs}
+        differences, notes = judge_values(subject, steps)
+        explanation = explain(fullest.around(accelerate(subject.function)), *fullest.arguments)
 
     def measure() -> Comparison:
         with progress("compare: timing"):

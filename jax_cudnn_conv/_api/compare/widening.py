@@ -14,6 +14,7 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, jaxprs_in_params
 
 from ..._conv.primitives import is_convolution
+from ..._conv.problem import is_default
 from ..._runtime.jax_private import opened
 from ..._runtime.x64 import x64_for
 
@@ -71,7 +72,7 @@ def _product(
 ) -> list[Any]:
     problem, highest = equation.params.get("problem"), (lax.Precision.HIGHEST,) * 2
     precision = problem.precision if problem else equation.params["precision"]
-    if rounding and precision in (None, (lax.Precision.DEFAULT,) * 2):
+    if rounding and is_default(precision):
         return _rounded(_bind(equation, _rounded(operands, rounding), **changes), rounding)
     if problem:
         changes["problem"] = dataclasses.replace(problem, precision=highest)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 from ..page import COLUMNS, shortened
-from .records import Convolution, Neighbour, format_bytes
+from .records import Convolution, Neighbour, format_bytes, total_flops, total_microseconds
 
 _TEXT_COLUMNS = 56
 _ORDER = ("fprop", "dgrad", "wgrad", "lax")
@@ -36,10 +36,6 @@ def _label(entries: Iterable[Convolution | Neighbour]) -> str:
     return f"{first} and {len(others)} more" if others else first
 
 
-def _microseconds(entries: Iterable[Convolution]) -> float:
-    return sum(entry.repeats * (entry.microseconds or 0) for entry in entries)
-
-
 def _without_place(entry: Convolution) -> Convolution:
     return dataclasses.replace(entry, name="", source="", repeats=1, launches=0)
 
@@ -64,10 +60,10 @@ class Details:
 
     def __init__(self, passes: Sequence[Convolution], neighbours: Sequence[Neighbour]) -> None:
         self._passes, self._neighbours = passes, neighbours
-        self._microseconds = _microseconds(passes)
+        self._microseconds = total_microseconds(passes)
 
     def _figures(self, entries: Sequence[Convolution]) -> tuple[str, str, str]:
-        runs, time = str(sum(entry.repeats for entry in entries)), _microseconds(entries)
+        runs, time = str(sum(entry.repeats for entry in entries)), total_microseconds(entries)
         if not time:
             return runs, "-", "-"
         mark = "~" if any(entry.estimated for entry in entries) else ""
@@ -91,7 +87,7 @@ class Details:
                 if others and passes[entry.pass_] > len(equal):
                     notes.insert(0, "in " + ", ".join(dict.fromkeys(e.label for e in equal)))
                 yield _Row(_summary(entry), self._figures(equal), notes, is_pass=True)
-        flops = sum(entry.repeats * entry.flops for entry in self._passes)
+        flops = total_flops(self._passes)
         yield _Row(f"total, {flops / 1e9:.4g} GFLOP", self._figures(self._passes))
         for alike in _grouped(self._neighbours, str):
             yield _Row(_label(alike), (str(len(alike)), "", ""), [str(alike[0])])

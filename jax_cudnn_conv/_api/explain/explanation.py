@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from ..page import Block, Page, Paragraph, Table, summary
 from .details import Details
 from .misses import Miss, find_misses
-from .records import CUDNN, OURS, XLA, Convolution, Neighbour
+from .records import CUDNN, OURS, XLA, Convolution, Neighbour, total_flops, total_microseconds
 
 _MOST_MISSES = 4
 
@@ -21,12 +21,12 @@ class Explanation(tuple[Convolution, ...]):
     @property
     def flops(self) -> int:
         """Of all the convolutions."""
-        return sum(entry.repeats * entry.flops for entry in self)
+        return total_flops(self)
 
     @property
     def microseconds(self) -> float:
         """Of those that have a time."""
-        return sum(entry.repeats * (entry.microseconds or 0) for entry in self)
+        return total_microseconds(self)
 
     @functools.cached_property
     def missed(self) -> list[Miss]:

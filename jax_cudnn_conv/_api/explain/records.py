@@ -1,6 +1,7 @@
 """What `explain` tells of one convolution, or of one of its neighbours."""
 
 import dataclasses
+from collections.abc import Iterable
 from typing import NamedTuple
 
 OURS, CUDNN, XLA = "on our kernels", "on cuDNN", "in XLA"
@@ -138,7 +139,7 @@ class Neighbour:
     how: str  # what runs in its place, or why nothing does
     name: str
     source: str
-    bytes: int = 0  # of the tensor that it reads
+    bytes: int = 0  # of its equation's operands and results
 
     @property
     def is_ours(self) -> bool:
@@ -155,6 +156,15 @@ class Neighbour:
 
     def __str__(self) -> str:
         return f"{self.kind} of {self.shapes}: {'' if self.taken else 'left to XLA, as '}{self.how}"
+
+
+def total_flops(passes: Iterable[Convolution]) -> int:
+    return sum(entry.repeats * entry.flops for entry in passes)
+
+
+def total_microseconds(passes: Iterable[Convolution]) -> float:
+    """Of those that have a time."""
+    return sum(entry.repeats * (entry.microseconds or 0) for entry in passes)
 
 
 def format_bytes(count: int) -> str:
