@@ -56,7 +56,8 @@ inline bool IsSwitchedOn(const char* variable) {
   return value && std::string_view(value) == "1";
 }
 
-// For a bug report: the last line names the engine that hung or crashed.
+// Writes to stderr if JAX_CUDNN_CONV_LOG is set. In a bug report, the last line names the engine
+// that hung or crashed.
 template <typename... Parts>
 void Log(const Parts&... parts) {
   static const bool wanted = IsSwitchedOn("JAX_CUDNN_CONV_LOG");

@@ -17,8 +17,8 @@ class SingleFlight {
   using Held = std::shared_ptr<const Value>;
 
   // Returns `follow(value)` if somebody still holds a value that was found for the key, and else
-  // `explore()`. While another thread explores, it calls `wait()` now and then, which may throw.
-  Held Obtain(const std::string& key, auto explore, auto follow, auto wait) {
+  // `compute()`. While another thread computes, it calls `wait()` now and then, which may throw.
+  Held Obtain(const std::string& key, auto compute, auto follow, auto wait) {
     std::unique_lock lock(mutex_);
     while (busy_.contains(key)) {
       finished_.wait_for(lock, std::chrono::milliseconds(50));
@@ -31,7 +31,7 @@ class SingleFlight {
     busy_.insert(key);
     lock.unlock();
     try {
-      return Finish(key, explore());
+      return Finish(key, compute());
     } catch (...) {
       Finish(key, nullptr);
       throw;

@@ -29,12 +29,12 @@ double CudnnLimit(const Problem& p, double microseconds) {
   return (p.is_long_sum() && ByteWidth(p.dtype) == 2 ? 2 : 1) * kMargin * microseconds;
 }
 
-// To join or split one of the problem's activations: a launch, and a trip through memory.
+// Joining or splitting one of the problem's activations takes a launch, and a trip through memory.
 double CopyMicroseconds(const Problem& p) {
   return 2 + 2 * std::min(p.bytes(kX), p.bytes(kY)) / 4.3e6;
 }
 
-// Whichever race, by the pass alone.
+// The families that would race if the pass had no region.
 std::vector<Contender> ContendersForPass(const Problem& p, const Target& target,
                                          std::string_view engine) {
   std::vector<Contender> found;

@@ -31,16 +31,16 @@ struct Support {
 struct Family {
   const char* name;
   const char* layers;  // Those that it runs, for a message.
-  // Empty unless it covers the problem. Nothing else says which it does.
+  // Returns nothing unless the family covers the problem. Nothing else says which it does.
   std::optional<Support> (*support)(const Problem& problem);
-  // At least one, for a problem that it covers. The first is the one to run untimed.
+  // Returns at least one recipe for a problem that the family covers. The first is the one to run
+  // untimed.
   std::vector<jit::Recipe> (*propose)(const Problem& problem, const Target& target);
 };
 
 constexpr double kCyclesPerMicrosecond = 132 * 1750;  // Of all of an H200's multiprocessors.
 
-// From the time of a pass's arithmetic to that of the pass. Its memory traffic overlaps
-// imperfectly.
+// The time of a whole pass, given that of its arithmetic. Its memory traffic overlaps imperfectly.
 double WithMemoryAndLaunches(const Problem& problem, double arithmetic);
 
 constexpr int kSumThreads = 512;  // In a block of the second kernel of split-K.

@@ -60,7 +60,7 @@ class Convolution : public Operation {
   ReferenceCheck Check() const override { return RandomCheck(problem_); }
   std::optional<ReferenceCheck> SumsCheck() const override { return jcc::SumsCheck(problem_); }
   std::optional<ReferenceCheck> DriftCheck() const override {
-    return problem_.is_long_sum() ? LevelCheck(problem_) : std::nullopt;
+    return problem_.is_long_sum() ? UniformCheck(problem_) : std::nullopt;
   }
 
  private:

@@ -57,11 +57,12 @@ struct Problem {
   int64_t positions() const { return Elements(y) / y.back(); }
   // Whether this is a weight gradient so long that an engine must split its sums to stay precise.
   bool is_long_sum() const;
-  // In the order of the call's arguments. The region's come after them.
+  // The two convolved tensors, in the order of the call's arguments. The region's come after them.
   std::array<Tensor, 2> operands() const {
     return {result() == kX ? kW : kX, result() == kY ? kW : kY};
   }
-  // The same pass with another region, and a region as a kernel that follows this pass.
+  // `With` gives the same pass with another region, and `Then` a region as a kernel that follows
+  // this pass.
   Problem With(region::Region other) const;
   region::Separate Then(region::Region rest) const;
 };

@@ -154,7 +154,7 @@ std::vector<Class> ClassesAlong(const Problem& p, int axis) {
 
 }  // namespace
 
-std::optional<ReferenceCheck> LevelCheck(const Problem& p) {
+std::optional<ReferenceCheck> UniformCheck(const Problem& p) {
   int64_t index = 0, terms = p.y.front();
   for (int i = 0; i < p.rank(); ++i) {
     // How many of y's positions a tap links with one of x's.

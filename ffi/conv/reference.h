@@ -13,13 +13,13 @@ namespace jcc {
 // rounding.
 ReferenceCheck RandomCheck(const Problem& problem);
 
-// For a region's sums. Every pixel of an operand is alike, so the host need only work out the
+// Checks a region's sums. Every pixel of an operand is alike, so the host need only work out the
 // result once for each set of taps that the edges leave. Empty without sums, or with very many such
 // sets.
 std::optional<ReferenceCheck> SumsCheck(const Problem& problem);
 
 // Terms of one sign and size show how much of a long sum an engine loses. The one sample's
 // tolerance is the result's rounding. Empty if the weight gradient has no terms.
-std::optional<ReferenceCheck> LevelCheck(const Problem& weight_gradient);
+std::optional<ReferenceCheck> UniformCheck(const Problem& weight_gradient);
 
 }  // namespace jcc

@@ -16,8 +16,8 @@ struct Stack {
 // Throws InvalidArgument.
 Stack ReadStack(const Attributes& attributes, const Problem& member);
 
-// From engines for one member to engines for the stack. The members are dealt to a few streams, so
-// that one's last blocks overlap the next one's first.
+// Wraps engines for one member into engines for the stack. The members are dealt to a few streams,
+// so that one's last blocks overlap the next one's first.
 Candidates Stacked(Candidates found, const Problem& member, const Stack& stack, int ordinal);
 
 }  // namespace jcc

@@ -126,7 +126,7 @@ class ScopedContext {
 // that would run. Throws InvalidArgument if it is no capability.
 std::optional<int> PretendedCapability();
 
-// By NVIDIA_TF32_OVERRIDE=0, which cuDNN and cuBLAS obey whatever a program asks for.
+// Whether NVIDIA_TF32_OVERRIDE=0 is set, which cuDNN and cuBLAS obey whatever a program asks for.
 bool IsTf32SwitchedOff();
 
 }  // namespace jcc::cuda

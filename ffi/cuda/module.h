@@ -20,7 +20,7 @@ class Module {
 
   const std::string& image() const { return image_; }
 
-  // Valid for as long as the module. `shared_bytes` is its dynamic shared memory.
+  // The function is valid for as long as the module. `shared_bytes` is its dynamic shared memory.
   CUfunction Function(const std::string& name, int shared_bytes = 0) const {
     CUfunction function;
     JCC_CUDA(ModuleGetFunction, &function, module_.get(), name.c_str());

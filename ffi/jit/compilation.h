@@ -15,7 +15,7 @@ class HeadStart {
   HeadStart() = default;
   HeadStart(const HeadStart&) = delete;
   HeadStart& operator=(const HeadStart&) = delete;
-  // Those that have neither begun nor been hurried never compile.
+  // Drops the kernels that have neither begun to compile nor been hurried.
   ~HeadStart();
 
   // Moves these kernels to the ordinary queue.

@@ -32,7 +32,8 @@ struct TensorMap {
   cuda::TensorLayout layout;
   int64_t offset = 0;  // In bytes, from the start of the tensor.
 };
-// For one piece of a tensor, which may turn out to lie whole in one buffer (runtime/pieces.h).
+// The tensor map of one piece of a tensor, which may turn out to lie whole in one buffer
+// (runtime/pieces.h).
 struct PieceMap {
   TensorMap apart, in_whole;
   size_t second_slot;  // It is null if the tensor is whole.

@@ -48,7 +48,7 @@ inline nb::list Texts(const std::vector<Refusal>& refusals) {
 
 inline std::string AsString(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
 
-// As `jax.ffi.register_ffi_target` takes them.
+// The handler's stages, as `jax.ffi.register_ffi_target` takes them.
 inline nb::dict Stages(XLA_FFI_Handler* instantiate) {
   using namespace nb::literals;
   auto capsule = [](XLA_FFI_Handler* stage) { return nb::capsule(reinterpret_cast<void*>(stage)); };

@@ -22,9 +22,9 @@ class HostRegion {
   HostRegion(const Region& region, DType stored, const Sizes& shape, int64_t period = 0);
 
   void FillOperands(ReferenceCheck& check) const;
-  // Of the stores at that flat index. The first store has `slot`.
+  // Adds samples of the stores at that flat index. The first store has `slot`.
   void AddStores(ReferenceCheck& check, size_t slot, int64_t index, Interval input) const;
-  // Of the sums of a channel, over the positions of the sums' row `row`.
+  // Adds samples of a channel's sums, over the positions of the sums' row `row`.
   void AddSums(ReferenceCheck& check, int64_t row, int64_t channel,
                const std::vector<Alike>& positions) const;
 

@@ -28,7 +28,7 @@ struct Terms {
   int64_t count;
   Interval value;
 };
-// For element `index` of each of the region's sums, from its terms.
+// Adds a sample for element `index` of each of the region's sums, from its terms.
 void AddSumSamples(ReferenceCheck& check, const Region& region, int64_t index,
                    const std::vector<std::vector<Terms>>& terms);
 

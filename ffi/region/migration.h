@@ -6,10 +6,10 @@
 
 namespace jcc::region {
 
-// For versions 4 to 6 of a convolution's call.
+// Reads versions 4 to 6 of a convolution's call.
 Region MigrateEpilogue(const Attributes& attributes, DType result);
 
-// For versions 1 and 2 of the call without a pass.
+// Reads versions 1 and 2 of the call without a pass.
 Region MigrateNormSums(const Attributes& attributes, DType values);
 
 }  // namespace jcc::region

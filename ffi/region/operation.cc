@@ -6,7 +6,6 @@
 #include "base/arithmetic.h"
 #include "base/error.h"
 #include "region/cells/operation.h"
-#include "region/cells/recipes.h"
 #include "region/check.h"
 #include "region/migration.h"
 

@@ -113,13 +113,13 @@ Halves SplitAtInput(const Region& region);
 Region ReadRegion(const Attributes& attributes);
 void Validate(const Region& region, DType stored, const Sizes& shape);
 
-// Empty if the region is. It tells any two apart.
+// The text is empty if the region is. It tells any two apart.
 std::string Describe(const Region& region);
 
 // A bit for the slot of each operand whose memory that store may take.
 unsigned MayOverwrite(Region region, int store, DType stored);
 
-// In the order of a call, for stores of that dtype and shape.
+// These list a call's tensors in order, for stores of that dtype and shape.
 std::vector<TensorSpec> OperandSpecs(const Region& region, const Sizes& shape);
 std::vector<TensorSpec> FurtherResultSpecs(const Region& region, DType stored, const Sizes& shape);
 

@@ -24,7 +24,7 @@ int64_t Workspace(const Separate& separate);
 // Sizes are arguments, so that a model's layers share a few of these kernels.
 jit::Recipe RecipeOf(const Separate& separate, int multiprocessors, int64_t workspace_bytes);
 
-// The one engine. `stored` may have its code.
+// Returns the one engine that runs it. `stored` may have its code.
 Candidates FindEngine(const Separate& separate, const Policy& policy, const Code& stored,
                       Device& device);
 

@@ -22,13 +22,13 @@ std::string Specialisation(const Region& region, DType stored, const Sizes& shap
 std::string Loop(const Instruction& instruction, int number, std::string_view count,
                  const std::function<std::string(int value)>& element);
 
-// With a bit for each of those numbers.
+// The mask that has a bit for each of those numbers.
 unsigned Mask(const std::vector<int>& bits);
 
-// Another functor, for one half of that region.
+// Prints one half of that region as a functor of its own.
 std::string Functor(std::string_view name, const Region& half);
 
-// For JCC_REGION_PARAMETERS.
+// The arguments that go with JCC_REGION_PARAMETERS.
 std::vector<jit::Argument> Arguments(const Region& region);
 
 // A kernel leaves its sums in the workspace, in parts of this size.

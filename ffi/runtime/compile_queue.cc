@@ -14,7 +14,7 @@ struct CompileQueue {
   std::list<const Request*> requests;
 };
 
-// Never destroyed, because executables may outlive static objects.
+// The queue is never destroyed, because executables may outlive static objects.
 CompileQueue& TheCompileQueue() {
   static CompileQueue* queue = new CompileQueue;
   return *queue;

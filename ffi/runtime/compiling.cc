@@ -23,7 +23,8 @@ struct Entry {
   Binaries binaries;
 };
 
-// Never destroyed, because a thread may be tuning while the process exits.
+// The kernels whose compiling has begun. This is never destroyed, because a thread may be tuning
+// while the process exits.
 struct Started {
   std::mutex mutex;
   std::list<Entry> early, recent;  // The oldest first.

@@ -12,7 +12,8 @@ std::vector<jit::Recipe> WantedRecipes(const Request& request, const Gpu& gpu);
 // Our kernels that the request admits, with their compiling begun unless they are `stored`.
 Binaries StartKernels(const Request& request, const Code& stored, const Gpu& gpu);
 
-// For a request that may never come. Its kernels wait behind all others until StartKernels.
+// Starts the kernels of a request that may never come. Its kernels wait behind all others until
+// StartKernels.
 void StartKernelsEarly(const Request& request, const Gpu& gpu);
 
 }  // namespace jcc

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <chrono>
+#include <functional>
 #include <map>
 #include <mutex>
 #include <optional>
@@ -12,6 +13,9 @@
 #include "jit/recipe.h"
 
 namespace jcc {
+
+// Returns idle memory from XLA's pool that lasts until the handler's stage ends, or null.
+using Allocate = std::function<void*(size_t bytes)>;
 
 // The properties of a GPU, which the driver gives without a context.
 struct Gpu : Target {
@@ -25,7 +29,7 @@ struct Gpu : Target {
 };
 
 struct Device : Gpu {
-  // Made on first use, for which the device's context must be current. Never destroyed: CUDA may
+  // A device is made on first use, for which its context must be current. Never destroyed: CUDA may
   // already be gone when static destructors run.
   static Device& Get(int ordinal);
 

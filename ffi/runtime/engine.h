@@ -50,7 +50,8 @@ class Engine {
   // Whether it can use a tensor's two pieces where they lie.
   virtual bool takes_pieces() const { return false; }
 
-  // False if it leaves a part of the operation, such as an epilogue, to a further pass over memory.
+  // This is false if the engine leaves a part of the operation, such as an epilogue, to a further
+  // pass over memory.
   virtual bool is_fused() const { return true; }
 
   // Only enqueues work, so that a CUDA graph can capture it. Safe to call from several threads.

@@ -37,7 +37,7 @@ class CallSite {
     Staging staging;
   };
 
-  // Null until the site has been initialized there.
+  // Returns null until the site has been initialized on that device.
   OnDevice* on(int ordinal) {
     const std::lock_guard lock(mutex_);
     const auto found = devices_.find(ordinal);

@@ -27,7 +27,7 @@ class KernelEngine : public Engine {
   const jit::Kernel kernel_;
 };
 
-// False if the time for compiling ran out first.
+// Waits for the compiler, and returns false if the time for compiling ran out first.
 bool Await(const std::shared_future<std::string>& image, bool has_deadline) {
   while (image.wait_for(std::chrono::milliseconds(50)) == std::future_status::timeout) {
     if (TuningLock::Seconds() > kCompilingSeconds && has_deadline) return false;
@@ -35,7 +35,7 @@ bool Await(const std::shared_future<std::string>& image, bool has_deadline) {
   return true;
 }
 
-// Only once, as the cause tends to hold for other kernels too.
+// Warns only once, as the cause tends to hold for other kernels too.
 void ReportFailure(const std::string& kernel, const Failure& failure) {
   static std::atomic_flag warned;
   WarnOnce(warned,

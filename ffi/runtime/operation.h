@@ -30,7 +30,7 @@ class Operation {
  public:
   virtual ~Operation() = default;
 
-  // For messages. It has no semicolon.
+  // Names the operation in messages. It has no semicolon.
   virtual std::string Describe() const = 0;
   // Whatever else tells two operations apart. The two together are the key.
   virtual std::string Details() const = 0;
@@ -56,10 +56,10 @@ class Operation {
 
   // What an engine must pass before it may run.
   virtual ReferenceCheck Check() const = 0;
-  // For sums that the host can work out only on simpler operands.
+  // A check for sums that the host can work out only on simpler operands.
   virtual std::optional<ReferenceCheck> SumsCheck() const { return std::nullopt; }
-  // For an operation with long sums: operands of one sign, and one sample that shows what they
-  // lose.
+  // A check for an operation with long sums. It has operands of one sign, and one sample that shows
+  // what the sums lose.
   virtual std::optional<ReferenceCheck> DriftCheck() const { return std::nullopt; }
 };
 

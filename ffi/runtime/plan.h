@@ -17,8 +17,8 @@ struct Trial {
 };
 
 struct Plan {
-  // A makeshift plan was chosen while memory or the compiler was missing, and so is not stored.
-  enum class Origin { kTried, kMakeshift, kStored };
+  // A provisional plan was chosen while memory or the compiler was missing, and so is not stored.
+  enum class Origin { kTried, kProvisional, kStored };
 
   std::unique_ptr<const Engine> engine;
   Origin origin;

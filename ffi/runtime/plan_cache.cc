@@ -20,7 +20,7 @@ constexpr size_t kMaxIdlePlans = 512;
 
 using Cache = IdleCache<std::string, Plan>;
 
-// Never destroyed: destroying a cuDNN plan while the process exits can crash.
+// The cache is never destroyed, as destroying a cuDNN plan while the process exits can crash.
 Cache& TheCache() {
   static Cache* cache = new Cache(kMaxIdlePlans);
   return *cache;

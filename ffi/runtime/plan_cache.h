@@ -3,9 +3,9 @@
 
 #include <memory>
 
+#include "runtime/device.h"
 #include "runtime/plan.h"
 #include "runtime/request.h"
-#include "runtime/scratch.h"
 
 namespace jcc {
 
@@ -17,7 +17,7 @@ struct Progress {
 };
 Progress TuningProgress();
 
-// Null if the request has not been tuned on this device, or its plan has been evicted.
+// Returns null if the request has not been tuned on this device, or its plan has been evicted.
 std::shared_ptr<const Plan> FindPlan(int ordinal, const Request& request);
 
 // Begins to compile what the request would need on this device, while XLA compiles the program.

@@ -35,7 +35,7 @@ struct ReferenceCheck {
 // One period of an operand. They have either sign and a magnitude from 1/4 to 1, and are exact in
 // every dtype.
 const std::vector<float>& CheckValues(size_t slot);
-// The same with another period, unless that is 0.
+// The same values, with another period unless that is 0.
 std::vector<float> CheckValues(size_t slot, int64_t period);
 
 inline double CheckValue(size_t slot, int64_t index) {

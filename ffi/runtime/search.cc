@@ -11,7 +11,7 @@
 namespace jcc {
 namespace {
 
-// A first look at every engine picks finalists, which are then timed in turns, so that a drifting
+// Screening every engine picks finalists, which are then timed in turns, so that a drifting
 // clock speed treats them alike.
 constexpr double kFinalistMargin = 1.25;
 constexpr size_t kMaxFinalists = 6;
@@ -29,18 +29,18 @@ bool IsHopeless(double microseconds, double best) {
   return microseconds >= std::max(10 * best, 1000.0);
 }
 
-void SortByTime(std::span<Contestant> contestants) {
-  std::ranges::stable_sort(contestants, {}, &Contestant::microseconds);
+void SortByTime(std::span<Timing> timings) {
+  std::ranges::stable_sort(timings, {}, &Timing::microseconds);
 }
 
-Ranking FirstLook(std::span<const std::string> names, bool timed, Referee& referee) {
+Ranking Screen(std::span<const std::string> names, bool timed, Runner& runner) {
   Ranking ranking;
   std::set<std::string> hopeless;
   double best = INFINITY;
   bool has_drifted = false;
   for (size_t i = 0; i < names.size(); ++i) {
-    const bool is_late = referee.Seconds() > kFirstLookSeconds;
-    if (!ranking.contestants.empty() && (!timed || is_late)) break;
+    const bool is_late = runner.Seconds() > kScreeningSeconds;
+    if (!ranking.timings.empty() && (!timed || is_late)) break;
     const std::string kind = KindOf(names[i]);
     if (hopeless.contains(kind)) continue;
     // Even past the deadline, our kernel is tried if all engines so far lose precision on long
@@ -48,12 +48,12 @@ Ranking FirstLook(std::span<const std::string> names, bool timed, Referee& refer
     if (timed && is_late && has_drifted && !IsOurs(names[i])) continue;
 
     Log("  trying ", names[i]);
-    auto [time, fault] = referee.Check(i);
+    auto [time, fault] = runner.Check(i);
     if (fault) {
       ranking.refusals.push_back({names[i], *fault});
       continue;
     }
-    if (referee.Drift(i) > kMaxDrift) {
+    if (runner.Drift(i) > kMaxDrift) {
       ranking.refusals.push_back({names[i], "loses precision over so long a sum"});
       has_drifted = true;
       continue;
@@ -61,21 +61,21 @@ Ranking FirstLook(std::span<const std::string> names, bool timed, Referee& refer
     // The first launch also uploads code, and another process may have held the GPU up. So only a
     // time far too long for either settles it.
     constexpr double kMaxDelayMicroseconds = 20'000;
-    if (timed && time < 2 * best + kMaxDelayMicroseconds) time = std::min(time, referee.Time(i, 1));
+    if (timed && time < 2 * best + kMaxDelayMicroseconds) time = std::min(time, runner.Time(i, 1));
     Log("    ", time, " us");
     best = std::min(best, time);
-    ranking.contestants.push_back({i, time});
+    ranking.timings.push_back({i, time});
     if (IsHopeless(time, best)) hopeless.insert(kind);
   }
-  SortByTime(ranking.contestants);
+  SortByTime(ranking.timings);
   return ranking;
 }
 
-void RunFinal(std::span<Contestant> contestants, Referee& referee) {
-  const double best = contestants.front().microseconds;
+void RunFinal(std::span<Timing> timings, Runner& runner) {
+  const double best = timings.front().microseconds;
   const size_t close = std::ranges::count_if(
-      contestants, [&](const Contestant& c) { return c.microseconds <= kFinalistMargin * best; });
-  const auto finalists = contestants.first(std::min(close, kMaxFinalists));
+      timings, [&](const Timing& c) { return c.microseconds <= kFinalistMargin * best; });
+  const auto finalists = timings.first(std::min(close, kMaxFinalists));
 
   const int repeats = std::clamp<double>(kSampleMicroseconds / best + 1, 1, kMaxRepeats);
   // A sample takes two launches.
@@ -83,9 +83,9 @@ void RunFinal(std::span<Contestant> contestants, Referee& referee) {
   std::vector<std::vector<double>> samples(finalists.size());
   const size_t rounds =
       std::clamp<double>(kEnoughFinalSeconds / round_seconds, kLeastRounds, kFinalRounds);
-  while (samples[0].size() < rounds && referee.Seconds() + round_seconds < kFinalSeconds) {
+  while (samples[0].size() < rounds && runner.Seconds() + round_seconds < kFinalSeconds) {
     for (size_t i = 0; i < finalists.size(); ++i) {
-      samples[i].push_back(referee.Time(finalists[i].engine, repeats));
+      samples[i].push_back(runner.Time(finalists[i].engine, repeats));
     }
   }
   if (samples[0].empty()) return;
@@ -98,9 +98,9 @@ void RunFinal(std::span<Contestant> contestants, Referee& referee) {
 
 }  // namespace
 
-Ranking Search(std::span<const std::string> names, bool timed, Referee& referee) {
-  Ranking ranking = FirstLook(names, timed, referee);
-  if (timed && !ranking.contestants.empty()) RunFinal(ranking.contestants, referee);
+Ranking Search(std::span<const std::string> names, bool timed, Runner& runner) {
+  Ranking ranking = Screen(names, timed, runner);
+  if (timed && !ranking.timings.empty()) RunFinal(ranking.timings, runner);
   return ranking;
 }
 

@@ -11,15 +11,15 @@
 namespace jcc {
 
 // Runs the engines, which go by their place in the list.
-class Referee {
+class Runner {
  public:
-  virtual ~Referee() = default;
+  virtual ~Runner() = default;
 
-  struct Look {
+  struct Checked {
     double microseconds;  // Of a first launch, which only tells the slow apart.
     std::optional<std::string> fault;
   };
-  virtual Look Check(size_t engine) = 0;
+  virtual Checked Check(size_t engine) = 0;
 
   // The share of a long sum that the engine loses, beyond the result's own rounding.
   virtual double Drift(size_t engine) = 0;
@@ -27,21 +27,21 @@ class Referee {
   // Microseconds for one of so many launches in a row.
   virtual double Time(size_t engine, int launches) = 0;
 
-  // Since the tuning began.
+  // The seconds since the tuning began.
   virtual double Seconds() = 0;
 };
 
-struct Contestant {
+struct Timing {
   size_t engine;
   double microseconds;
 };
 
 struct Ranking {
-  std::vector<Contestant> contestants;  // The fastest first. Empty if none works.
+  std::vector<Timing> timings;  // The fastest first. Empty if none works.
   std::vector<Refusal> refusals;
 };
 
 // `names` are in the order of promise. Unless `timed`, the first that works wins.
-Ranking Search(std::span<const std::string> names, bool timed, Referee& referee);
+Ranking Search(std::span<const std::string> names, bool timed, Runner& runner);
 
 }  // namespace jcc

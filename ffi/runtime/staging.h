@@ -10,16 +10,16 @@
 #include <mutex>
 
 #include "cuda/driver.h"
+#include "runtime/device.h"
 #include "runtime/engine.h"
 #include "runtime/operation.h"
-#include "runtime/scratch.h"
 
 namespace jcc {
 
-// For one call site on one device.
+// Each call site has one of these on each device.
 class Staging {
  public:
-  // In the initialize stage. It takes the memory for the copies that those buffers need.
+  // The initialize stage makes it. It takes the memory for the copies that those buffers need.
   Staging(std::vector<TensorSpec> tensors, const Engine& engine, const Buffers& first,
           CUstream stream);
 

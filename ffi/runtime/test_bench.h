@@ -7,9 +7,9 @@
 #include <string>
 
 #include "cuda/driver.h"
+#include "runtime/device.h"
 #include "runtime/engine.h"
 #include "runtime/operation.h"
-#include "runtime/scratch.h"
 
 namespace jcc {
 

@@ -15,12 +15,12 @@ namespace {
 // A longer look-ahead would compile more in vain for a program that never runs.
 constexpr size_t kRequestsAhead = 16, kKernelsAhead = 48;
 
-class BenchReferee : public Referee {
+class BenchRunner : public Runner {
  public:
-  BenchReferee(const Operation& operation, const Candidates& candidates, const TestBench& bench)
+  BenchRunner(const Operation& operation, const Candidates& candidates, const TestBench& bench)
       : operation_(operation), engines_(candidates.engines), bench_(bench) {}
 
-  Look Check(size_t engine) override {
+  Checked Check(size_t engine) override {
     try {
       bench_.TryCapture(EngineAt(engine));
     } catch (const Failure& failure) {
@@ -66,7 +66,7 @@ void Race(const Request& request, const Binaries& ours, Device& device, const Al
   Candidates candidates = operation.FindCandidates(request.policy, ours, {}, device);
   for (const Refusal& refusal : candidates.refusals) Log("  left out ", refusal.text());
   std::ranges::move(candidates.refusals, std::back_inserter(plan.refusals));
-  if (candidates.lacks_compiler) plan.origin = Plan::Origin::kMakeshift;
+  if (candidates.lacks_compiler) plan.origin = Plan::Origin::kProvisional;
   if (candidates.engines.empty()) return;
 
   std::vector<std::string> names;
@@ -78,23 +78,23 @@ void Race(const Request& request, const Binaries& ours, Device& device, const Al
   const TestBench bench(operation, workspace_bytes, device, allocate);
   const bool timed = request.policy.autotune && !bench.is_on_host();
   if (timed != request.policy.autotune) {
-    plan.origin = Plan::Origin::kMakeshift;
+    plan.origin = Plan::Origin::kProvisional;
     static std::atomic_flag warned;
     WarnOnce(warned,
              Concat("too little free GPU memory to time the engines for the ", operation.Describe(),
                     ". Here and wherever else that happens, they are "
                     "checked in host memory, and the first that is right runs."));
   }
-  BenchReferee referee(operation, candidates, bench);
-  Ranking ranking = Search(names, timed, referee);
+  BenchRunner runner(operation, candidates, bench);
+  Ranking ranking = Search(names, timed, runner);
   std::ranges::move(ranking.refusals, std::back_inserter(plan.refusals));
-  if (ranking.contestants.empty()) return;
+  if (ranking.timings.empty()) return;
   if (timed) {
-    for (const auto& [i, microseconds] : ranking.contestants) {
+    for (const auto& [i, microseconds] : ranking.timings) {
       plan.trials.push_back({names[i], candidates.engines[i]->workspace_bytes(), microseconds});
     }
   }
-  plan.engine = std::move(candidates.engines[ranking.contestants.front().engine]);
+  plan.engine = std::move(candidates.engines[ranking.timings.front().engine]);
 }
 
 }  // namespace

@@ -8,7 +8,6 @@
 #include "runtime/disk/entry.h"
 #include "runtime/plan.h"
 #include "runtime/request.h"
-#include "runtime/scratch.h"
 
 namespace jcc {
 

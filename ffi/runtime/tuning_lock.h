@@ -12,7 +12,7 @@ namespace jcc {
 // When each phase of a tuning stops taking on more work, in seconds from its start. That leaves
 // time to end within 30. A search without timing ignores them, so as to be reproducible.
 inline constexpr double kPlanningSeconds = 8, kCompilingSeconds = 14;
-inline constexpr double kFirstLookSeconds = 20, kFinalSeconds = 25;
+inline constexpr double kScreeningSeconds = 20, kFinalSeconds = 25;
 
 class TuningLock {
  public:

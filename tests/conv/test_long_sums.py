@@ -179,7 +179,7 @@ def test_without_tensor_cores_a_sum_may_be_far_longer(batch, count):
 )
 def test_the_tuner_knows_the_sum_by_which_it_measures_drift(case, dtype, outputs_last):
     attributes = attributes_of(case, "wgrad", dtype, outputs_last=outputs_last)
-    element, index, expected, rounding = hooks.level_operands(attributes)
+    element, index, expected, rounding = hooks.uniform_operands(attributes)
     (value,) = np.frombuffer(element, jnp.dtype(dtype))
     operands = [np.full(stored_shape(attributes, role), value) for role in "xy"]
     exact = compute(attributes | {"result_dtype": "float64"}, *operands)

@@ -177,8 +177,8 @@ void DefineTestHooks(nb::module_& m) {
     return std::ranges::count_if(StartKernels(Read(attributes), {}, gpu),
                                  [](const Binary& binary) { return !binary.image.get().empty(); });
   });
-  m.def("level_operands", [](const nb::dict& attributes) {
-    const ReferenceCheck check = LevelCheck(ReadProblem(PythonAttributes(attributes))).value();
+  m.def("uniform_operands", [](const nb::dict& attributes) {
+    const ReferenceCheck check = UniformCheck(ReadProblem(PythonAttributes(attributes))).value();
     const Sample& sample = check.samples.front();
     return nb::make_tuple(AsBytes(check.operands[kX].pattern), sample.index, sample.expected,
                           sample.tolerance);

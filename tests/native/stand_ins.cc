@@ -11,11 +11,11 @@
 namespace jcc {
 namespace {
 
-class PythonReferee : public Referee {
+class PythonRunner : public Runner {
  public:
-  explicit PythonReferee(nb::object referee) : referee_(std::move(referee)) {}
+  explicit PythonRunner(nb::object runner) : runner_(std::move(runner)) {}
 
-  Look Check(size_t engine) override {
+  Checked Check(size_t engine) override {
     const auto [time, fault] = Call<std::pair<double, std::optional<std::string>>>("check", engine);
     return {time, fault};
   }
@@ -26,17 +26,17 @@ class PythonReferee : public Referee {
  private:
   template <typename Result>
   Result Call(const char* method, auto... arguments) {
-    return nb::cast<Result>(referee_.attr(method)(arguments...));
+    return nb::cast<Result>(runner_.attr(method)(arguments...));
   }
 
-  const nb::object referee_;
+  const nb::object runner_;
 };
 
 nb::tuple SearchWith(const std::vector<std::string>& names, bool timed, nb::object stand_in) {
-  PythonReferee referee(std::move(stand_in));
-  const Ranking ranking = Search(names, timed, referee);
+  PythonRunner runner(std::move(stand_in));
+  const Ranking ranking = Search(names, timed, runner);
   nb::list ranked;
-  for (const auto& [i, time] : ranking.contestants) ranked.append(nb::make_tuple(names[i], time));
+  for (const auto& [i, time] : ranking.timings) ranked.append(nb::make_tuple(names[i], time));
   return nb::make_tuple(ranked, Texts(ranking.refusals));
 }
 
@@ -59,8 +59,9 @@ std::vector<bool> ReplayOnPlanCache(size_t max_idle, const nb::list& steps) {
   return found;
 }
 
-// As the handler finds a plan, with text for plans. They are all held for good.
-std::string Obtain(const std::string& key, const nb::callable& explore,
+// Obtains a value as the handler does a plan, with text in the place of plans. They are all held
+// for good.
+std::string Obtain(const std::string& key, const nb::callable& compute,
                    const nb::callable& follow) {
   static SingleFlight<std::string> single_flight;
   static std::vector<SingleFlight<std::string>::Held> held;
@@ -71,7 +72,7 @@ std::string Obtain(const std::string& key, const nb::callable& explore,
   };
   const nb::gil_scoped_release release;
   return *single_flight.Obtain(
-      key, [&] { return call(explore); },
+      key, [&] { return call(compute); },
       [&](const std::string& known) { return call(follow, known); }, [] {});
 }
 

@@ -22,7 +22,7 @@ class Engine:
     lucky_once: float = None  # What its first proper timing says instead.
 
 
-class Referee:
+class Runner:
     def __init__(self, engines, elapsed=0):
         self.names, self.engines = list(engines), list(engines.values())
         self.elapsed, self.runs = elapsed, Counter()
@@ -49,9 +49,9 @@ class Referee:
 
 
 def search(engines, timed=True, elapsed=0):
-    referee = Referee(engines, elapsed)
-    ranked, refusals = hooks.search(referee.names, timed, referee)
-    return dict(ranked), refusals, referee
+    runner = Runner(engines, elapsed)
+    ranked, refusals = hooks.search(runner.names, timed, runner)
+    return dict(ranked), refusals, runner
 
 
 def test_the_fastest_wins_despite_a_slow_start_and_a_rivals_luck():
@@ -60,9 +60,9 @@ def test_the_fastest_wins_despite_a_slow_start_and_a_rivals_luck():
         "p/eng2": Engine(100, loading=5000),
         "p/eng3": Engine(400),
     }
-    ranked, _, referee = search(engines)
+    ranked, _, runner = search(engines)
     assert list(ranked.items()) == [("p/eng2", 100), ("p/eng1", 105), ("p/eng3", 400)]
-    assert referee.runs["p/eng3"] == 2 < referee.runs["p/eng1"]
+    assert runner.runs["p/eng3"] == 2 < runner.runs["p/eng1"]
 
 
 def test_a_wrong_engine_is_never_ranked():
@@ -74,30 +74,30 @@ def test_a_wrong_engine_is_never_ranked():
 def test_without_timing_the_first_that_works_wins_however_late():
     engines = {"p/eng1": Engine(1, fault="no"), "p/eng2": Engine(1, drift=0.1)}
     engines |= {"p/eng3": Engine(900), "p/eng4": Engine(1)}
-    ranked, _, referee = search(engines, timed=False, elapsed=100)
+    ranked, _, runner = search(engines, timed=False, elapsed=100)
     assert list(ranked) == ["p/eng3"]
-    assert referee.runs == {"p/eng1": 1, "p/eng2": 1, "p/eng3": 1}
+    assert runner.runs == {"p/eng1": 1, "p/eng2": 1, "p/eng3": 1}
 
 
 def test_the_good_engine_is_reached_behind_any_number_of_hopeless_ones():
     engines = {"p/kernel_a": Engine(100), "p/kernel_b": Engine(50_000), "p/kernel_c": Engine(95)}
     engines |= {f"p/eng{n}_k{k}": Engine(50_000) for n in range(5) for k in range(4)}
     engines |= {"p/eng0_k0+fused": Engine(300), "p/eng9_k0": Engine(200), "p/eng9_k1": Engine(60)}
-    ranked, _, referee = search(engines)
+    ranked, _, runner = search(engines)
     assert list(ranked)[:5] == [
         "p/eng9_k1", "p/kernel_c", "p/kernel_a", "p/eng9_k0", "p/eng0_k0+fused"
     ]  # fmt: skip
-    assert [referee.runs[f"p/eng3_k{k}"] for k in range(4)] == [1, 0, 0, 0]
+    assert [runner.runs[f"p/eng3_k{k}"] for k in range(4)] == [1, 0, 0, 0]
 
 
 @pytest.mark.parametrize("seconds", [0.001, 0.05, 0.3, 1, 3])
 @pytest.mark.parametrize("elapsed", [0, 14, 19.9])
 def test_the_search_ends_within_30_seconds(seconds, elapsed):
     engines = {f"p/eng{n}": Engine(1e6 * seconds * (1 + n / 500)) for n in range(60)}
-    ranked, _, referee = search(engines, elapsed=elapsed)
+    ranked, _, runner = search(engines, elapsed=elapsed)
     assert next(iter(ranked)) == "p/eng0"
-    assert referee.elapsed < 30
-    assert len(ranked) == 60 or referee.elapsed > 20
+    assert runner.elapsed < 30
+    assert len(ranked) == 60 or runner.elapsed > 20
 
 
 @pytest.mark.parametrize("elapsed", [0, 21])

@@ -19,9 +19,9 @@ double Copy(double elements, int width) {
   return kKernel + elements / std::min(7.5e5, 1.9e6 / width);
 }
 
-// For one tap at one position. Tiles span 64 channels or more, however few there are. Loads are
-// slow from positions that do not start a 32-byte sector, and less than a vector has special
-// engines.
+// The microseconds for one tap at one position. Tiles span 64 channels or more, however few there
+// are. Loads are slow from positions that do not start a 32-byte sector, and less than a vector has
+// special engines.
 double Step(const Problem& p, int64_t inputs, int64_t outputs) {
   const int width = ByteWidth(p.dtype);
   if (p.pass == Pass::kDgrad) std::swap(inputs, outputs);
@@ -39,7 +39,7 @@ double Step(const Problem& p, int64_t inputs, int64_t outputs) {
          (row < kVectorBytes ? 0.44 : 1);
 }
 
-// For geometry that the newest engines do not take, or take badly.
+// The factor on the time of a geometry that the newest engines do not take, or take badly.
 double Slowdown(const Problem& p, double phases) {
   if (p.taps() == 1 && phases == 1) return 0.75;
   double factor = 1;

@@ -32,7 +32,7 @@ size_t DryRun::CountLaunches(const Graph::Plan& plan) {
   // Nothing runs, but the driver looks at addresses. So one buffer stands for all.
   const CUstream stream = device_.tuning_stream.get();
   const std::shared_ptr<void> memory = cuda::Allocate(bytes, stream);
-  if (!memory) throw Failure("no memory for a dry_run");
+  if (!memory) throw Failure("no memory for a dry run");
   Buffers buffers{{}, memory.get()};
   buffers.tensors.fill(memory.get());
   return cuda::CountNodes(stream, [&] { twin_->Launch(borrowed, stream, buffers); });

@@ -14,8 +14,8 @@ class DryRun {
  public:
   DryRun(const Graph& graph, const Problem& problem, Device& device);
 
-  // Also if the plan cannot be given to the twin. That is so for the oldest engines, whose settings
-  // cudnn-frontend no longer knows, and they do launch each group.
+  // Also returns true if the plan cannot be given to the twin. That is so for the oldest engines,
+  // whose settings cudnn-frontend no longer knows, and they do launch each group.
   bool MayLaunchEachGroup(const Graph::Plan& plan);
 
  private:

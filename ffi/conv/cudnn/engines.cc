@@ -14,7 +14,7 @@ namespace {
 
 // On real layers the best of cuDNN's first two dozen is within 2% of the best of all.
 constexpr size_t kMaxEngines = 24;
-// Without timing, the others only stand by in case the first gives a wrong result. Against a
+// Without timing, the others are only fallbacks, in case the first gives a wrong result. Against a
 // favourite of ours, more would double the time to tune, and hardly ever win.
 constexpr size_t kFewEngines = 4;
 // After this many engines with tensor cores, one without would only be slow to time.

@@ -14,10 +14,11 @@ Candidates FindEngines(const Query& query);
 // An estimate for the best of them, to set against `Support::microseconds`.
 double Microseconds(const Problem& problem);
 
-// For weights with their outputs last, which cuDNN's fast engines want first. Throws Failure.
+// Finds the engines for weights with their outputs last, which cuDNN's fast engines want first.
+// Throws Failure.
 Candidates FindEnginesForOutputsLast(const Query& query);
 
-// For a float32 result of 16-bit operands: the engines that `find` has for float32 copies of them.
+// Finds the engines for a float32 result of 16-bit operands, by calling `find` on float32 copies.
 // Their names end in "+wide". Throws Failure.
 Candidates OnWideOperands(const Query& query, const std::function<Candidates(const Query&)>& find);
 

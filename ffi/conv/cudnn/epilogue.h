@@ -13,7 +13,7 @@ struct Epilogue {
   bool rectifies;
 };
 
-// Empty unless the problem's region is one of them.
+// Returns nothing unless the problem's region is one of those.
 inline std::optional<Epilogue> EpilogueOf(const Problem& p) {
   using region::Instruction;
   const region::Region& r = p.region;

@@ -27,9 +27,10 @@ class Graph {
   Graph(const Problem& problem, Device& device);
   ~Graph();
 
-  // Those that cuDNN's heuristics propose, in their order, each once.
+  // The plans that cuDNN's heuristics propose, in their order, each once.
   const std::vector<Plan>& proposed() const { return proposed_; }
-  // The same engine and settings as another graph's plan. Throws if they do not apply here.
+  // Adds a plan with the same engine and settings as another graph's. Throws if they do not apply
+  // here.
   Plan Borrow(const Graph& other, const Plan& plan);
 
   // These two return the bytes of workspace that the plan needs, or throw.

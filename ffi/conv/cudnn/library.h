@@ -48,7 +48,8 @@ class Handle {
 struct Handles {
   Handle tuning, launch;
 
-  // Made on first use, for which that device's context must be current, and never destroyed.
+  // The handles are made on first use, for which that device's context must be current. They are
+  // never destroyed.
   static Handles& Of(int ordinal);
 };
 

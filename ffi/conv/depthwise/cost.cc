@@ -147,7 +147,8 @@ int SweepRegisters(const Problem& p, const Schedule& s) {
          (p.pass == Pass::kWgrad ? 1.5 * work.tile * words(s.vector) + 24 : 14);
 }
 
-// For what it has fetched, and for its coefficients and sums, which only a sweep keeps throughout.
+// The registers for a region's fetched operands, and for its coefficients and sums, which only a
+// sweep keeps throughout.
 int RegionRegisters(const Problem& p, const Schedule& s) {
   const region::Region& r = p.region;
   if (r.sums.empty()) return 0;
@@ -186,8 +187,8 @@ double Cycles(const Problem& p, const Schedule& s, int multiprocessors) {
   const auto& [d, h, w] = s.axes;
   const double visits = wgrad ? s.chunks() : 1;
 
-  // For one multiprocessor. A sweep's blocks are few and long, so the busiest multiprocessor
-  // and scheduler set the time.
+  // These counts are for one multiprocessor. A sweep's blocks are few and long, so the busiest
+  // multiprocessor and scheduler set the time.
   auto whole = [&](double count) { return s.sweeps ? std::ceil(count) : count; };
   const double blocks =
       whole(1.0 * s.lane_blocks() * CeilDiv(s.tiles(), s.slots) / multiprocessors);

@@ -25,7 +25,7 @@ Schedule MakeSchedule(const Problem& problem, const Tiling& tiling);
 
 UsualKernel KernelOf(const Problem& problem, const Schedule& schedule);
 
-// The first is the one to run untimed.
+// Returns the schedules to race. The first is the one to run untimed.
 std::vector<Schedule> ProposeSchedules(const Problem& problem, int multiprocessors);
 
 // How many registers a thread may use if a multiprocessor is to hold `min_blocks` blocks.

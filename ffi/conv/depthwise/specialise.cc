@@ -8,14 +8,14 @@
 namespace jcc::depthwise {
 namespace {
 
-// For coprime arguments, by Euclid's algorithm.
+// The extended Euclidean algorithm. The arguments must be coprime.
 int64_t ModularInverse(int64_t value, int64_t modulus) {
   value %= modulus;
   if (value <= 1) return value;
   return modulus - ModularInverse(modulus, value) * modulus / value;
 }
 
-// For the problem's spatial axis `i`, or for a missing one if there is no such axis.
+// Describes the problem's spatial axis `i`, or an axis of length 1 if there is no such axis.
 Axis MakeAxis(const Problem& p, int i, int tile, int chunk) {
   const bool transposed = p.pass == Pass::kDgrad;
   Axis a{};
@@ -104,7 +104,7 @@ Schedule MakeSchedule(const Problem& p, const Tiling& t) {
   s.strip = t.strip;
   s.min_blocks = t.min_blocks;
   // Keeps every thread of the reduction busy.
-  s.parts = std::clamp(s.slots / kStagedSums, 1, kMaxParts);
+  s.parts = std::clamp(s.slots / kStagedAccumulators, 1, kMaxParts);
   return s;
 }
 

@@ -12,7 +12,7 @@ constexpr double kFmasPerMicrosecond = 8e6;
 // These keep every position and weight, and their sums and small multiples, within an int.
 constexpr int64_t kMaxCount = 1 << 29, kMaxStep = 1 << 12;
 
-// Of a tensor whose every axis also has room for its padding, and for a tile's overhang.
+// The size of a tensor if every axis also had room for its padding, and for a tile's overhang.
 double PaddedElements(const Problem& p, const Sizes& shape) {
   double elements = (shape.front() + 1.0) * shape.back();
   for (int i = 0; i < p.rank(); ++i) {

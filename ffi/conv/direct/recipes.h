@@ -17,7 +17,7 @@ extern const Family kFamily;
 Candidates FallbackEngine(const Query& query);
 std::string FallbackName(const Problem& problem);
 
-// The most promising first, and no two alike.
+// Returns the most promising schedule first, and no two alike.
 std::vector<Schedule> ProposeSchedules(const Problem& problem, int multiprocessors);
 
 }  // namespace jcc::direct

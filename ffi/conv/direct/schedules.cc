@@ -60,7 +60,7 @@ Loads LoadsOf(const Schedule& s) {
     return lanes;
   };
   const double channels = take(s.channel_lanes), columns = take(s.column_lanes);
-  const double rows = take(s.row_lanes), terms = take(s.k_lanes);
+  const double rows = take(s.row_lanes), k_lanes = take(s.k_lanes);
   const double depth = s.depth, width = s.columns, source = s.source_channels();
   const double pixel = s.groups * source, result_pixel = s.groups * s.column_channels();
   const Spread groups{std::ceil(columns / s.group_tiles()), source}, none{1, 0};
@@ -68,15 +68,16 @@ Loads LoadsOf(const Schedule& s) {
   if (s.wgrad) {
     const double vectors = std::min<double>(rows, s.vectors());
     const Spread taps{std::ceil(rows / vectors), pixel * s.axes[2].dilation};
-    return {Access(s, s.depth, {{{vectors, depth}, taps, groups, {terms, pixel * stride}}}),
-            Access(s, access, {{{columns, width}, {terms, result_pixel}, none, none}}),
+    return {Access(s, s.depth, {{{vectors, depth}, taps, groups, {k_lanes, pixel * stride}}}),
+            Access(s, access, {{{columns, width}, {k_lanes, result_pixel}, none, none}}),
             Access(s, access, {{{columns, width}, {rows, result_pixel}, none, none}})};
   }
-  const Spread taps{terms, source * result_pixel};
+  const Spread taps{k_lanes, source * result_pixel};
   const Spread across{columns, width * source * (s.dgrad ? s.groups : s.window())};
   return {
-      Access(s, s.depth,
-             {{{channels, depth}, groups, {rows, pixel * (s.dgrad ? 1 : stride)}, {terms, pixel}}}),
+      Access(
+          s, s.depth,
+          {{{channels, depth}, groups, {rows, pixel * (s.dgrad ? 1 : stride)}, {k_lanes, pixel}}}),
       s.weights_lie_across()
           ? Access(s, access, {{{columns, width}, {channels, depth * result_pixel}, taps, none}})
           : Access(s, s.depth, {{{channels, depth}, across, taps, none}}),
@@ -89,13 +90,14 @@ double Resident(const Schedule& s) {
   return std::clamp(std::floor(65536 / (registers * s.threads())), 1.0, 2048.0 / s.threads());
 }
 
-// Of the busiest multiprocessor, which issues instructions, serves loads, or waits for them.
+// The cycles of the busiest multiprocessor, which issues instructions, serves loads, or waits for
+// them.
 double Cycles(const Schedule& s, const Loads& loads, int multiprocessors) {
   constexpr double kLatency = 450, kL2BytesPerCycle = 28, kSecondKernel = 3500;
   const double outer =
       s.wgrad ? RoundUp(CeilDiv(s.positions(), 1LL * s.splits * s.k_lanes), s.unrolled())
-              : Pieces(s.taps(), s.k_lanes);
-  const double steps = s.wgrad ? outer : outer * Pieces(s.vectors(), s.channel_lanes);
+              : DivUp(s.taps(), s.k_lanes);
+  const double steps = s.wgrad ? outer : outer * DivUp(s.vectors(), s.channel_lanes);
   const double accesses = s.columns / s.access(), sums = s.lines() * s.columns;
   const double column_loads = s.wgrad                  ? accesses
                               : s.weights_lie_across() ? s.depth * accesses
@@ -112,7 +114,7 @@ double Cycles(const Schedule& s, const Loads& loads, int multiprocessors) {
   const double fetched =
       steps * s.sharers() * s.element_bytes *
       (s.column_lanes * s.columns * (s.wgrad ? 1 : s.depth) * (s.wgrad ? 1 : 0.3) +
-       s.row_lanes * s.rows * s.depth * Pieces(s.column_lanes, s.group_tiles()) /
+       s.row_lanes * s.rows * s.depth * DivUp(s.column_lanes, s.group_tiles()) /
            std::sqrt(s.taps()));
   const double blocks = CeilDiv(s.blocks() * s.splits, multiprocessors), warps = s.threads() / 32;
   const double busy =
@@ -139,13 +141,13 @@ void AddLanes(Schedule s, int multiprocessors, std::vector<Ranked>& all) {
     if (cycles < rival.cycles) rival = {cycles, s};
   };
   const int threads = s.lines() * s.columns * 256 > kMaxSharedAccumulators ? 128 : 256;
-  const int vectors = s.wgrad ? 1 : s.vectors(), terms = s.wgrad ? s.positions() : s.taps();
+  const int vectors = s.wgrad ? 1 : s.vectors(), k = s.wgrad ? s.positions() : s.taps();
   auto fits = [](int lanes, int room, int64_t work) { return lanes <= room && lanes < 2 * work; };
   for (s.column_lanes = 1; fits(s.column_lanes, 64, s.groups * s.group_tiles());
        s.column_lanes *= 2) {
     const int room = threads / s.column_lanes;
     for (s.channel_lanes = 1; fits(s.channel_lanes, room, vectors); s.channel_lanes *= 2) {
-      for (s.k_lanes = 1; fits(s.k_lanes, room / s.channel_lanes, terms); s.k_lanes *= 2) {
+      for (s.k_lanes = 1; fits(s.k_lanes, room / s.channel_lanes, k); s.k_lanes *= 2) {
         s.row_lanes = room / s.sharers();
         s.splits = 1;
         const Loads loads = LoadsOf(s);
@@ -153,7 +155,7 @@ void AddLanes(Schedule s, int multiprocessors, std::vector<Ranked>& all) {
         if (!s.wgrad) continue;
         s.splits = std::min<int64_t>(
             {static_cast<int64_t>(Resident(s) * multiprocessors) / s.blocks(),
-             CeilDiv(terms, s.k_lanes * s.unrolled()), kMaxPartialBytes / part_bytes});
+             CeilDiv(k, s.k_lanes * s.unrolled()), kMaxPartialBytes / part_bytes});
         if (s.splits > 1) rank(loads);
       }
     }
@@ -177,7 +179,7 @@ std::vector<Schedule> ProposeSchedules(const Problem& p, int multiprocessors) {
   Schedule s = Untiled(p);
   std::vector<Ranked> all;
   const int widest = Gcd(s.source_channels(), 16 / s.element_bytes), channels = s.column_channels();
-  for (s.depth = widest; s.depth >= Pieces(widest, 2); s.depth /= 2) {
+  for (s.depth = widest; s.depth >= DivUp(widest, 2); s.depth /= 2) {
     for (s.columns = 1; s.columns <= std::min(kMaxColumns, channels); ++s.columns) {
       if (channels % s.columns && s.columns != 4 && s.columns != 8) continue;
       for (s.rows = 1; s.rows <= 8 && s.lines() * s.columns <= kMaxAccumulators; s.rows *= 2) {

@@ -6,8 +6,8 @@
 namespace jcc::hopper {
 namespace {
 
-// For one multiprocessor. They are fitted to about 1,900 timings on an H100, of the dense and
-// transposed layers in benchmarks/data/workloads.json and more_dense.json.
+// These rates are for one multiprocessor. They are fitted to about 1,900 timings on an H100, of the
+// dense and transposed layers in benchmarks/data/workloads.json and more_dense.json.
 constexpr double kSharedBytesPerCycle = 160, kL2BytesPerCycle = 90, kMemoryBytesPerCycle = 12.7;
 constexpr double kCyclesPerRow = 1.6, kCyclesPerBox = 50;
 constexpr double kCyclesPerByte = 0.002;  // What a load takes from the rest, even if it is in time.
@@ -37,7 +37,7 @@ double PipelineCycles(double latency, double bytes, int stages) {
 // How often a job's epilogue and store can come round.
 double Finishing(const FpropDgrad& g, double multiplying) {
   const double stored = g.slices() * g.slice_bytes();
-  double writing = 0.5 * g.team().accumulators * g.result_bytes + 75 * g.slices();
+  double writing = 0.5 * g.warpgroups().accumulators * g.result_bytes + 75 * g.slices();
   double storing = 330 * g.slices() + stored / kL2BytesPerCycle;
   const double reads = g.rooms - 1 + 1.0 * g.masks / g.result_bytes;
   if (!g.tail_rows && !reads)
@@ -75,7 +75,7 @@ double Tf32TileCycles(const Wgrad& g) {
   const double consuming = mmas * g.n() / 2 + 22 * fragments + 310;
   // TMA is slower with rows that it does not swizzle.
   const double loading = loaded / 45 + 64 * (g.patches * g.x_boxes() + 1);
-  const double transposing = 610 + 96 * Pieces(pixels, g.transposed_pixels());
+  const double transposing = 610 + 96 * DivUp(pixels, g.transposed_pixels());
   return Slowest(multiplying, consuming, loading, transposing, (read + loaded) / 113,
                  PipelineCycles(kL2Latency + transposing, loaded, g.stages));
 }
@@ -88,7 +88,7 @@ double Cycles(const FpropDgrad& g, Load load, int multiprocessors) {
   const double streamed = g.resident ? 0 : taps;
   const double loaded = patches * g.patch_bytes() + streamed * g.weight_bytes();
   const double stored = g.slices() * g.slice_bytes();
-  const int weight_rows = g.weights_across ? g.channels / g.weight_block() * g.chunk : g.channels;
+  const int weight_rows = g.mn_major_weights ? g.channels / g.weight_block() * g.chunk : g.channels;
   const double rows = patches * g.tiling.patch.volume() + streamed * weight_rows +
                       g.tiling.tile.volume() * g.channels / g.result_block();
   const double multiplying = mmas * g.n() / 2 + 24 * taps + 40;
@@ -102,7 +102,7 @@ double Cycles(const FpropDgrad& g, Load load, int multiprocessors) {
       kCyclesPerByte * loaded;
   // A last round that leaves multiprocessors idle runs at a higher clock.
   const double rounds =
-      0.6 * Pieces(g.rounds(), multiprocessors) + 0.4 * g.rounds() / multiprocessors;
+      0.6 * DivUp(g.rounds(), multiprocessors) + 0.4 * g.rounds() / multiprocessors;
   const double starting = g.patch_bytes() / kL2BytesPerCycle;
   // Memory reaches its full speed only with many bytes on their way.
   const double parts = kPartTraffic * g.parts() * g.outputs * g.part_bytes;
@@ -120,8 +120,8 @@ double Cycles(const Wgrad& g, double bytes, int multiprocessors) {
   const int splits = Splits(g, multiprocessors), blocks = g.columns() * splits;
   const double accumulators =
       16.0 * g.fours() * blocks / multiprocessors / kPartialSumBytesPerCycle;
-  const double waves = Pieces(blocks, multiprocessors);
-  const double cycles = waves * Pieces(g.tiling.counts.volume(), splits) * tile;
+  const double waves = DivUp(blocks, multiprocessors);
+  const double cycles = waves * DivUp(g.tiling.counts.volume(), splits) * tile;
   // In TF32 the results are scattered, and singly where a thread has no neighbouring channels.
   const double storing =
       !g.is_tf32() ? 0 : (g.stores_vectors() ? 0.6 : 3.5) * accumulators / splits;

@@ -17,13 +17,14 @@ constexpr size_t kMaxWholeOperands = 4;
 struct Epilogue {
   region::Halves halves;
   std::vector<int> loaded;  // The whole operands.
-  // For each operand. Room 0 is the result's, and the smaller rooms of masks are counted apart.
+  // The room of each operand. Room 0 is the result's, and the smaller rooms of masks are counted
+  // apart.
   std::vector<int> room_of;
   int rooms = 1, masks = 0;
   int second_room = 0;  // From where a second store leaves.
 };
 
-// Empty if the kernel cannot run the problem's region.
+// Returns nothing if the kernel cannot run the problem's region.
 std::optional<Epilogue> EpilogueOf(const Problem& problem);
 
 }  // namespace jcc::hopper

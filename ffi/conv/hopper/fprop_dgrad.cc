@@ -50,7 +50,7 @@ FpropDgrad Untiled(const Problem& p, const Window& window) {
   const auto [least, most] = std::ranges::minmax(window.parts, {}, &Window::Part::taps);
   g.phases_together = least.taps == most.taps ? 1 : g.phases;
   g.alike_taps = AlikeTaps(window);
-  g.weights_across = HasWeightsAcross(p);
+  g.mn_major_weights = HasMnMajorWeights(p);
   const Epilogue epilogue = EpilogueOf(p).value();
   g.tail_rows = epilogue.halves.tail.empty() ? 0 : epilogue.halves.tail.rows();
   g.rooms = epilogue.rooms;
@@ -73,7 +73,7 @@ double ShareInside(const FpropDgrad& g, Point offset) {
     const int last = offset.at[i] + (g.tiling.patch.at[i] - 1) * step,
               count = g.tiling.counts.at[i];
     auto tiles_before = [&](int distance) {
-      return std::min(Pieces(std::max(distance, 0), advance), count);
+      return std::min(DivUp(std::max(distance, 0), advance), count);
     };
     share *= std::max(tiles_before(g.source_size.at[i] - offset.at[i]) - tiles_before(-last), 0);
     share /= count;
@@ -97,7 +97,7 @@ Load LoadOf(const FpropDgrad& g, const Window& window, double bytes) {
 std::vector<Candidate> Tiled(const Problem& p, const Window& window) {
   FpropDgrad g = Untiled(p, window);
   Point size = g.result_size;
-  for (int i = 0; i < kAxes; ++i) size.at[i] = Pieces(size.at[i], g.result_step.at[i]);
+  for (int i = 0; i < kAxes; ++i) size.at[i] = DivUp(size.at[i], g.result_step.at[i]);
   const int64_t further = FurtherBytes(p.region, p.result_dtype, p.shape(p.result()));
   const Load whole = LoadOf(g, window, p.bytes(kX) + p.bytes(kY) + further);
   const int64_t room_for_parts = RegionSumBytes(p, kSummedPixels);
@@ -140,7 +140,7 @@ void EachStaging(FpropDgrad g, auto visit) {
         g.resident = false;
         g.weight_stages = kMaxStages;
         const int excess = std::max(g.shared_bytes() - kSharedBytes, 0);
-        g.weight_stages -= Pieces(excess, Aligned(g.weight_bytes()));
+        g.weight_stages -= DivUp(excess, Aligned(g.weight_bytes()));
         if (g.weight_stages < 2 || g.shared_bytes() > kSharedBytes) break;
       }
       visit(g);
@@ -154,7 +154,7 @@ void EachSchedule(FpropDgrad g, auto visit) {
     g.chunk = row_bytes / g.element_bytes;
     // Short rows are slow, and only for sparing the zeros after the last channel.
     if (row_bytes == 32 && RoundUp(g.inputs, g.chunk) == RoundUp(g.inputs, 2 * g.chunk)) continue;
-    for (g.channels = unit; g.channels <= kMaxN && g.team().fits(); g.channels += unit) {
+    for (g.channels = unit; g.channels <= kMaxN && g.warpgroups().fits(); g.channels += unit) {
       if (g.channels - unit < g.outputs) EachStaging(g, visit);
     }
   }
@@ -218,8 +218,8 @@ jit::Recipe RecipeOf(const Problem& p, const FpropDgrad& g, const Window& window
   };
   const auto source =
       PieceMaps(p, PixelMap(p, SourceOf(p), g.chunk, g.tiling.patch, g.source_step));
-  const jit::TensorMap weights = g.weights_across ? WeightMap(p, g.weight_block(), g.chunk)
-                                                  : WeightMap(p, g.chunk, g.channels);
+  const jit::TensorMap weights = g.mn_major_weights ? WeightMap(p, g.weight_block(), g.chunk)
+                                                    : WeightMap(p, g.chunk, g.channels);
   const auto result = PieceMaps(p, like_result(p.result(), p.result_dtype));
   std::vector<jit::Argument> arguments = {source[0], source[1], weights,
                                           result[0], result[1], weights};
@@ -239,7 +239,7 @@ jit::Recipe RecipeOf(const Problem& p, const FpropDgrad& g, const Window& window
   std::ranges::copy(Arguments(p.region), std::back_inserter(arguments));
   arguments.push_back(jit::Splits{});
   recipe.launches = {
-      {"hopper_fprop_dgrad", {1, g.team().threads(), g.shared_bytes()}, true, arguments}};
+      {"hopper_fprop_dgrad", {1, g.warpgroups().threads(), g.shared_bytes()}, true, arguments}};
   if (g.part_bytes) AddTotal(recipe, p.region, p.shape(p.result()), g.parts());
   recipe.steps = g.rounds();
   return recipe;
@@ -247,7 +247,7 @@ jit::Recipe RecipeOf(const Problem& p, const FpropDgrad& g, const Window& window
 
 }  // namespace
 
-bool HasWeightsAcross(const Problem& p) { return (p.pass == Pass::kFprop) == p.outputs_last; }
+bool HasMnMajorWeights(const Problem& p) { return (p.pass == Pass::kFprop) == p.outputs_last; }
 
 std::vector<jit::Recipe> ProposeFpropDgrad(const Problem& p, int multiprocessors) {
   const std::vector<Window> windows = MakeWindows(p, WindowOf(p));

@@ -25,7 +25,7 @@ bool TakesTypes(const Problem& p) {
   if (p.pass == Pass::kWgrad) return p.outputs_last;
   // The tensor cores read 32-bit operands only K-major. To pass the weights through registers
   // instead costs more than to have them transposed.
-  return p.dtype != DType::kF32 || !HasWeightsAcross(p);
+  return p.dtype != DType::kF32 || !HasMnMajorWeights(p);
 }
 
 bool TakesShapes(const Problem& p) {

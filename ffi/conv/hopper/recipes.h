@@ -16,8 +16,8 @@ constexpr size_t kProposals = 2;
 
 constexpr jit::Architecture kArchitecture{90, true};
 
-// All but its launches and steps. `kind` is "fprop_dgrad" or "wgrad", and an MMA has `n`
-// columns.
+// Makes a recipe that lacks only its launches and steps. `kind` is "fprop_dgrad" or "wgrad", and an
+// MMA has `n` columns.
 jit::Recipe StartRecipe(const Problem& problem, const std::string& kind,
                         const std::string& settings, int n, const std::string& constants);
 
@@ -32,8 +32,8 @@ std::vector<jit::Recipe> ProposeWgrads(const Problem& problem, int multiprocesso
 // Under a region's sums, a large layer's tiles have at least this many pixels.
 constexpr int kSummedPixels = 48;
 
-// Whether neighbouring weights in memory are for neighbouring channels of the result.
-bool HasWeightsAcross(const Problem& problem);
+// Whether the weights are MN-major, with the result's channels innermost, and not K-major.
+bool HasMnMajorWeights(const Problem& problem);
 
 std::vector<jit::Recipe> ProposeFpropDgrad(const Problem& problem, int multiprocessors);
 

@@ -11,7 +11,7 @@ namespace {
 constexpr int kMaxBox = 256;  // Along one axis, with the pixels that it steps over.
 constexpr int kMaxLongStep = 64, kLongestRowBytes = 128;
 
-// Those that cut the length evenly, and those that fill whole groups.
+// The tile lengths that cut an axis evenly, and those that fill whole groups.
 std::vector<int> TileLengths(int length, int most) {
   std::set<int> lengths;
   for (int limit = 1; limit <= most; ++limit) {
@@ -63,7 +63,7 @@ void EachTiling(Point size, Point tile_step, const Window& window, int most_pixe
       if (pixels * length > most_pixels) break;
       tiling.tile.at[axis] = length;
       tiling.patch.at[axis] = length + window.halo.at[axis];
-      tiling.counts.at[axis] = Pieces(size.at[axis], length);
+      tiling.counts.at[axis] = DivUp(size.at[axis], length);
       self(self, axis + 1, pixels * length);
     }
   };

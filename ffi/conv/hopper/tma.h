@@ -17,12 +17,12 @@ bool CanMapStrides(const Problem& problem);
 void EachTiling(Point size, Point tile_step, const Window& window, int most_pixels, bool pads_batch,
                 const std::function<void(const Tiling&)>& visit);
 
-// For x, y or the residual. A tile has `channels` channels of `count` pixels, which lie `step`
-// apart.
+// The tensor map of x, y or a region's whole operand. A tile has `channels` channels of `count`
+// pixels, which lie `step` apart.
 jit::TensorMap PixelMap(const Problem& problem, Tensor tensor, int channels, Point count,
                         Point step, std::optional<DType> dtype = {});
 
-// From the map of a mask with a byte for each element, that of one with a bit.
+// Makes the map of a mask with a bit for each element, from that of one with a byte.
 jit::TensorMap AsBits(jit::TensorMap mask);
 
 // Whether the kernels can use the problem's pieces where they lie. No tile may straddle two.
@@ -31,7 +31,8 @@ bool CanMapPieces(const Problem& problem);
 // The channels of that tensor's first piece, or 0 if the kernels get it whole.
 int FirstChannels(const Problem& problem, size_t slot);
 
-// From the map of a whole tensor, those of its two pieces. If it has none, both are that map.
+// Makes the maps of a tensor's two pieces from that of the whole. If it has none, both are that
+// map.
 std::array<jit::Argument, 2> PieceMaps(const Problem& problem, const jit::TensorMap& whole);
 
 // A tile is `inner` x `outer` channels of one tap. `inner` counts along w's innermost axis.

@@ -78,7 +78,7 @@ std::vector<Tiling> Tilings(const Problem& p, const Window& window) {
       if (overlap.at[i] && tiling.counts.at[i] == 1) return;  // It has no neighbour to overlap.
     }
     double work = set.taps * pixels + set.patches.size() * Loading(tiling.patch);
-    int size = Pieces(pixels, 32);
+    int size = DivUp(pixels, 32);
     if (p.dtype == DType::kF32) {  // Its stages are twice as large, and small tiles matter more.
       work += 0.2 * set.taps * pixels * FragmentShare(tiling);
       size = std::ceil(3 * std::log2(pixels));
@@ -114,7 +114,8 @@ jit::TensorMap OperandMap(const Problem& p, Tensor tensor, int channels, Point c
   return map;
 }
 
-// For the tiles that overlap their neighbours along those axes, which have a bit each.
+// The map of y for the tiles that overlap their neighbours. `axes` has a bit for each axis along
+// which they do.
 jit::TensorMap YMap(const Problem& p, const Wgrad& g, unsigned axes) {
   jit::TensorMap map = OperandMap(p, kY, g.y_block, g.tiling.tile, {1, 1, 1, 1});
   for (int i = 1; i < kAxes; ++i) {
@@ -128,7 +129,7 @@ jit::TensorMap YMap(const Problem& p, const Wgrad& g, unsigned axes) {
 
 jit::Recipe RecipeOf(const Problem& p, const Wgrad& g, const Window& window, int multiprocessors) {
   const int sharers =
-      std::min<int>(std::bit_ceil<unsigned>(Pieces(Splits(g, multiprocessors), kInFlight)), 8);
+      std::min<int>(std::bit_ceil<unsigned>(DivUp(Splits(g, multiprocessors), kInFlight)), 8);
   const std::string settings =
       Concat(g.x_is_m ? "m" : "n", g.span, "x", g.x_block, "_t", Name(g.tiling.tile, p.rank()),
              "_p", Name(g.tiling.patch, p.rank()), "_c", window.parts.front().taps, "x",
@@ -143,7 +144,7 @@ jit::Recipe RecipeOf(const Problem& p, const Wgrad& g, const Window& window, int
   for (unsigned axes = 0; axes < kYMaps; ++axes) arguments.push_back(YMap(p, g, axes));
   arguments.insert(arguments.end(), {jit::Address{kW}, jit::Workspace{}, jit::Splits{}});
   recipe.launches = {
-      {"hopper_wgrad", {g.columns(), g.team().threads(), g.shared_bytes()}, true, arguments}};
+      {"hopper_wgrad", {g.columns(), g.warpgroups().threads(), g.shared_bytes()}, true, arguments}};
   if (g.is_direct) return recipe;
   recipe.launches.push_back({"hopper_sum",
                              {CeilDiv(SplitBytes(g) / 16, kSumBlock / sharers), kSumBlock},
@@ -157,7 +158,7 @@ jit::Recipe RecipeOf(const Problem& p, const Wgrad& g, const Window& window, int
 }  // namespace
 
 int64_t MostSplitBytes(const Problem& p) {
-  // Half as much again as the accumulators of whole blocks.
+  // This is 1.5 times the float32 accumulators of whole blocks.
   return 6 * WindowOf(p).volume() * RoundUp(p.w.back(), kM) * RoundUp(p.w.front(), kM);
 }
 

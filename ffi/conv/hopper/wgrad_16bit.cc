@@ -38,7 +38,7 @@ std::vector<Mma> Spans(const Wgrad& g, const Window::Part& set) {
 int YMmas(const Wgrad& g) { return g.x_is_m ? 1 : g.output_tile / kM; }
 
 // Visits the ways to deal a column's MMAs out to warpgroups.
-void EachTeam(Wgrad g, const Window& window, const VisitWgrad& visit) {
+void EachWarpLayout(Wgrad g, const Window& window, const VisitWgrad& visit) {
   const int slabs = window.parts.front().taps * g.x_boxes();
   for (g.x_is_m = 0; g.x_is_m < 2; ++g.x_is_m) {
     for (g.span = 1; g.span <= kMaxSpan; ++g.span) {
@@ -52,7 +52,7 @@ void EachTeam(Wgrad g, const Window& window, const VisitWgrad& visit) {
         if (is_new) most = std::max(most, Spans(g, set).size() * YMmas(g));
       }
       for (g.consumers = 1; g.consumers <= 3; ++g.consumers) {
-        g.mmas = Pieces(most, g.consumers);
+        g.mmas = DivUp(most, g.consumers);
         if ((g.consumers == 1) == (most == 1) && FitsRegisters(g) && g.mmas <= kMaxOwnMmas &&
             g.sets * g.consumers * g.mmas <= kMaxMmas) {
           visit(g);
@@ -83,7 +83,7 @@ void Each16BitSchedule(Wgrad g, const Window& window, const VisitWgrad& visit) {
              g.output_tile += y_block) {
           g.stages = MostStages(g);
           if (g.stages < 2 || taps * g.input_tile * g.output_tile > kMaxAccumulators) break;
-          EachTeam(g, window, visit);
+          EachWarpLayout(g, window, visit);
         }
       }
     }

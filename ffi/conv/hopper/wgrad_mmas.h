@@ -1,5 +1,5 @@
 // How a weight gradient's columns are sized and their MMAs dealt out to warps, which differs
-// between 16 bits and TF32. kernels/wgrad_schedule.h has the words.
+// between 16 bits and TF32. kernels/wgrad_schedule.h defines the terms.
 #pragma once
 
 #include <algorithm>
@@ -17,7 +17,7 @@ inline int MostStages(const Wgrad& g) { return std::min(kSharedBytes / g.stage_r
 
 // The assembler also wants each MMA to fit the registers that a thread starts with.
 inline bool FitsRegisters(const Wgrad& g) {
-  return g.team().fits() && (g.consumers < 3 || g.n() <= 192);
+  return g.warpgroups().fits() && (g.consumers < 3 || g.n() <= 192);
 }
 
 using VisitWgrad = std::function<void(const Wgrad&)>;
@@ -26,7 +26,7 @@ using VisitWgrad = std::function<void(const Wgrad&)>;
 void Each16BitSchedule(Wgrad schedule, const Window& window, const VisitWgrad& visit);
 void EachTf32Schedule(Wgrad schedule, const Window& window, const VisitWgrad& visit);
 
-// For all sets in turn, each filled up with idle ones.
+// The MMAs of all sets in turn. Each set is filled up with idle ones.
 std::vector<Mma> MmasOf(const Wgrad& schedule, const Window& window);
 
 std::vector<Strip> StripsOf(const Wgrad& schedule, const Window::Part& set);

@@ -62,20 +62,20 @@ std::vector<Joining> Joinings(Wgrad g, const Window& window) {
 std::vector<int> EvenTiles(int channels, int unit, int most) {
   std::vector<int> tiles;
   for (int tile = unit; tile <= most && tile - unit < channels; tile += unit) {
-    if (tiles.empty() || Pieces(channels, tile) < Pieces(channels, tiles.back()))
+    if (tiles.empty() || DivUp(channels, tile) < DivUp(channels, tiles.back()))
       tiles.push_back(tile);
   }
   return tiles;
 }
 
-void EachTeam(Wgrad g, const Joining& joining, const VisitWgrad& visit) {
+void EachWarpLayout(Wgrad g, const Joining& joining, const VisitWgrad& visit) {
   g.span = joining.span, g.tap_rows = joining.tap_rows, g.fragments = joining.fragments;
   if (joining.beyond * g.x_row_bytes() > g.y_box_bytes()) return;  // It would leave the stage.
-  const int rows = Pieces(joining.strips * g.input_tile, kM);  // Each has a strip for four warps.
+  const int rows = DivUp(joining.strips * g.input_tile, kM);  // Each has a strip for four warps.
   for (g.consumers = std::min(rows, 2); g.consumers <= std::min(rows, 3); ++g.consumers) {
-    const int strips = Pieces(rows, g.consumers);
+    const int strips = DivUp(rows, g.consumers);
     g.mmas = strips * g.span;
-    const bool holds_two_fragments = g.team().spare_registers() >= 8;
+    const bool holds_two_fragments = g.warpgroups().spare_registers() >= 8;
     if (FitsRegisters(g) && holds_two_fragments && strips <= kMaxStrips &&
         g.mmas * g.tiling.tile.volume() / g.k() <= kMaxUnrolled)
       visit(g);
@@ -89,15 +89,15 @@ void EachTf32Schedule(Wgrad g, const Window& window, const VisitWgrad& visit) {
   const std::vector<int> output_tiles = EvenTiles(g.outputs, 16, kMaxN);
   g.x_is_m = true;
   for (int inputs : EvenTiles(g.inputs, kWarpSlab, kMaxInputTile)) {
-    const int boxes = Pieces(inputs, kMaxXBlock);
-    g.x_block = RoundUp(Pieces(inputs, boxes), kWarpSlab);
+    const int boxes = DivUp(inputs, kMaxXBlock);
+    g.x_block = RoundUp(DivUp(inputs, boxes), kWarpSlab);
     g.input_tile = boxes * g.x_block;
     g.x_block = std::gcd(g.x_block, g.x_cut);  // No box may straddle x's two pieces.
     for (int outputs : output_tiles) {
       g.output_tile = g.y_block = outputs;
       g.stages = MostStages(g);
       if (g.stages < 2 || window.parts.front().taps * inputs * outputs > kMaxAccumulators) break;
-      for (const Joining& joining : joinings) EachTeam(g, joining, visit);
+      for (const Joining& joining : joinings) EachWarpLayout(g, joining, visit);
     }
   }
 }

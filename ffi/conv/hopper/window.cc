@@ -19,12 +19,12 @@ std::vector<Window::Part> PartsAlong(const Problem& p, int axis, bool shares, in
   const bool is_long =
       p.pass != Pass::kWgrad && (window - 1) * dilation / (backward ? stride : 1) > kLongReach;
 
-  std::vector<Window::Part> parts(backward ? stride : Pieces(window, piece));
+  std::vector<Window::Part> parts(backward ? stride : DivUp(window, piece));
   for (int number = 0; Window::Part& part : parts) {
     part.origin.at[axis] = backward * number;
     const int first = backward ? 0 : number * piece, end = std::min(first + piece, window);
     for (int i = first; i < end; ++i) {
-      // In the order of their offsets.
+      // The taps are visited in the order of their offsets.
       const int tap = backward ? window - 1 - i : i;
       const int reach = backward ? number + low - tap * dilation : tap * dilation - low;
       if (backward && reach % stride) continue;

@@ -8,7 +8,8 @@
 
 namespace jcc::hopper {
 
-// In the kernels' order of axes, from one value for each spatial axis or from a tensor's shape.
+// These put sizes into the kernels' order of axes, from one value for each spatial axis or from a
+// tensor's shape.
 Point Along(const Sizes& values, int otherwise);
 Point SizeOf(const Sizes& shape);
 Point WindowOf(const Problem& problem);
@@ -38,7 +39,7 @@ struct Window {
 // most `piece` taps along each axis, which is the whole window for all but the weight gradient.
 Window MakeWindow(const Problem& problem, int halo_axes, Point piece);
 
-// Those that differ, from the widest halo to none.
+// The windows that differ from each other, from the widest halo to none.
 std::vector<Window> MakeWindows(const Problem& problem, Point piece);
 
 }  // namespace jcc::hopper

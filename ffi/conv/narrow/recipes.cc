@@ -157,8 +157,8 @@ std::optional<Support> SupportFor(const Problem& p) {
 std::vector<jit::Recipe> Propose(const Problem& p, const Target& target) {
   std::vector<jit::Recipe> recipes;
   for (const Style& style : kStyles) {
-    if (!p.region.sums.empty() && style.stages * style.stage_kib > 72)
-      continue;  // It needs up to 18 KiB.
+    // Merging a region's sums takes up to 18 KiB of shared memory besides.
+    if (!p.region.sums.empty() && style.stages * style.stage_kib > 72) continue;
     if (const auto schedule = BestInStyle(Untiled(p), style, target.multiprocessors)) {
       jit::Recipe recipe = MakeRecipe(p, KernelOf(p.pass, *schedule));
       if (!std::ranges::count(recipes, recipe.name, &jit::Recipe::name)) {

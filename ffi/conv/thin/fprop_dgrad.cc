@@ -106,9 +106,9 @@ void EachSlice(Gemm g, auto visit) {
   const int tiles = CeilDiv(int64_t{n_taps} * g.outputs, kN);
   for (g.warps.n = 1; g.warps.n * g.a.block_groups <= kMaxWarps && g.warps.n <= tiles;
        g.warps.n *= 2) {
-    const int needed = Pieces(tiles, g.warps.n);
+    const int needed = DivUp(tiles, g.warps.n);
     for (int limit : {2, 4, 8}) {
-      g.warps.n_tiles = Pieces(needed, Pieces(needed, limit));
+      g.warps.n_tiles = DivUp(needed, DivUp(needed, limit));
       g.slice = std::min(g.outputs, g.warps.columns() / n_taps);
       const bool is_whole = g.slice == g.outputs;
       if (is_whole || (n_taps == 1 && g.a.block_groups == 1)) visit(g);
@@ -184,7 +184,7 @@ class Search {
         std::min<int64_t>({SplitKBytes(p_) / (4 * Elements(p_.shape(p_.result()))),
                            s.gemm.a.pieces(), 2 * target_.multiprocessors / blocks});
     if (most < 2) return fits;
-    s.k_splits = Pieces(s.gemm.a.pieces(), Pieces(s.gemm.a.pieces(), most));
+    s.k_splits = DivUp(s.gemm.a.pieces(), DivUp(s.gemm.a.pieces(), most));
     return TryMemory(s) || fits;
   }
 
@@ -226,7 +226,7 @@ std::vector<int> NTapChoices(const Problem& p) {
     const bool keeps_phase = !backward || n == a.window || n * a.dilation % a.stride == 0;
     // A long window may have no good divisor, and then two blocks of taps overlap.
     const bool may_overlap =
-        a.stride == 1 && a.window > 2 * most && n == Pieces(a.window, Pieces(a.window, most));
+        a.stride == 1 && a.window > 2 * most && n == DivUp(a.window, DivUp(a.window, most));
     if (!keeps_phase || (a.window % n && !may_overlap)) continue;
     choices.insert(choices.begin() + 1, n);
   }

@@ -46,7 +46,7 @@ std::vector<std::array<int, 3>> WindowPieces(const Problem& p, bool backward, in
 // bytes of 4 in the weight gradient. An odd multiple of that puts them all in different banks.
 int SpreadOverBanks(int bytes, bool is_wgrad) {
   const int width = is_wgrad ? 2 * kVectorBytes : kVectorBytes;
-  return bytes <= width ? bytes : (Pieces(bytes, width) | 1) * width;
+  return bytes <= width ? bytes : (DivUp(bytes, width) | 1) * width;
 }
 
 // Completes a patch whose sizes are set. `alignment` divides every element at which its copy
@@ -63,14 +63,14 @@ void LayOut(Patch& patch, int alignment, int tile_width, int element_bytes, bool
   patch.vector = std::gcd(std::gcd(widest, alignment), std::gcd(patch.channels, patch.pixel));
   patch.position_pitch =
       SpreadOverBanks(patch.stride * patch.channels * element_bytes, is_wgrad) / element_bytes;
-  patch.row_pitch = Padded(Pieces(patch.extent[2], patch.stride) * patch.position_pitch, widest);
+  patch.row_pitch = Padded(DivUp(patch.extent[2], patch.stride) * patch.position_pitch, widest);
   // Where an MMA's rows go on in the next line, they should go on in the next banks too.
   const int gap =
       (tile_width * patch.position_pitch - patch.row_pitch) & (kBankBytes / element_bytes - 1);
   if (tile_width % kN && patch.lines() > 1 && gap % widest == 0) patch.row_pitch += gap;
 }
 
-// False if the patch would be too large.
+// Lays out the patch of `a`, and returns false if it would be too large.
 bool SetPatch(Im2col& a, bool is_dense, int element_bytes, bool is_wgrad) {
   Patch& patch = a.patch = {};
   double pixels = patch.images = a.images;
@@ -117,7 +117,7 @@ void EachReading(const Problem& p, bool backward, int n_taps,
   }
   if (channels % vector && channels * width <= kMaxDenseBytes) add(1, channels);
   if (channels >= vector) {
-    const int vectors = Pieces(channels, vector);
+    const int vectors = DivUp(channels, vector);
     for (int count : EvenPieces(vectors, {2, 4, 8, 16, kMaxChunkBytes / kVectorBytes})) {
       add(1, count * vector);
     }
@@ -154,10 +154,10 @@ std::optional<Im2col> BestTile(const Problem& p, const Reading& reading, int row
     w.tile = width, d.tile = Even(d.positions(), depth);
     const int room = rows / w.rows() / d.tile;
     if (room < row_tiles) return;
-    h.tile = row_tiles * Even(Pieces(h.positions(), row_tiles), room / row_tiles);
+    h.tile = row_tiles * Even(DivUp(h.positions(), row_tiles), room / row_tiles);
     a.images = Even(a.batch, room / h.tile);
     if (!SetPatch(a, reading.is_dense, element_bytes, p.pass == Pass::kWgrad)) return;
-    // In copies, as a row of MMAs costs about as much as those for its own pixel.
+    // The cost counts copies, as a row of MMAs costs about as much as those for its own pixel.
     const double multiplying = rows * (1 + std::min(a.axes[2].piece * chunk_bytes / 16.0, 8.0));
     const double cost = (width % 4 && w.tiles() > 1 ? 1.05 : 1) * a.tiles() *
                         (multiplying + a.patch.lines() * (a.patch.row_vectors() + 2.0));

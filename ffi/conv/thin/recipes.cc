@@ -41,7 +41,8 @@ bool Covers(const Problem& p) {
          std::max({Elements(p.x) / p.x.back(), p.positions(), Elements(p.w)}) <= kMaxCount;
 }
 
-// For a GEMM whose A is read through the window, from a tensor with that many channels to a group.
+// Estimates a GEMM whose A is read through the window, from a tensor with that many channels to a
+// group.
 double GemmMicroseconds(const Problem& p, double k, double n, int channels, Tensor source) {
   constexpr double kWeightBytes = 64 << 10, kL2BytesPerMicrosecond = 5e6;
   const int width = ByteWidth(p.dtype);

@@ -29,15 +29,16 @@ struct Reading {
 void EachReading(const Problem& problem, bool backward, int n_taps,
                  const std::function<bool(const Reading&)>& fits);
 
-// With the best tile of at most `rows` rows, if there is one. Its unit is still to be chosen. With
-// several `row_tiles`, it suits warps that have so many MMAs in adjacent rows of the image.
+// Returns the operand with the best tile of at most `rows` rows, if there is one. Its unit is still
+// to be chosen. With several `row_tiles`, it suits warps that have so many MMAs in adjacent rows of
+// the image.
 std::optional<Im2col> BestTile(const Problem& problem, const Reading& reading, int rows,
                                int row_tiles = 1);
 
 // Sets the unit, and returns false if the patch does not allow it.
 bool SetUnit(Im2col& a, int unit);
 
-// For the operand that a weight gradient reads without a window.
+// The patch of the operand that a weight gradient reads without a window.
 Patch PlainPatch(const Gemm& gemm);
 
 // What a block needs of a multiprocessor for one tile. The models of both searches fill it in.
@@ -71,7 +72,7 @@ bool HasAdjoint(const Problem& problem);
 // The most that split-K of the forward pass or the input gradient may take, or 0 if it is no use.
 int64_t SplitKBytes(const Problem& problem);
 
-// The most promising first. There is at least one.
+// These return the most promising schedule first. There is at least one.
 std::vector<FpropDgrad> ProposeFpropDgrad(const Problem& problem, const Target& target);
 std::vector<Wgrad> ProposeWgrad(const Problem& problem, const Target& target);
 

@@ -79,11 +79,11 @@ class Search {
   // A block of several groups has all of their channels.
   bool TrySlices(Gemm g) {
     bool fits = false;
-    const int tiles = Pieces(g.outputs, kN);
+    const int tiles = DivUp(g.outputs, kN);
     for (Warps& w = g.warps; w.n * g.a.block_groups <= kMaxWarps && w.n <= tiles; w.n *= 2) {
-      const int needed = Pieces(tiles, w.n);
+      const int needed = DivUp(tiles, w.n);
       for (int limit : {2, 4, 8}) {
-        w.n_tiles = Pieces(needed, Pieces(needed, limit));
+        w.n_tiles = DivUp(needed, DivUp(needed, limit));
         g.slice = std::min(g.outputs, w.columns());
         if (g.slice == g.outputs || g.a.block_groups == 1) fits |= TryWarps(g);
         if (needed <= limit) break;
@@ -98,10 +98,10 @@ class Search {
     Warps& w = s.gemm.warps;
     s.plain_unit = std::gcd(std::gcd(w.n_tiles, kVectorBytes / g.element_bytes),
                             std::gcd(g.slice, s.plain.position_pitch));
-    const int room = kMaxWarps / (w.n * g.a.block_groups), tiles = Pieces(g.a.longest(), kM);
+    const int room = kMaxWarps / (w.n * g.a.block_groups), tiles = DivUp(g.a.longest(), kM);
     bool fits = false;
     for (w.m = 1; w.m <= std::min(room, tiles); ++w.m) {
-      w.m_tiles = Padded(Pieces(tiles, w.m), std::max(g.a.unit / 2, 1));
+      w.m_tiles = Padded(DivUp(tiles, w.m), std::max(g.a.unit / 2, 1));
       const bool has_idle_warp = (w.m - 1) * w.m_tiles >= tiles;
       if (w.m_tiles > kMaxMTiles || w.m_tiles * w.n_tiles > kMaxMmas || has_idle_warp) continue;
       for (w.k = 1; w.k * w.m <= room && (w.k - 1) * g.k() < g.a.rows(); w.k *= 2) {

@@ -21,7 +21,7 @@ class Shortlist {
     if (!is_new && cost < place->second.first) place->second = {cost, value};
   }
 
-  // The cheapest first.
+  // Returns up to `count` values, the cheapest first.
   std::vector<T> Best(size_t count = SIZE_MAX) const {
     std::vector<std::pair<double, T>> all;
     for (const auto& entry : best_ | std::views::values) all.push_back(entry);

@@ -8,12 +8,13 @@
 
 namespace jcc {
 
-// The same value from every lane. The compiler can then keep it in a register of the warp's.
+// Takes a value that is the same in every lane. The compiler can then keep it in a register of the
+// warp's.
 INLINE inline int Uniform(int value) { return __shfl_sync(~0u, value, 0); }
 
-INLINE inline void SyncLanes() { __syncwarp(); }
+INLINE inline void SyncWarp() { __syncwarp(); }
 
-// On barriers 1 and up. Barrier 0 is the block's.
+// Synchronises a warpgroup, on a named barrier from 1 up. Barrier 0 is the block's.
 INLINE inline void SyncWarpgroup() {
   asm volatile("bar.sync %0, 128;" ::"r"(1 + threadIdx.x / 128) : "memory");
 }
@@ -22,7 +23,7 @@ INLINE inline void SyncWarpgroup() {
 INLINE inline unsigned Ballot(bool condition) { return __ballot_sync(~0u, condition); }
 INLINE inline unsigned CountBits(unsigned bits) { return __popc(bits); }
 
-// Over each four neighbouring lanes.
+// Sums over each four neighbouring lanes.
 INLINE inline float SumOfFour(float value) {
   value += __shfl_xor_sync(~0u, value, 1);
   return value + __shfl_xor_sync(~0u, value, 2);
@@ -30,11 +31,11 @@ INLINE inline float SumOfFour(float value) {
 
 // Moves registers between warpgroups. Every thread of one must call it.
 template <int kCount>
-INLINE inline void TakeRegisters() {
+INLINE inline void SetmaxnregInc() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
 }
 template <int kCount>
-INLINE inline void KeepRegisters() {
+INLINE inline void SetmaxnregDec() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
 }
 
@@ -125,7 +126,7 @@ INLINE inline void TmaStore(unsigned from, const TensorMap& map, int first, cons
       : "memory");
 }
 
-// Until this thread's stores have left shared memory.
+// Waits until this thread's stores have left shared memory.
 INLINE inline void AwaitTmaStores() {
   asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
@@ -174,20 +175,17 @@ INLINE inline void WgmmaWait() {
 }
 
 // accumulators += a * b, for a of 64 rows, b of N columns, and K of 32 bytes. The operands are
-// matrix descriptors. In one that is "across", neighbours in memory are rows or columns and not
-// along K. Thread 32 * w + 4 * g + t has in accumulators[4 * j + 2 * h + e] row 16 * w + 8 * h + g
-// of column 8 * j + 2 * t + e. Inline PTX must name each register, so specialisation.h spells that
-// part out.
-template <bool kAcrossA, bool kAcrossB, int kHalfN>
+// matrix descriptors. A transposed one is MN-major, and the other kind K-major. Thread 32 * w + 4 *
+// g + t has in accumulators[4 * j + 2 * h + e] row 16 * w + 8 * h + g of column 8 * j + 2 * t + e.
+// Inline PTX must name each register, so specialisation.h spells that part out.
+template <bool kTransA, bool kTransB, int kHalfN>
 INLINE inline void Wgmma(float (&accumulators)[kHalfN], unsigned long long a,
                          unsigned long long b) {
-  asm volatile(JCC_WGMMA
-               : JCC_ACCUMULATORS
-               : "l"(a), "l"(b), "n"(int{kAcrossA}), "n"(int{kAcrossB}));
+  asm volatile(JCC_WGMMA : JCC_ACCUMULATORS : "l"(a), "l"(b), "n"(int{kTransA}), "n"(int{kTransB}));
 }
 
-// The same with `a` in registers, where each warp has its 16 rows as for MmaSync, and a K-major
-// `b`.
+// This form of wgmma takes `a` from registers, where each warp has its 16 rows as for MmaSync, and
+// a K-major `b`.
 template <int kHalfN>
 INLINE inline void Wgmma(float (&accumulators)[kHalfN], const unsigned (&a)[4],
                          unsigned long long b) {

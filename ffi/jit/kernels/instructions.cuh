@@ -50,7 +50,7 @@ INLINE inline unsigned Narrow(float16, float low, float high) {
 
 INLINE inline float Sigmoid(float z) { return __fdividef(1, 1 + __expf(-z)); }
 
-// As XLA divides: within two units in the last place, and with no slow path.
+// Divides as XLA does: within two units in the last place, and with no slow path.
 INLINE inline float Divide(float a, float b) {
   float quotient;
   asm("div.full.f32 %0, %1, %2;" : "=f"(quotient) : "f"(a), "f"(b));
@@ -68,7 +68,8 @@ INLINE inline float Maximum(float a, float b) {
 #endif
 }
 
-// By a whole warp. Each lane gets the value of the one whose number differs in those bits.
+// A whole warp must call this. Each lane gets the value of the one whose number differs in those
+// bits.
 INLINE inline float ShuffleXor(float value, int bits) { return __shfl_xor_sync(~0u, value, bits); }
 
 // Hides where a value came from, so that the compiler can neither work it out again nor reason

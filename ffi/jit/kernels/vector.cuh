@@ -20,7 +20,7 @@ struct alignas(sizeof(T) * N < 4    ? 4
   unsigned at[(sizeof(T) * N + 3) / 4];
 };
 
-// Zeros unless `valid`, in which case alone `address` is read.
+// Reads `address` if `valid`, and otherwise returns zeros.
 template <int N, typename T>
 INLINE inline Words<T, N> Fetch(const T* address, bool valid) {
   Words<T, N> words{};
@@ -87,7 +87,7 @@ INLINE inline void Store(T* address, const Vector<N>& vector) {
   }
 }
 
-// As they would be stored.
+// Rounds the values as a store of type T would.
 template <typename T, int N>
 INLINE inline Vector<N> Rounded(Vector<N> vector) {
   if constexpr (sizeof(T) == 2) {

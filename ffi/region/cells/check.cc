@@ -1,9 +1,8 @@
-#include "region/cells/check.h"
-
 #include <algorithm>
 #include <random>
 #include <utility>
 
+#include "region/cells/operation.h"
 #include "region/intervals.h"
 
 namespace jcc::region::cells {
@@ -52,13 +51,13 @@ Interval Winner(const std::vector<Interval>& terms) {
 
 class HostCells {
  public:
-  // The operands that differ by position repeat after one position if they are `level`.
-  HostCells(const Task& task, bool is_level, ReferenceCheck& check)
+  // The operands that differ by position repeat after one position if they are uniform.
+  HostCells(const Task& task, bool is_uniform, ReferenceCheck& check)
       : t_(task), g_(task.geometry), taps_(Volume(g_.taps())) {
     for (const Operand& operand : task.region.operands) {
       const size_t slot = kFirstOperandSlot + patterns_.size();
       auto& values = patterns_.emplace_back(
-          CheckValues(slot, is_level && operand.is_whole() ? g_.channels : 0));
+          CheckValues(slot, is_uniform && operand.is_whole() ? g_.channels : 0));
       for (float& value : values) {
         if (operand.dtype == DType::kBool) value = value > 0;
         if (operand.dtype == DType::kInt8)
@@ -207,7 +206,7 @@ class HostCells {
   std::vector<std::vector<std::vector<Interval>>> values_;  // By instruction, tap and channel.
 };
 
-// Cells along an axis that differ in nothing that level operands could show.
+// Cells along an axis that differ in nothing that uniform operands could show.
 struct Alike {
   int cell;
   int64_t count;

@@ -2,8 +2,6 @@
 
 #include "base/error.h"
 #include "jit/schedule.h"
-#include "region/cells/check.h"
-#include "region/cells/recipes.h"
 
 namespace jcc::region::cells {
 namespace {

@@ -1,5 +1,3 @@
-#include "region/cells/recipes.h"
-
 #include <algorithm>
 #include <bit>
 #include <numeric>
@@ -7,6 +5,7 @@
 #include "base/arithmetic.h"
 #include "base/error.h"
 #include "jit/schedule.h"
+#include "region/cells/operation.h"
 #include "region/source.h"
 
 namespace jcc::region::cells {
@@ -23,7 +22,7 @@ bool IsLagged(const Operand& operand) {
   return operand.extent == Reading::kSpread || operand.dtype == DType::kInt8;
 }
 
-// For each channel of a cell.
+// The bytes that a cell loads for each of its channels.
 int FetchedBytes(const Task& t) {
   int bytes = 0;
   for (const Operand& operand : t.region.operands) {
@@ -35,7 +34,7 @@ int FetchedBytes(const Task& t) {
   return bytes;
 }
 
-// About how many a thread needs.
+// About how many registers a thread needs.
 int Registers(const Task& t, const Schedule& s) {
   const Region& r = t.region;
   const int own = s.vector * s.chunks;
@@ -108,7 +107,7 @@ std::string Statement(const Task& t, int number) {
                 Loop(at, number, Concat(taps, " * ", channels), element));
 }
 
-// As the function `Run`.
+// Prints the region as the CUDA function `Run`.
 std::string Print(const Task& t) {
   const Region& r = t.region;
   std::string body;

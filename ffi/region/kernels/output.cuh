@@ -59,7 +59,7 @@ struct Fetched {
   }
 };
 
-// From a thread's first channel on.
+// The result and the region's tensors, from a thread's first channel on.
 struct Output {
   Result* result;
   RegionTensors tensors;

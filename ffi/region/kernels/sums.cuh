@@ -14,7 +14,7 @@ constexpr int kPartColumns = kSumColumnCount ? kSumColumnCount : 1;
 constexpr bool IsMoments(int sum) { return kMoments >> sum & 1; }
 constexpr int ColumnOfSum(int sum) { return sum + BitsOf(kMoments % (1u << sum)); }
 
-// For one channel.
+// The partial sums of one channel.
 struct alignas(kPartColumns % 2 ? sizeof(PartialSum) : 2 * sizeof(PartialSum)) Part {
   PartialSum at[kPartColumns];
 };
@@ -74,8 +74,8 @@ struct ThreadSums {
     ++count;
   }
 
-  // By all kThreads of a block, which writes its `parts` from the channel `first` on. Each of so
-  // many lanes has its own channels, and has a thread in every slot.
+  // All kThreads of a block call this, and it writes the block's `parts` from the channel `first`
+  // on. Each of so many lanes has its own channels, and has a thread in every slot.
   template <int kThreads>
   INLINE void Merge(Part* parts, unsigned first, unsigned channels, unsigned lane, unsigned lanes,
                     unsigned slot, unsigned slots) const {
@@ -122,8 +122,8 @@ struct Total {
   }
 };
 
-// Of `count` parts that lie `step` apart, for the first `width` threads of a block. Each of those
-// has a channel, and helpers in so many `slots`.
+// Adds up `count` parts that lie `step` apart. The first `width` threads of a block get a total.
+// Each of those has a channel, and helpers in so many `slots`.
 INLINE inline Total AddParts(const Part* parts, unsigned count, unsigned step, unsigned channel,
                              unsigned channels, unsigned width, unsigned slots) {
   constexpr unsigned kLoadsInFlight = sizeof(Part) > 16 ? 4 : 8;
@@ -164,7 +164,7 @@ extern "C" __global__ void __launch_bounds__(1024)
     parts[channel].at[column] = total.at[column];
 }
 
-// Of a row's `count` parts, which have been merged in runs if their `length` is more than 1.
+// Adds up a row's `count` parts, which have been merged in runs if their `length` is more than 1.
 extern "C" __global__ void __launch_bounds__(1024)
     region_total(const Part* __restrict__ parts, float* r0, float* r1, float* r2, float* r3,
                  float* r4, float* r5, long long positions, unsigned count, unsigned length,

@@ -15,7 +15,7 @@ struct Directories {
   std::map<std::string, std::string> by_token;
 };
 
-// Never destroyed, because XLA's threads may outlive static objects.
+// The table is never destroyed, because XLA's threads may outlive static objects.
 Directories& TheDirectories() {
   static Directories* directories = new Directories;
   return *directories;

@@ -27,8 +27,8 @@ bool IsOurFile(const std::string& name);
 // Throws if it cannot be read, is damaged or is in another format.
 Entry ReadFile(const std::filesystem::path& path);
 
-// Empty if there is no such file. Throws Failure if it is damaged, holds something else, or could
-// have been written by anyone.
+// Returns nothing if there is no such file. Throws Failure if it is damaged, holds something else,
+// or could have been written by anyone.
 std::optional<Entry> Read(const std::filesystem::path& directory, const std::string& key);
 
 // Readers and other writers see a whole file or none. Throws Failure.
@@ -41,7 +41,7 @@ std::string JoinKey(const std::string& request, const std::string& machine);
 struct KeyParts {
   std::string operation, machine, library;
 };
-// For a key of this release or an earlier one. Any other text is all `operation`.
+// Splits a key of this release or an earlier one. Any other text is all `operation`.
 KeyParts SplitKey(const std::string& key);
 
 }  // namespace jcc::disk

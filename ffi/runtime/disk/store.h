@@ -11,7 +11,7 @@ namespace jcc::disk {
 
 bool HasPlan(const Request& request, const Gpu& gpu);
 
-// Null if there is none that works. Nothing is run or compiled.
+// Returns null if no stored plan works. Nothing is run or compiled.
 std::unique_ptr<Plan> LoadPlan(const Request& request, Device& device);
 
 // Leaves out a choice that was made for want of memory or of a compiler.

@@ -17,7 +17,6 @@ inline void Expect(bool condition) {
 }
 
 inline int Uniform(int value) { return value; }
-inline void SyncLanes() { SyncWarp(); }
 inline unsigned CountBits(unsigned bits) { return __builtin_popcount(bits); }
 inline unsigned Ballot(bool condition) {
   const bool* lanes = Exchange(condition);
@@ -31,9 +30,9 @@ inline float SumOfFour(float value) {
 }
 inline void FenceProxyAsync() {}
 template <int>
-void TakeRegisters() {}
+void SetmaxnregInc() {}
 template <int>
-void KeepRegisters() {}
+void SetmaxnregDec() {}
 
 inline char* Byte(unsigned address) { return Chunk(address / 16 * 16) + address % 16; }
 
@@ -195,32 +194,34 @@ inline float ElementOf(unsigned long long descriptor, bool across, unsigned line
 }
 
 // `a(h, k)` is term k of the thread's row h of two.
-template <bool kAcrossB, int kHalfN>
+template <bool kTransB, int kHalfN>
 void StartMma(float (&accumulators)[kHalfN], auto a, unsigned long long b) {
   static_assert(kHalfN % 4 == 0 && kHalfN <= 128);
   mmas_of[threadIdx.x].open.push_back([=, &accumulators] {
     for (int k = 0; k < 32 / sizeof(Element); ++k) {
       const float rows[] = {a(0, k), a(1, k)};
       for (int i = 0; i < kHalfN; i += i % 2 ? 3 : 1) {
-        const float column = ElementOf(b, kAcrossB, i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2, k);
+        const float column = ElementOf(b, kTransB, i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2, k);
         accumulators[i] += rows[0] * column, accumulators[i + 2] += rows[1] * column;
       }
     }
   });
 }
 
-template <bool kAcrossA, bool kAcrossB, int kHalfN>
+template <bool kTransA, bool kTransB, int kHalfN>
 void Wgmma(float (&accumulators)[kHalfN], unsigned long long a, unsigned long long b) {
-  static_assert(sizeof(Element) == 2 || !(kAcrossA || kAcrossB));
+  static_assert(sizeof(Element) == 2 || !(kTransA || kTransB));
   const unsigned row = threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4;
-  StartMma<kAcrossB>(accumulators, [=](int h, int k) { return ElementOf(a, kAcrossA, row + 8 * h, k); }, b);
+  StartMma<kTransB>(
+      accumulators, [=](int h, int k) { return ElementOf(a, kTransA, row + 8 * h, k); }, b);
 }
 
 template <int kHalfN>
 void Wgmma(float (&accumulators)[kHalfN], const unsigned (&a)[4], unsigned long long b) {
   const Operands* lanes = Exchange(Operands{{a[0], a[1], a[2], a[3]}}) + threadIdx.x % 32 / 4 * 4;
   const Operands own[] = {lanes[0], lanes[1], lanes[2], lanes[3]};
-  StartMma<false>(accumulators, [=](int h, int k) { return __uint_as_float(own[k % 4].a[h + k / 4 * 2]); }, b);
+  StartMma<false>(
+      accumulators, [=](int h, int k) { return __uint_as_float(own[k % 4].a[h + k / 4 * 2]); }, b);
 }
 
 }  // namespace jcc

@@ -29,7 +29,7 @@ struct Taps {
 INLINE inline void SumUnrolled(const Element* source, const Element* weights,
                                SummingOutput<kVector>& output, const Tile& tile) {
   constexpr Index kChunks = kSchedule.chunks();
-  Vector<kVector> sums[kStep][kD.tile][kW.tile] = {};
+  Vector<kVector> accumulators[kStep][kD.tile][kW.tile] = {};
   Known known[kStep][kD.tile][kW.tile];
   ForEachPosition<kStep>([&](int td, int th, int tw) INLINE {
     known[th][td][tw] =
@@ -47,17 +47,17 @@ INLINE inline void SumUnrolled(const Element* source, const Element* weights,
           if (td == 0 && th == 0) taps.LoadRow(weights + WeightChannel(0, member), chunk, jd, jh);
         },
         [&](int td, int th, int tw, int jd, int jh, int jw, const Vector<kSourceVector>& element)
-            INLINE { taps.Apply(sums[th][td][tw], chunk, jd, jh, jw, element); });
+            INLINE { taps.Apply(accumulators[th][td][tw], chunk, jd, jh, jw, element); });
   }
   ForEachPosition<kStep>([&](int td, int th, int tw) INLINE {
     if (tile.HasTiled(td, th, tw)) {
-      output.Finish(output.result + tile.TiledOffset(td, th, tw), sums[th][td][tw],
+      output.Finish(output.result + tile.TiledOffset(td, th, tw), accumulators[th][td][tw],
                     known[th][td][tw]);
     }
   });
 }
 
-// For a single round, in which every position has a tap.
+// Computes a tile by a sweep, which needs a single round in which every position has a tap.
 INLINE inline void SumSwept(const Element* source, const Element* weights,
                             SummingOutput<kVector>& output, const Tile& tile) {
   Taps taps;

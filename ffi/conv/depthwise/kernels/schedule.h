@@ -86,8 +86,8 @@ struct Schedule {
   }
 };
 
-// How many of its sums a thread passes through shared memory at once.
-constexpr int kStagedSums = 16;
+// How many of its accumulators a thread passes through shared memory at once.
+constexpr int kStagedAccumulators = 16;
 constexpr int kMaxParts = 16;
 
 }  // namespace jcc::depthwise

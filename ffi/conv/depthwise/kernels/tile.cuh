@@ -75,7 +75,8 @@ struct Place {
   }
 };
 
-// In elements, from a tile's first position, and from its first source element.
+// These two give a distance in elements: from a tile's first position, and from its first source
+// element.
 INLINE inline long long TiledDistance(long long td, long long th, long long tw) {
   constexpr long long row = kW.tiled_size, plane = kH.tiled_size * row;
   return (td * plane * Place<0>::kTiledStep + th * row * Place<1>::kTiledStep +

@@ -10,10 +10,10 @@ constexpr Index kChannels = kSchedule.channels;
 constexpr int kTaps = kD.chunk * kH.chunk * kW.chunk;
 
 INLINE inline void AddTile(const Element* x, const Element* y, const Tile& chunk,
-                           Vector<kVector> (&sums)[kTaps]) {
+                           Vector<kVector> (&accumulators)[kTaps]) {
   auto product = [&](const Vector<kVector>& cotangent, int jd, int jh, int jw,
                      const Vector<kSourceVector>& element) INLINE {
-    MultiplyAdd(sums[(jd * kH.chunk + jh) * kW.chunk + jw], element, cotangent);
+    MultiplyAdd(accumulators[(jd * kH.chunk + jh) * kW.chunk + jw], element, cotangent);
   };
   if constexpr (kSchedule.sweeps) {
     Sweep(
@@ -62,39 +62,41 @@ INLINE inline float ExactSum(const Element* x, const Element* y, UnsignedIndex f
   return sum;
 }
 
-// Adds up `sums` over the slots of the block, into kParts rows of `partials`. `exact(tap, channel)`
-// replaces those that are not finite.
+// Adds up `accumulators` over the slots of the block, into kParts rows of `partials`. `exact(tap,
+// channel)` replaces those that are not finite.
 template <typename Exact>
-INLINE inline void WritePartials(const Vector<kVector> (&sums)[kTaps], unsigned lane_block,
+INLINE inline void WritePartials(const Vector<kVector> (&accumulators)[kTaps], unsigned lane_block,
                                  Index chunk_number, float* partials, Exact exact) {
-  constexpr int kStagedTaps = kStagedSums / kVector;
-  __shared__ float staged[kStagedSums][kThreads + 1];  // The extra column spreads rows over banks.
+  constexpr int kStagedTaps = kStagedAccumulators / kVector;
+  // The extra column spreads the rows over the banks.
+  __shared__ float staged[kStagedAccumulators][kThreads + 1];
   const Tile chunk = Tile::Numbered(0).Chunk(chunk_number);
   float total = 0;
 #pragma unroll
-  for (int i = 0; i < kTaps * kVector; ++i) total += sums[i / kVector].at[i % kVector];
+  for (int i = 0; i < kTaps * kVector; ++i) total += accumulators[i / kVector].at[i % kVector];
 #pragma unroll 1
   for (int first = 0; first < kTaps; first += kStagedTaps) {
     __syncthreads();
     // Registers cannot be indexed by `first`, so all are visited and this stage's are picked out.
 #pragma unroll
     for (int i = 0; i < kTaps * kVector; ++i) {
-      if (i / kStagedSums * kStagedTaps == first)
-        staged[i % kStagedSums][threadIdx.x] = sums[i / kVector].at[i % kVector];
+      if (i / kStagedAccumulators * kStagedTaps == first)
+        staged[i % kStagedAccumulators][threadIdx.x] = accumulators[i / kVector].at[i % kVector];
     }
     if (!IsFinite(total)) {
 #pragma unroll 1
-      for (int i = 0; i < kStagedSums && first + i / kVector < kTaps; ++i) {
+      for (int i = 0; i < kStagedAccumulators && first + i / kVector < kTaps; ++i) {
         float& sum = staged[i][threadIdx.x];
         if (!IsFinite(sum)) sum = exact(first + i / kVector, i % kVector);
       }
     }
     __syncthreads();
 #pragma unroll 1
-    for (unsigned item = threadIdx.x; item < kParts * kStagedSums * kLanes; item += kThreads) {
+    for (unsigned item = threadIdx.x; item < kParts * kStagedAccumulators * kLanes;
+         item += kThreads) {
       const unsigned v = item % kVector, lane = item / kVector % kLanes;
       const unsigned staged_tap = item / (kVector * kLanes) % kStagedTaps;
-      const unsigned part = item / (kStagedSums * kLanes);
+      const unsigned part = item / (kStagedAccumulators * kLanes);
       const int j = first + staged_tap;
       const int jd = j / (kH.chunk * kW.chunk), jh = j / kW.chunk % kH.chunk, jw = j % kW.chunk;
       const Index channel = FirstChannel(lane_block, lane) + v;
@@ -110,7 +112,7 @@ INLINE inline void WritePartials(const Vector<kVector> (&sums)[kTaps], unsigned 
   }
 }
 
-// A thread keeps the sums of one chunk of taps in registers while it visits its share of the tiles.
+// A thread keeps the accumulators of one chunk of taps while it visits its share of the tiles.
 // The grid holds `splits` blocks for each chunk and each block of lanes.
 extern "C" __global__ void __launch_bounds__(kThreads, kSchedule.min_blocks)
     depthwise_wgrad(const Element* __restrict__ x, const Element* __restrict__ y,
@@ -125,14 +127,14 @@ extern "C" __global__ void __launch_bounds__(kThreads, kSchedule.min_blocks)
   x += kSchedule.source_width > 1 ? channel : channel / kWidth;
   y += kSchedule.tiled_width > 1 ? channel : channel / kWidth;
 
-  Vector<kVector> sums[kTaps] = {};
+  Vector<kVector> accumulators[kTaps] = {};
   UnsignedIndex number = channel < kChannels ? split * kSlots + threadIdx.x / kLanes : kTiles;
 #pragma unroll 1
   for (; number < kTiles; number += splits * kSlots) {
     const Tile chunk = Tile::Numbered(number).Chunk(chunk_number);
-    if (chunk.HasWork()) AddTile(x, y, chunk, sums);
+    if (chunk.HasWork()) AddTile(x, y, chunk, accumulators);
   }
-  WritePartials(sums, lane_block, chunk_number, partials + split * kParts * kWeights,
+  WritePartials(accumulators, lane_block, chunk_number, partials + split * kParts * kWeights,
                 [&](int tap, int v) INLINE {
                   return ExactSum(x + v % kSourceVector, y + v,
                                   split * kSlots + threadIdx.x / kLanes, splits * kSlots,

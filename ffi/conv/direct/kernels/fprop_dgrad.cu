@@ -8,7 +8,8 @@ constexpr bool kDgrad = kS.dgrad;
 constexpr int kTaps = kS.taps(), kPositions = kS.positions();
 constexpr Index kSourcePixel = kGroups * kSourceChannels, kResultPixel = kGroups * kColumnChannels;
 
-// Along each axis: the first tap that reaches it, and where that reads for the first position.
+// A phase of the result. Along each axis, it has the first tap that reaches it, and where that tap
+// reads for the first position.
 struct Phase {
   int remainder[3] = {}, first_tap[3] = {}, shift[3];
 
@@ -84,7 +85,7 @@ struct Tap {
   }
 };
 
-// By channel of the source, from `channel` on.
+// Loads a tap's weights for the source's channels from `channel` on.
 INLINE inline void LoadWeights(const Element* weights, const Place& place, int tap, int channel,
                                bool valid, Vector<kAccess> (&loaded)[kDepth][kAccesses]) {
   auto address = [&](int term, int j) INLINE {
@@ -101,14 +102,14 @@ INLINE inline void LoadWeights(const Element* weights, const Place& place, int t
   } else {
 #pragma unroll
     for (int j = 0; j < kColumns; ++j) {
-      const auto terms = Load<kDepth>(address(channel, j), valid && place.HasColumn(j));
+      const auto elements = Load<kDepth>(address(channel, j), valid && place.HasColumn(j));
 #pragma unroll
-      for (int d = 0; d < kDepth; ++d) loaded[d][j / kAccess].at[j % kAccess] = terms.at[d];
+      for (int d = 0; d < kDepth; ++d) loaded[d][j / kAccess].at[j % kAccess] = elements.at[d];
     }
   }
 }
 
-// Of the first channel, or -1 if the position lies beyond the result.
+// The offset of a position's first channel, or -1 if the position lies beyond the result.
 INLINE inline Index ResultOffset(unsigned position, const Phase& phase) {
   bool exists = position < kPositions;
   Index offset = 0, pitch = kResultPixel;
@@ -126,7 +127,7 @@ INLINE inline Index ResultOffset(unsigned position, const Phase& phase) {
 extern "C" __global__ void __launch_bounds__(kThreads)
     direct_fprop_dgrad(const Element* __restrict__ source, const Element* __restrict__ weights,
                        Result* __restrict__ result, JCC_REGION_PARAMETERS, unsigned /*splits*/) {
-  constexpr int kTapSteps = Pieces(kTaps, kKLanes), kSteps = Pieces(kVectors, kChannelLanes);
+  constexpr int kTapSteps = DivUp(kTaps, kKLanes), kSteps = DivUp(kVectors, kChannelLanes);
   constexpr int kUnrolledTaps = kSteps < kUnrolled ? kUnrolled / kSteps : 1;
   const Place place;
   const Phase phase(place.phase);
@@ -138,7 +139,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     corners[i] = Corner(position < kPositions ? position : 0, phase);
   }
 
-  Accumulators sums = {};
+  Accumulators accumulators = {};
 #pragma unroll kUnrolledTaps
   for (int tap_step = 0; tap_step < kTapSteps; ++tap_step) {
     const Tap tap(tap_step * kKLanes + place.k_lane, phase);
@@ -152,18 +153,18 @@ extern "C" __global__ void __launch_bounds__(kThreads)
       LoadWeights(weights, place, tap.number, channel, has_channel && tap.exists, factors);
 #pragma unroll
       for (int i = 0; i < kRows; ++i) {
-        const auto terms = Load<kDepth>(source + corners[i].offset + (tap.move.offset + channel),
-                                        has_channel && tap.Meets(corners[i]));
+        const auto elements = Load<kDepth>(source + corners[i].offset + (tap.move.offset + channel),
+                                           has_channel && tap.Meets(corners[i]));
 #pragma unroll
         for (int n = 0; n < kDepth * kAccesses; ++n) {
           const int d = n / kAccesses, j = n % kAccesses;
-          MultiplyAdd(sums[i][j], Vector<1>{terms.at[d]}, factors[d][j]);
+          MultiplyAdd(accumulators[i][j], Vector<1>{elements.at[d]}, factors[d][j]);
         }
       }
     }
   }
 
-  AddUp(place, sums, [&](int line, int column, const Vector<kAccess>& sum) INLINE {
+  AddUp(place, accumulators, [&](int line, int column, const Vector<kAccess>& sum) INLINE {
     const Index offset = ResultOffset(place.first_row + line * kRowLanes, phase);
     if (offset < 0) return;
     const Output output =

@@ -32,29 +32,28 @@ struct Schedule {
   constexpr bool weights_lie_across() const { return outputs_last != dgrad; }
 
   constexpr int window() const { return axes[0].window * axes[1].window * axes[2].window; }
-  constexpr int taps(int i) const { return Pieces(axes[i].window, dgrad ? axes[i].tap_step() : 1); }
+  constexpr int taps(int i) const { return DivUp(axes[i].window, dgrad ? axes[i].tap_step() : 1); }
   constexpr int taps() const { return taps(0) * taps(1) * taps(2); }
   constexpr int phases(int i) const {
     return !dgrad ? 1 : axes[i].stride < axes[i].size ? axes[i].stride : axes[i].size;
   }
   constexpr int phases() const { return phases(0) * phases(1) * phases(2); }
   constexpr int side(int i) const {
-    return dgrad ? Pieces(axes[i].size, axes[i].stride) : axes[i].out;
+    return dgrad ? DivUp(axes[i].size, axes[i].stride) : axes[i].out;
   }
-  // Of y, or of one phase of x.
+  // The number of positions in y, or in one phase of x.
   constexpr int positions() const { return batch * side(0) * side(1) * side(2); }
 
   constexpr int all_rows() const { return wgrad ? window() * vectors() : positions(); }
-  constexpr int row_blocks() const { return Pieces(all_rows(), rows * row_lanes); }
-  constexpr int group_tiles() const { return Pieces(column_channels(), columns); }
-  constexpr int column_blocks() const { return Pieces(groups * group_tiles(), column_lanes); }
+  constexpr int row_blocks() const { return DivUp(all_rows(), rows * row_lanes); }
+  constexpr int group_tiles() const { return DivUp(column_channels(), columns); }
+  constexpr int column_blocks() const { return DivUp(groups * group_tiles(), column_lanes); }
   constexpr long long blocks() const { return 1LL * row_blocks() * column_blocks() * phases(); }
 
   constexpr int sharers() const { return channel_lanes * k_lanes; }
   constexpr int threads() const { return sharers() * column_lanes * row_lanes; }
-  constexpr int lines() const {
-    return wgrad ? rows * depth : rows;
-  }  // Rows of a thread's accumulators.
+  // The rows of a thread's accumulators.
+  constexpr int lines() const { return wgrad ? rows * depth : rows; }
   constexpr int products() const { return rows * columns * depth; }  // In one step.
   // Steps whose loads should be in flight together.
   constexpr int unrolled() const {

@@ -1,4 +1,4 @@
-// A thread's place in the product, and the adding up of the sums that threads share.
+// A thread's place in the product, and the adding up of the accumulators that threads share.
 #pragma once
 
 #include "jit/kernels/vector.cuh"
@@ -75,8 +75,8 @@ struct Place {
 
 using Accumulators = Vector<kAccess>[kLines][kAccesses];
 
-// Calls `store(line, column, sum)` once in the block for each complete vector of sums.
-INLINE inline void AddUp(const Place& place, const Accumulators& sums, auto store) {
+// Calls `store(line, column, sum)` once in the block for each complete vector of accumulators.
+INLINE inline void AddUp(const Place& place, const Accumulators& accumulators, auto store) {
   auto store_if_there = [&](int number, const Vector<kAccess>& sum) INLINE {
     const int j = number % kAccesses * kAccess;
     if (place.has_columns && place.HasColumn(j)) store(number / kAccesses, place.column + j, sum);
@@ -84,14 +84,14 @@ INLINE inline void AddUp(const Place& place, const Accumulators& sums, auto stor
   constexpr int kCount = kLines * kAccesses;
   if constexpr (kSharers == 1) {
 #pragma unroll
-    for (int n = 0; n < kCount; ++n) store_if_there(n, sums[n / kAccesses][n % kAccesses]);
+    for (int n = 0; n < kCount; ++n) store_if_there(n, accumulators[n / kAccesses][n % kAccesses]);
   } else {
     __shared__ float parts[kCount * kAccess][kThreads + 1];
     const int sharer = place.k_lane * kChannelLanes + place.channel_lane;
     const int first = place.slot * kSharers;
 #pragma unroll
     for (int n = 0; n < kCount * kAccess; ++n) {
-      parts[n][first + sharer] = sums[n / kColumns][n % kColumns / kAccess].at[n % kAccess];
+      parts[n][first + sharer] = accumulators[n / kColumns][n % kColumns / kAccess].at[n % kAccess];
     }
     __syncthreads();
     // With many sharers, each first adds up a piece of one sum.

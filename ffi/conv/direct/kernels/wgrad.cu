@@ -13,7 +13,7 @@ struct Point {
   Index offset = 0;
 };
 
-// From a window's corner to the row's tap and channel.
+// The step from a window's corner to the row's tap and channel.
 INLINE inline Point Move(unsigned row) {
   Point move;
   move.offset = TakeDigit<kVectors>(row) * kDepth;
@@ -51,8 +51,8 @@ INLINE inline bool IsInside(const Point& corner, const Point& move) {
 }
 
 template <typename T>
-INLINE inline void Write(T* weights, const Place& place, const Accumulators& sums) {
-  AddUp(place, sums, [&](int line, int column, const Vector<kAccess>& sum) INLINE {
+INLINE inline void Write(T* weights, const Place& place, const Accumulators& accumulators) {
+  AddUp(place, accumulators, [&](int line, int column, const Vector<kAccess>& sum) INLINE {
     const int row = place.first_row + line / kDepth * kRowLanes;
     if (row >= kAllRows) return;
     const int tap = row / kVectors, input = row % kVectors * kDepth + line % kDepth;
@@ -81,7 +81,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     moves[i] = Move(row < kAllRows ? row : 0);
   }
 
-  Accumulators sums = {};
+  Accumulators accumulators = {};
   constexpr unsigned kRun = kUnrolled * kKLanes;
 #pragma unroll 1
   for (unsigned first = place.split * kRun; first < kPositions; first += splits * kRun) {
@@ -98,21 +98,21 @@ extern "C" __global__ void __launch_bounds__(kThreads)
       }
 #pragma unroll
       for (int i = 0; i < kRows; ++i) {
-        const auto terms = Load<kDepth>(x + (corner.offset + moves[i].offset),
-                                        exists && IsInside(corner, moves[i]));
+        const auto elements = Load<kDepth>(x + (corner.offset + moves[i].offset),
+                                           exists && IsInside(corner, moves[i]));
 #pragma unroll
         for (int n = 0; n < kDepth * kAccesses; ++n) {
           const int d = n / kAccesses, j = n % kAccesses;
-          MultiplyAdd(sums[i * kDepth + d][j], Vector<1>{terms.at[d]}, factors[j]);
+          MultiplyAdd(accumulators[i * kDepth + d][j], Vector<1>{elements.at[d]}, factors[j]);
         }
       }
     }
   }
 
   if constexpr (kS.splits == 1) {
-    Write(static_cast<Result*>(result), place, sums);
+    Write(static_cast<Result*>(result), place, accumulators);
   } else {
-    Write(static_cast<float*>(result) + place.split * kWeights, place, sums);
+    Write(static_cast<float*>(result) + place.split * kWeights, place, accumulators);
   }
 }
 

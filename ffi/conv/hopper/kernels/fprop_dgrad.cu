@@ -1,4 +1,4 @@
-// The forward pass and the input gradient. fprop_dgrad_schedule.h has the words.
+// The forward pass and the input gradient. fprop_dgrad_schedule.h defines the terms.
 //
 // Two warpgroups take the block's jobs in turns, so that one multiplies while the other finishes.
 // Of the third, one thread loads patches, one loads weights, and one stores.
@@ -53,8 +53,8 @@ INLINE inline void LoadWeights(Weights pipeline, const TensorMap& weights, unsig
       for (int c = 0; c < g.channels; c += g.weight_block()) {
         const int input = chunk * g.chunk, output = channel + c;
         TmaLoad(pipeline.data() + c * kRowBytes, weights, pipeline.full_barrier(),
-                g.weights_across ? output : input,
-                {g.weights_across ? input : output, kTaps[tap].index, 0, 0});
+                g.mn_major_weights ? output : input,
+                {g.mn_major_weights ? input : output, kTaps[tap].index, 0, 0});
       }
     }
   };
@@ -72,13 +72,14 @@ INLINE inline void LoadWeights(Weights pipeline, const TensorMap& weights, unsig
   }
 }
 
-// For one chunk.
+// Issues the MMAs of one tap over one chunk of channels.
 INLINE inline void MultiplyTap(Accumulators& accumulators, unsigned pixels, unsigned weights) {
   constexpr int kGroupBytes = g.group_rows * kRowBytes;
-  constexpr int kWeightRowBytes = g.weights_across ? g.weight_block() * g.element_bytes : kRowBytes;
-  constexpr int kWeightKBytes = g.weights_across ? 16 * kWeightRowBytes : kKBytes;
+  constexpr int kWeightRowBytes =
+      g.mn_major_weights ? g.weight_block() * g.element_bytes : kRowBytes;
+  constexpr int kWeightKBytes = g.mn_major_weights ? 16 * kWeightRowBytes : kKBytes;
   const unsigned first_pixel = LowWord(pixels);
-  const unsigned first_weight = LowWord(weights, g.weights_across * g.chunk * kWeightRowBytes);
+  const unsigned first_weight = LowWord(weights, g.mn_major_weights * g.chunk * kWeightRowBytes);
   WgmmaFence();
 #pragma unroll
   for (int k = 0; k < kRowBytes / kKBytes; ++k) {
@@ -90,9 +91,9 @@ INLINE inline void MultiplyTap(Accumulators& accumulators, unsigned pixels, unsi
       const auto w =
           Descriptor(first_weight + LowWord(weight), kGroup * kWeightRowBytes, kWeightRowBytes);
       if constexpr (g.pixels_are_m) {
-        Wgmma<false, g.weights_across>(accumulators[r], x, w);
+        Wgmma<false, g.mn_major_weights>(accumulators[r], x, w);
       } else {
-        Wgmma<g.weights_across, false>(accumulators[r], w, x);
+        Wgmma<g.mn_major_weights, false>(accumulators[r], w, x);
       }
     }
   }
@@ -160,7 +161,7 @@ INLINE inline void Compute(unsigned warpgroup, Patches patches, Weights weights,
   }
 }
 
-extern "C" __global__ void __launch_bounds__(g.team().threads(), 1) hopper_fprop_dgrad(
+extern "C" __global__ void __launch_bounds__(g.warpgroups().threads(), 1) hopper_fprop_dgrad(
     const __grid_constant__ TensorMap source, const __grid_constant__ TensorMap source_rest,
     const __grid_constant__ TensorMap weights, const __grid_constant__ TensorMap result,
     const __grid_constant__ TensorMap result_rest, const __grid_constant__ TensorMap second,
@@ -184,14 +185,14 @@ extern "C" __global__ void __launch_bounds__(g.team().threads(), 1) hopper_fprop
   FenceProxyAsync();
   __syncthreads();
 
-  constexpr Team kTeam = g.team();
+  constexpr Warpgroups kWarpgroups = g.warpgroups();
   const int warp = Uniform(threadIdx.x / 32);
   if (warp < 2 * kWarps) {
-    if constexpr (kTeam.trades()) TakeRegisters<kTeam.consumer_registers()>();
+    if constexpr (kWarpgroups.moves_registers()) SetmaxnregInc<kWarpgroups.consumer_registers()>();
     Compute(warp / kWarps, patch_pipeline, weight_pipeline, slices, turns, JCC_REGION_TENSORS,
             parts, blocks);
   } else {
-    if constexpr (kTeam.trades()) KeepRegisters<kTeam.producer_registers()>();
+    if constexpr (kWarpgroups.moves_registers()) SetmaxnregDec<kWarpgroups.producer_registers()>();
     if (!IsFirstLane()) return;
     if (warp % kWarps == 0) LoadPatches(patch_pipeline, {source, source_rest}, blocks);
     if (warp % kWarps == 1) LoadWeights(weight_pipeline, weights, blocks);

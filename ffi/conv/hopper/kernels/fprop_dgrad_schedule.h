@@ -38,14 +38,14 @@ struct FpropDgrad {
   int inputs, outputs;  // The source's channels and the result's.
   int element_bytes, result_bytes;
   int phases, taps;
-  int phases_together;  // How many a block takes in a row. All, to even out their work.
-  int alike_taps;       // How many each patch has, if they all have the same shifts. Or else 0.
-  int weights_across;   // Whether neighbouring weights in memory are for neighbouring results.
+  int phases_together;   // How many a block takes in a row. All, to even out their work.
+  int alike_taps;        // How many each patch has, if they all have the same shifts. Or else 0.
+  int mn_major_weights;  // Whether they are MN-major, with the result's channels innermost.
 
-  // These are of the region; conv/hopper/epilogue.h has the words.
-  int tail_rows;     // Or 0 without a tail. No tile lies in two of them.
+  // These describe the region, in the terms of conv/hopper/epilogue.h.
+  int tail_rows;     // The tail's rows, or 0 without one. No tile lies in two of them.
   int rooms, masks;  // In each stage of the slices.
-  int part_bytes;    // Of its sums, for a channel.
+  int part_bytes;    // The size of one channel's partial sums.
 
   // The channels of the first piece, or 0 for a whole tensor. One of the region's operands may be
   // in pieces, and `cut_operand` is its number.
@@ -55,24 +55,24 @@ struct FpropDgrad {
   // The MMAs cover `positions` positions, whose groups start `group_rows` apart. Positions that
   // fall on a halo are computed, and thrown away.
   int positions, group_rows;
-  int pixels_are_m;  // Or else the channels are.
+  int pixels_are_m;  // Whether the pixels lie along M, or else the channels do.
   int skips;         // Whether patches that are all padding are left out.
   int resident;      // Whether the weights are loaded only once, with a stage for each.
   int patch_stages, weight_stages, slice_stages;
 
-  constexpr int chunks() const { return Pieces(inputs, chunk); }
-  constexpr int channel_tiles() const { return Pieces(outputs, channels); }
+  constexpr int chunks() const { return DivUp(inputs, chunk); }
+  constexpr int channel_tiles() const { return DivUp(outputs, channels); }
   constexpr int row_bytes() const { return chunk * element_bytes; }
   constexpr int mmas() const { return (pixels_are_m ? positions : channels) / kM; }
   constexpr int n() const { return pixels_are_m ? channels : positions; }
-  constexpr Team team() const { return {2, mmas() * n() / 2}; }
+  constexpr Warpgroups warpgroups() const { return {2, mmas() * n() / 2}; }
 
   // The most channels that divide the tile's, and fit a row.
   constexpr int Block(int bytes) const {
     const int divisor = channels & -channels;
     return divisor * bytes < 128 ? divisor : 128 / bytes;
   }
-  constexpr int weight_block() const { return weights_across ? Block(element_bytes) : channels; }
+  constexpr int weight_block() const { return mn_major_weights ? Block(element_bytes) : channels; }
   constexpr int result_block() const { return Block(result_bytes); }
 
   // The result leaves through shared memory, in slices of one or two blocks of channels.
@@ -83,10 +83,11 @@ struct FpropDgrad {
   constexpr int patch_bytes() const { return tiling.patch.volume() * row_bytes(); }
   constexpr int weight_bytes() const { return channels * row_bytes(); }
   constexpr int slice_bytes() const { return tiling.tile.volume() * slice() * result_bytes; }
-  // With a row for what is thrown away. The tail goes over 16 rows at a time.
+  // The shared memory for one TMA box, with a row for what is thrown away. The tail goes over 16
+  // rows at a time.
   constexpr int box_room(int bytes) const {
     const int rows = tiling.tile.volume() + wastes();
-    return Aligned((tail_rows ? Pieces(rows, 16) * 16 : rows) * result_block() * bytes);
+    return Aligned((tail_rows ? DivUp(rows, 16) * 16 : rows) * result_block() * bytes);
   }
   constexpr int room(int bytes) const { return slice() / result_block() * box_room(bytes); }
   constexpr int slice_room() const { return rooms * room(result_bytes) + masks * room(1); }
@@ -109,7 +110,7 @@ struct FpropDgrad {
     }
     return overhangs;
   }
-  // For a tile whose first pixel is at `start` in the result.
+  // Whether the result has that pixel of the tile whose first pixel is at `start`.
   constexpr bool HasPixel(Point start, unsigned pixel) const {
     bool is_inside = true;
     for (int i = 0; i < kAxes; pixel /= tiling.tile.at[i++]) {

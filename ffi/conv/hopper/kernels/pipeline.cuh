@@ -34,7 +34,7 @@ struct PieceMaps {
 template <unsigned kStages, unsigned kStageBytes>
 struct Pipeline {
   unsigned memory, barriers;
-  unsigned stage = 0, lap = 0;
+  unsigned stage = 0, parity = 0;  // The parity is that of the barriers' current phase.
 
   static constexpr unsigned kBarriersBytes = 2 * kStages * kBarrierBytes;
 
@@ -43,7 +43,7 @@ struct Pipeline {
   // One lane of each reading warp arrives here.
   INLINE unsigned empty_barrier() const { return full_barrier() + kBarrierBytes; }
 
-  // By the whole block.
+  // The whole block must call this.
   INLINE void Init(unsigned reading_warps) const {
     for (unsigned i = threadIdx.x; i < 2 * kStages; i += kWarpgroup) {
       if (threadIdx.x < kWarpgroup)
@@ -53,17 +53,17 @@ struct Pipeline {
 
   // Waits until the stage is empty. The producer must then load `bytes` into it.
   INLINE void Acquire(unsigned bytes) const {
-    Await(empty_barrier(), lap ^ 1);
+    Await(empty_barrier(), parity ^ 1);
     ArriveAndExpectTx(full_barrier(), bytes);
   }
 
-  INLINE void AwaitFull() const { Await(full_barrier(), lap); }
+  INLINE void AwaitFull() const { Await(full_barrier(), parity); }
 
   INLINE void Next() {
-    if (++stage == kStages) stage = 0, lap ^= 1;
+    if (++stage == kStages) stage = 0, parity ^= 1;
   }
   INLINE void Skip(unsigned stages) {
-    lap ^= (stage + stages) / kStages % 2;
+    parity ^= (stage + stages) / kStages % 2;
     stage = (stage + stages) % kStages;
   }
 };

@@ -1,5 +1,5 @@
 // How a job's accumulators get their epilogue and leave. A warpgroup writes them to shared memory a
-// slice at a time, and one thread has TMA store them. conv/hopper/epilogue.h has the words.
+// slice at a time, and one thread has TMA store them. conv/hopper/epilogue.h defines the terms.
 #pragma once
 
 #include "conv/hopper/kernels/pipeline.cuh"
@@ -31,7 +31,7 @@ class Slices {
     }
   }
 
-  // By one thread, for all of the block's jobs.
+  // One thread calls this, and drives TMA for the slices of all the block's jobs.
   INLINE void Serve(const SliceMaps& maps, unsigned blocks) const {
     const unsigned count = g.Jobs(blockIdx.x, blocks) * kSlices;
     auto each_box = [&](unsigned number, auto copy) {
@@ -82,7 +82,7 @@ class Slices {
     }
   }
 
-  // By a warpgroup, for job `i` of the block.
+  // A warpgroup calls this with the accumulators of the block's job number `count`.
   INLINE void Write(const Accumulators& accumulators, unsigned count, const Job& job,
                     const RegionTensors& tensors, Part* parts) const {
 #pragma unroll
@@ -93,14 +93,14 @@ class Slices {
       if constexpr (kPreloads) Preload(small, tensors, RowStart(job, 0), channel);
       SliceTail tail(job, slice, tensors);
       Await(Ready(number), OwnNumber(number) / kStages % 2);
-      // A square is a 16 x 16 fragment of a warp's accumulators.
+      // A warp's accumulators are written in fragments of 16 x 16.
 #pragma unroll
       for (int r = 0; r < (g.pixels_are_m ? g.mmas() : 1); ++r) {
-        constexpr int kSquares = (g.pixels_are_m ? g.slice() : g.n()) / 16;
+        constexpr int kFragments = (g.pixels_are_m ? g.slice() : g.n()) / 16;
 #pragma unroll
-        for (int j = 0; j < kSquares; ++j) {
-          const float* square = g.pixels_are_m ? accumulators[r] + 8 * (slice * kSquares + j)
-                                               : accumulators[slice] + 8 * j;
+        for (int j = 0; j < kFragments; ++j) {
+          const float* fragment = g.pixels_are_m ? accumulators[r] + 8 * (slice * kFragments + j)
+                                                 : accumulators[slice] + 8 * j;
           const unsigned m = kM * r + threadIdx.x / 32 % kWarps * 16, n = 16 * j;
           OperandValues<8> operands;
           ForEachBit<Head::kSmall>([&]<int k>() INLINE {
@@ -115,12 +115,12 @@ class Slices {
                             : Load<1>(tensors.operand<k>() + row + own, own < g.outputs).at[0];
             }
           });
-          WriteSquare(Data(number), square, m, n, operands);
+          WriteFragment(Data(number), fragment, m, n, operands);
         }
       }
       if constexpr (g.tail_rows > 0) tail.Take(Data(number), parts);
       FenceProxyAsync();
-      SyncLanes();
+      SyncWarp();
       Arrive(Written(number), IsFirstLane());
     }
   }
@@ -134,11 +134,13 @@ class Slices {
       (kByRow & Head::kSmall) == 0 ||
       (g.source_size.at[0] > 1 ? g.tiling.tile.at[0] == 1
                                : kRowPositions % g.tiling.tile.at[1] == 0);
-  // Whether the head's small operands are loaded for a whole slice, or else for each square.
-  static constexpr bool kPreloads = kSharesRow && BitsOf(Head::kSmall) * kOwnChannels <=
-                                                      (g.team().spare_registers() > 56 ? 48 : 16);
+  // Whether the head's small operands are loaded for a whole slice, or else for each fragment.
+  static constexpr bool kPreloads =
+      kSharesRow &&
+      BitsOf(Head::kSmall) * kOwnChannels <= (g.warpgroups().spare_registers() > 56 ? 48 : 16);
 
-  // In an MMA's row m and column n. Channels count from the slice's first.
+  // The place of an accumulator, at row m and column n of an MMA. Channels count from the slice's
+  // first.
   struct Cell {
     unsigned m, n;
 
@@ -196,8 +198,8 @@ class Slices {
   }
 
   template <typename T = Result>
-  INLINE static void WriteSquare(unsigned data, const float* accumulators, unsigned m, unsigned n,
-                                 OperandValues<8>& operands) {
+  INLINE static void WriteFragment(unsigned data, const float* accumulators, unsigned m, unsigned n,
+                                   OperandValues<8>& operands) {
     const unsigned lane = threadIdx.x % 32;
     Vector<8> input;
 #pragma unroll

@@ -13,8 +13,8 @@ class SliceTail {
   static constexpr FpropDgrad g = kSchedule;
   static constexpr unsigned kPixels = g.tiling.tile.volume(), kStrips = g.slice() / 16;
   static constexpr int kUnrolled = kTailCost > 64 ? 1 : kTailCost > 2 ? 2 : 4;
-  // From a thread's first channel to its second. ldmatrix deals 16-bit ones out eight apart, and
-  // 32-bit ones are loaded in pairs.
+  // The distance from a thread's first channel to its second. ldmatrix deals 16-bit ones out eight
+  // apart, and 32-bit ones are loaded in pairs.
   static constexpr unsigned kApart = sizeof(Result) == 2 ? 8 : 1;
 
  public:
@@ -34,16 +34,16 @@ class SliceTail {
     });
   }
 
-  // By a warpgroup, whose warps have each written their share of `data`.
+  // A warpgroup calls this once each of its warps has written its share of `data`.
   template <typename T = Result>
   INLINE void Take(unsigned data, Part* parts) {
-    g.pixels_are_m ? SyncWarpgroup() : SyncLanes();
+    g.pixels_are_m ? SyncWarpgroup() : SyncWarp();
     if (strip_ >= kStrips) return;
     const unsigned lane = threadIdx.x % 32;
     if constexpr (kMoments != 0) {
       const Values<8> first = Run<T>(data, 0, 0);
       sums_[0].Centre(first, 0), sums_[1].Centre(first, 2);
-      SyncLanes();
+      SyncWarp();
     }
     const Point start = Place(job_.corner, g.result_step, kPhases[job_.phase].origin);
     const bool is_whole = !g.is_ragged() || g.HasPixel(start, kPixels - 1);
@@ -70,11 +70,11 @@ class SliceTail {
       take(pixel, inside & 0xffff);
       count += CountBits(inside);
     }
-    if constexpr (kSums > 0) Leave(parts + 1ull * job_.part * g.outputs, count);
+    if constexpr (kSums > 0) StoreParts(parts + 1ull * job_.part * g.outputs, count);
   }
 
  private:
-  // The first of the two, in the slice.
+  // The first of the thread's two channels, counted within the slice.
   INLINE unsigned OwnChannel() const {
     return 16 * strip_ + threadIdx.x % 32 / 4 * (kApart > 1 ? 1 : 2);
   }
@@ -164,7 +164,7 @@ class SliceTail {
     }
   }
 
-  INLINE void Leave(Part* parts, unsigned count) {
+  INLINE void StoreParts(Part* parts, unsigned count) {
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       ForEachBit<kEachSum>([&]<int j>() INLINE {

@@ -25,7 +25,7 @@ constexpr int kBarrierBytes = 8;
 constexpr int kBitRowBytes = 16, kBitRowChannels = 8 * kBitRowBytes;
 constexpr int kSharedBytes = 227 << 10;
 
-constexpr int Aligned(int bytes) { return Pieces(bytes, kAlignment) * kAlignment; }
+constexpr int Aligned(int bytes) { return DivUp(bytes, kAlignment) * kAlignment; }
 
 struct Point {
   int at[kAxes];
@@ -106,13 +106,13 @@ constexpr unsigned long long Descriptor(unsigned low, unsigned group_step, int r
 
 // A block has consumer warpgroups that issue MMAs, and a producer that drives TMA. That needs few
 // registers, and gives the others the rest, if their accumulators call for that.
-struct Team {
+struct Warpgroups {
   int consumers, accumulators;  // Warpgroups, and registers in each thread.
   // Whether the producer also transposes tiles, which is faster with more registers.
   bool transposes = false;
 
   constexpr int threads() const { return (consumers + 1) * kWarpgroup; }
-  constexpr bool trades() const {
+  constexpr bool moves_registers() const {
     return consumers > 1 && accumulators > (consumers == 2 ? 96 : 64);
   }
   constexpr int consumer_registers() const {
@@ -125,7 +125,7 @@ struct Team {
   // What is left for the MMAs' other operands. The assembler keeps 26 for all else.
   constexpr int spare_registers() const {
     const int even_share = Min(512 / (consumers + 1) / 8 * 8, 248);
-    return (trades() ? consumer_registers() : even_share) - accumulators - 26;
+    return (moves_registers() ? consumer_registers() : even_share) - accumulators - 26;
   }
   constexpr bool fits() const { return accumulators <= (consumers == 3 ? 128 : 192); }
 };

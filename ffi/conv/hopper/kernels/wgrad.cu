@@ -1,5 +1,5 @@
 // The weight gradient, and the kernel that adds up its splits in a fixed order. wgrad_schedule.h
-// has the words.
+// defines the terms.
 #include "conv/hopper/kernels/pipeline.cuh"
 #include "jit/kernels/vector.cuh"
 #include "specialisation.h"
@@ -74,7 +74,7 @@ INLINE inline void TransposeTiles(Stages pipeline, unsigned thread, unsigned spl
     pipeline.AwaitFull();
     TransposeTile(pipeline.data(), thread);
     FenceProxyAsync();
-    SyncLanes();
+    SyncWarp();
     Arrive(TransposedBarrier(pipeline, pipeline.stage), IsFirstLane());
   }
 }
@@ -98,7 +98,8 @@ INLINE inline void Compute(int warpgroup, Stages pipeline, Result* weights, floa
 #pragma unroll 1
     for (int i = 0; i < g.run && tile < kTiles; ++i, tile += splits, pipeline.Next()) {
       pipeline.AwaitFull();
-      if constexpr (g.is_tf32()) Await(TransposedBarrier(pipeline, pipeline.stage), pipeline.lap);
+      if constexpr (g.is_tf32())
+        Await(TransposedBarrier(pipeline, pipeline.stage), pipeline.parity);
       mmas.Issue(accumulators, pipeline.data());
       if constexpr (!kRunsAhead) held = {pipeline.empty_barrier()};
       WgmmaWait<kRunsAhead>();
@@ -125,7 +126,7 @@ INLINE inline void Compute(int warpgroup, Stages pipeline, Result* weights, floa
   }
 }
 
-extern "C" __global__ void __launch_bounds__(g.team().threads(), 1)
+extern "C" __global__ void __launch_bounds__(g.warpgroups().threads(), 1)
     hopper_wgrad(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap x_rest,
                  const __grid_constant__ TensorMap y0, const __grid_constant__ TensorMap y1,
                  const __grid_constant__ TensorMap y2, const __grid_constant__ TensorMap y3,
@@ -140,13 +141,13 @@ extern "C" __global__ void __launch_bounds__(g.team().threads(), 1)
   FenceProxyAsync();
   __syncthreads();
 
-  constexpr Team kTeam = g.team();
+  constexpr Warpgroups kWarpgroups = g.warpgroups();
   const int warpgroup = Uniform(threadIdx.x / kWarpgroup);
   if (warpgroup < g.consumers) {
-    if constexpr (kTeam.trades()) TakeRegisters<kTeam.consumer_registers()>();
+    if constexpr (kWarpgroups.moves_registers()) SetmaxnregInc<kWarpgroups.consumer_registers()>();
     Compute(warpgroup, pipeline, weights, partials, splits);
   } else {
-    if constexpr (kTeam.trades()) KeepRegisters<kTeam.producer_registers()>();
+    if constexpr (kWarpgroups.moves_registers()) SetmaxnregDec<kWarpgroups.producer_registers()>();
     const unsigned thread = threadIdx.x % kWarpgroup;
     if (thread == 0)
       LoadTiles(pipeline, {x, x_rest}, {&y0, &y1, &y2, &y3, &y4, &y5, &y6, &y7}, splits);

@@ -31,7 +31,7 @@ struct TapSet {
   int first_strip, strips;  // In TF32, for one slab's worth of the inputs.
 };
 
-// In 16 bits.
+// One MMA of a kernel in 16 bits.
 struct Mma {
   int x_offset, x_step;  // In bytes of a stage.
   int output;            // The first of the column's.
@@ -40,7 +40,7 @@ struct Mma {
   int slabs[kMaxSpan];
 };
 
-// In TF32.
+// One strip of a kernel in TF32.
 struct Strip {
   int patch, row;             // Where its first tap reads.
   int count, taps[kMaxSpan];  // The accumulators of further taps are thrown away.
@@ -60,11 +60,11 @@ struct Wgrad {
   Point overlap;
   int inputs, outputs, element_bytes;
   int x_cut;          // The channels of x's first piece, or 0 if it is whole.
-  int sets, patches;  // The latter is the most in any set.
+  int sets, patches;  // `patches` is the most in any set.
 
   int x_block, y_block;  // The channels in a row.
   int input_tile, output_tile;
-  int x_is_m;           // Or else y is.
+  int x_is_m;           // Whether x's channels lie along M, or else y's do.
   int span;             // Slabs in an MMA, or in a strip.
   int tap_rows;         // From one tap of a strip to the next, in rows of their patch.
   int fragments;        // Those that a strip loads for a tile.
@@ -77,7 +77,7 @@ struct Wgrad {
   constexpr bool is_tf32() const { return element_bytes == 4; }
   constexpr int k() const { return kKBytes / element_bytes; }
   constexpr int n() const { return x_is_m ? output_tile : span * x_block; }
-  constexpr Team team() const { return {consumers, mmas * n() / 2, is_tf32()}; }
+  constexpr Warpgroups warpgroups() const { return {consumers, mmas * n() / 2, is_tf32()}; }
 
   constexpr int x_row() const { return x_block + (is_tf32() ? kRowPadding : 0); }
   constexpr int x_row_bytes() const { return x_row() * element_bytes; }
@@ -119,16 +119,16 @@ struct Wgrad {
   }
 
   constexpr int columns() const {
-    return sets * Pieces(inputs, input_tile) * Pieces(outputs, output_tile);
+    return sets * DivUp(inputs, input_tile) * DivUp(outputs, output_tile);
   }
   constexpr Column ColumnOf(unsigned number) const {
-    const unsigned across = Pieces(outputs, output_tile);
+    const unsigned across = DivUp(outputs, output_tile);
     return {static_cast<int>(number % sets), static_cast<int>(number / sets / across) * input_tile,
             static_cast<int>(number / sets % across) * output_tile};
   }
 
   // Partial sums lie in memory as they do in registers: in fours, with the threads innermost.
-  constexpr int fours() const { return consumers * kWarpgroup * team().accumulators / 4; }
+  constexpr int fours() const { return consumers * kWarpgroup * warpgroups().accumulators / 4; }
 };
 
 }  // namespace jcc::hopper

@@ -37,7 +37,8 @@ class Mmas {
   static constexpr int kStrips = g.mmas / g.span, kLoads = kStrips * g.fragments;
   static constexpr unsigned kSlabs = g.input_tile / kWarpSlab, kQuarter = g.n() / 4;
   // One batch of fragments is loaded while the MMAs read another.
-  static constexpr int kBatch = Min(g.team().spare_registers() / 8, Pieces(512, g.span* g.n()));
+  static constexpr int kBatch =
+      Min(g.warpgroups().spare_registers() / 8, DivUp(512, g.span* g.n()));
 
   static_assert(g.x_is_m && g.y_boxes() == 1 && g.mmas % g.span == 0 && kBatch > 0);
   static_assert(g.x_block % kWarpSlab == 0 && g.x_row_bytes() % 64 == 32, "banks would conflict");

@@ -9,7 +9,8 @@ namespace jcc::narrow {
 constexpr int kSourceSlabs = kSourceWidth / kSlab;
 constexpr bool kTransposed = kSchedule.transposed;
 
-// By half, and then the first or last eight of the source's slab.
+// A B fragment's first index is the half, and its second the first or last eight of the source's
+// slab.
 using Weights = unsigned[2][2];
 
 // Links the slab of a group that starts at its channel `from`, with the result's from `to` on.
@@ -61,13 +62,14 @@ INLINE inline Vector<4> ExactSums(unsigned pixel, const Element* weights, int fi
 
 template <typename Exact>
 INLINE inline void Finish(SummingOutput<4>& output, Position corner, unsigned fragment,
-                          const float (&sums)[2][4], Exact exact) {
+                          const float (&accumulators)[2][4], Exact exact) {
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     const unsigned n = fragment * kFragment + 8 * i + threadIdx.x % 32 / 4;
     const Position at = corner + Position::InTile(n);
     if (n >= kPositions || !at.IsInside(kH.tiled_size, kW.tiled_size)) continue;
-    Vector<4> own{sums[0][2 * i], sums[1][2 * i], sums[0][2 * i + 1], sums[1][2 * i + 1]};
+    Vector<4> own{accumulators[0][2 * i], accumulators[1][2 * i], accumulators[0][2 * i + 1],
+                  accumulators[1][2 * i + 1]};
     if (kMergedWidth && !IsFinite(own.at[0])) own = exact(n);
     Result* address = output.result + at.Offset(kH.tiled_size, kW.tiled_size, kTiledChannels);
     output.Finish(address, own, output.FetchAt(address, true));
@@ -94,15 +96,15 @@ extern "C" __global__ void __launch_bounds__(kThreads, kSchedule.min_blocks())
 #pragma unroll 2
     for (unsigned fragment = sharer; fragment < kFragments; fragment += kSharers) {
       const unsigned row = patch + group_bytes + SourceBytes(LanePosition(fragment));
-      float sums[2][4] = {};
+      float accumulators[2][4] = {};
 #pragma unroll
       for (unsigned i = 0; i < kTaps * kSourceSlabs; ++i) {
         unsigned a[4];
         Ldmatrix<false>(a, row + TapBytes(i / kSourceSlabs) + i % kSourceSlabs * kSlabBytes);
-        MmaSync(Element{}, sums[0], a, b[i][0][0], b[i][0][1]);
-        MmaSync(Element{}, sums[1], a, b[i][1][0], b[i][1][1]);
+        MmaSync(Element{}, accumulators[0], a, b[i][0][0], b[i][0][1]);
+        MmaSync(Element{}, accumulators[1], a, b[i][1][0], b[i][1][1]);
       }
-      Finish(output, corner, fragment, sums, [&](unsigned n) INLINE {
+      Finish(output, corner, fragment, accumulators, [&](unsigned n) INLINE {
         return ExactSums(patch + group_bytes + Position::InTile(n).Strided().BytesInto(kSource),
                          weights, channel + threadIdx.x % 4 * 4);
       });

@@ -21,7 +21,7 @@ struct Axis {
   int window, stride, dilation, low;
   int tile;
 
-  constexpr int tiles() const { return Pieces(tiled_size, tile); }
+  constexpr int tiles() const { return DivUp(tiled_size, tile); }
   constexpr int span() const { return (tile - 1) * stride + (window - 1) * dilation + 1; }
 };
 
@@ -54,9 +54,9 @@ struct Schedule {
 
   constexpr int taps() const { return height.window * width.window; }
   constexpr int positions() const { return images * height.tile * width.tile; }
-  constexpr int fragments() const { return Pieces(positions(), kFragment); }
+  constexpr int fragments() const { return DivUp(positions(), kFragment); }
   constexpr long long tiles() const {
-    return 1LL * Pieces(batch, images) * height.tiles() * width.tiles();
+    return 1LL * DivUp(batch, images) * height.tiles() * width.tiles();
   }
   // Whether a fragment can have positions that the tensor lacks.
   constexpr bool is_ragged() const {
@@ -82,7 +82,7 @@ struct Schedule {
 
   // How many blocks a multiprocessor should have registers for, and can have shared memory for.
   constexpr int min_blocks() const {
-    const int held = wgrad ? 8 * Pieces(taps(), sharers) : 4 * taps() * source_width / kSlab;
+    const int held = wgrad ? 8 * DivUp(taps(), sharers) : 4 * taps() * source_width / kSlab;
     const int by_registers =
         65536 / (threads() * (held + 44 + 12 * wgrad + 4 * (merged_width > 0)));
     const int by_memory = (227 << 10) / (shared_bytes() + 1024);

@@ -15,11 +15,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, kSchedule.min_blocks())
     narrow_wgrad(const Element* __restrict__ x, const Element* __restrict__ y,
                  float* __restrict__ partials, unsigned splits) {
   const unsigned slab = threadIdx.x / 32 % kSlabs, first_tap = threadIdx.x / 32 / kSlabs * kOwnTaps;
-  // The first counts within the block, and the second within the group.
+  // `output` counts within the block, and `input` within the group.
   const unsigned output = slab % kOutputSlabs * kSlab, input = slab / kOutputSlabs * kSlab;
   const unsigned input_bytes = (output / kTiledWidth * kSourceWidth + input) * kElementBytes;
   auto has_tap = [&](unsigned i) INLINE { return kTaps % kSharers == 0 || first_tap + i < kTaps; };
-  float sums[kOwnTaps][2][4] = {};
+  float accumulators[kOwnTaps][2][4] = {};
 
   auto start = [&](unsigned to, Position corner) INLINE {
     StartSource(to, x, corner);
@@ -47,8 +47,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, kSchedule.min_blocks())
             unsigned m[4];
             Ldmatrix<true>(m, exists ? row + TapBytes(first_tap + i) : zeros);
             const unsigned a[4] = {m[0], m[2], m[1], m[3]};
-            MmaSync(Element{}, sums[i][0], a, b[0], b[1]);
-            MmaSync(Element{}, sums[i][1], a, b[2], b[3]);
+            MmaSync(Element{}, accumulators[i][0], a, b[0], b[1]);
+            MmaSync(Element{}, accumulators[i][1], a, b[2], b[3]);
           }
         }
       });
@@ -63,7 +63,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, kSchedule.min_blocks())
       const unsigned own = input + j / 2 * 8 + g;
       if (!has_tap(i) || !AreLinked(own, j % 2 * 8 + 2 * t)) continue;
       const long long row = (first_tap + i) * kInputs + own % kInputs;
-      const float* pair = &sums[i][j % 2][j / 2 * 2];
+      const float* pair = &accumulators[i][j % 2][j / 2 * 2];
       Store(partials + row * kTiledChannels + j % 2 * 8 + 2 * t, Vector<2>{pair[0], pair[1]});
     }
   }

@@ -102,15 +102,15 @@ struct Col2im {
       int phase = 0, back = tap * w.axis.dilation;
       if (kNTaps > 1 && w.backward) {
         const int distance = w.axis.low - back - w.first_row() * w.axis.stride;
-        back = Pieces(distance, w.axis.stride);
+        back = DivUp(distance, w.axis.stride);
         phase = back * w.axis.stride - distance;
       }
       const int place = tap / kTapsPerPlane * kPlanePitch + kMargin - back * kPitch +
                         phase * kChannels + lane.group * kGemm.slice + column % kGemm.slice;
       places[i / 2][i % 2] = tap < kNTaps ? place : -1;
     }
-    if constexpr (kSchedule.is_staged &&
-                  kPhases > 1) {  // Not every plane has a tap for every phase.
+    // Not every plane has a tap for every phase, so they start as zeros.
+    if constexpr (kSchedule.is_staged && kPhases > 1) {
 #pragma unroll 1
       for (unsigned i = 4 * threadIdx.x; i < kPlanes * kPlanePitch; i += 4 * kThreads) {
         Shared<Words<float, 4>>(Address(i)) = {};

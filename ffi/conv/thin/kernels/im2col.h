@@ -21,7 +21,7 @@ constexpr int kWarp = 32;
 constexpr int kM = 16, kN = 8, kKBytes = 32;  // The shape of one mma.sync.
 constexpr int kVectorBytes = 16;
 
-constexpr int Padded(int length, int multiple) { return Pieces(length, multiple) * multiple; }
+constexpr int Padded(int length, int multiple) { return DivUp(length, multiple) * multiple; }
 
 struct Point {
   int image, at[3];
@@ -51,16 +51,16 @@ struct Walk {
   int n_taps;
   int tile;   // Positions of one phase of the result.
   int piece;  // The most taps that one patch serves. A longer window takes several.
-  // Over all phases: the least source offset, and how far beyond it the taps of a piece reach.
+  // The least source offset over all phases, and how far beyond it the taps of a piece reach.
   int first, reach;
   int row_multiple;  // The rows of the MMAs along this axis are padded to it.
 
   constexpr int source_size() const { return backward ? axis.out : axis.size; }
   constexpr int result_size() const { return backward ? axis.size : axis.out; }
   constexpr int result_stride() const { return backward ? axis.stride : 1; }
-  constexpr int positions() const { return Pieces(result_size(), result_stride()); }
-  constexpr int tiles() const { return Pieces(positions(), tile); }
-  // In source pixels, from one tile to the next.
+  constexpr int positions() const { return DivUp(result_size(), result_stride()); }
+  constexpr int tiles() const { return DivUp(positions(), tile); }
+  // The source pixels from one tile to the next.
   constexpr int advance() const { return backward ? tile : tile * axis.stride; }
 
   // These describe the taps in K. With taps in N, col2im sees to the phases.
@@ -68,8 +68,8 @@ struct Walk {
   constexpr int stride() const { return backward ? 1 : axis.stride; }
   constexpr int tap_step() const { return n_taps > 1 ? n_taps : backward ? axis.tap_step() : 1; }
   constexpr int source_step() const { return tap_step() * axis.dilation / result_stride(); }
-  constexpr int taps() const { return Pieces(axis.window, tap_step()); }
-  constexpr int pieces() const { return Pieces(taps(), piece); }
+  constexpr int taps() const { return DivUp(axis.window, tap_step()); }
+  constexpr int pieces() const { return DivUp(taps(), piece); }
 
   // If the taps in N do not divide the window, its first block in the source moves this far into
   // the second. The repeated taps have zero weights, which meet only data that those taps do reach.
@@ -102,7 +102,7 @@ struct Walk {
   // Backward with taps in N: the first row's position in y, counted from the tile's first position.
   constexpr int first_row() const {
     const int lowest = axis.low - (n_taps - 1) * axis.dilation;
-    return lowest > 0 ? Pieces(lowest, axis.stride) : lowest / axis.stride;
+    return lowest > 0 ? DivUp(lowest, axis.stride) : lowest / axis.stride;
   }
 
   // A patch skips source pixels that no tap reads, and so takes every `grain`-th.
@@ -126,7 +126,7 @@ struct Patch {
   constexpr int lines() const { return images * extent[0] * extent[1]; }
   constexpr int elements() const { return lines() * row_pitch; }
   constexpr int row_vectors() const {
-    return is_dense ? Pieces(lead + extent[2] * channels, vector) : extent[2] * channels / vector;
+    return is_dense ? DivUp(lead + extent[2] * channels, vector) : extent[2] * channels / vector;
   }
   constexpr unsigned Offset(Point p) const {
     const unsigned line = (p.image * extent[0] + p.at[0]) * extent[1] + p.at[1], column = p.at[2];
@@ -151,7 +151,7 @@ struct KIndex {
 // The operand that is read through the window.
 struct Im2col {
   Walk axes[3];
-  int batch, images;  // The latter are in one tile.
+  int batch, images;  // `images` is the number in one tile.
   int groups, block_groups;
   int channels, chunk;  // Of one group: all of them, and those in a patch.
   // K is made of runs, whose elements are adjacent in the patch: a tap's channels, or a whole row
@@ -161,20 +161,20 @@ struct Im2col {
   Patch patch;
 
   constexpr int phases() const { return axes[0].phases() * axes[1].phases() * axes[2].phases(); }
-  constexpr int chunks() const { return Pieces(channels, chunk); }
+  constexpr int chunks() const { return DivUp(channels, chunk); }
   constexpr int pieces() const {
     return axes[0].pieces() * axes[1].pieces() * axes[2].pieces() * chunks();
   }
-  constexpr int group_sets() const { return Pieces(groups, block_groups); }
+  constexpr int group_sets() const { return DivUp(groups, block_groups); }
   constexpr int rows() const { return images * axes[0].rows() * axes[1].rows() * axes[2].rows(); }
   constexpr long long tiles() const {
-    return 1LL * Pieces(batch, images) * axes[0].tiles() * axes[1].tiles() * axes[2].tiles();
+    return 1LL * DivUp(batch, images) * axes[0].tiles() * axes[1].tiles() * axes[2].tiles();
   }
   constexpr bool is_uniform() const {
     return axes[0].is_uniform() && axes[1].is_uniform() && axes[2].is_uniform();
   }
 
-  // In tiles along each axis, but in images along the batch.
+  // The tile's place counts tiles along each spatial axis, but images along the batch.
   constexpr Point TileOf(unsigned number) const {
     Point tile = Numbered(number, axes[0].tiles(), axes[1].tiles(), axes[2].tiles());
     tile.image *= images;

@@ -94,8 +94,8 @@ INLINE inline void MultiplyStep(Accumulators& accumulators, const Lane& lane, co
   }
 }
 
-// The same step of each of `taps` rows of the window, which are `tap_bytes` apart. Each needs only
-// one more row of the image.
+// Multiplies the same step of each of `taps` rows of the window, which are `tap_bytes` apart. Each
+// needs only one more row of the image.
 template <bool kIsMasked>
 INLINE inline void MultiplyColumn(Accumulators& accumulators, const Lane& lane, const Rows& rows,
                                   unsigned patch, unsigned step, int taps, unsigned tap_bytes) {
@@ -129,7 +129,7 @@ INLINE inline void MultiplyPart(Accumulators& accumulators, const Lane& lane, co
   if constexpr (kReusesRows) {
     constexpr bool kPadsRows = kPadsRuns || (kIsUniform[2] ? kW.piece : 1) * kA.chunk % kK;
     constexpr int kUnrolled = Max(Min(96 / (kH.piece * kMTiles * kNTiles), 4), 1);
-    constexpr int kUnrolledPlanes = Max(kUnrolled / Pieces(kRowLength, kK), 1);
+    constexpr int kUnrolledPlanes = Max(kUnrolled / DivUp(kRowLength, kK), 1);
     const unsigned row_steps = row_length / kK;
     if (!kIsUniform[1] && taps == 0) return;
 #pragma unroll kUnrolledPlanes

@@ -36,7 +36,7 @@ struct Lane {
 // is hidden from it.
 template <int kCount, int kUnrolled>
 INLINE inline void Repeat(auto body) {
-  constexpr int kTrips = Pieces(kCount, kUnrolled);
+  constexpr int kTrips = DivUp(kCount, kUnrolled);
 #pragma unroll 1
   for (unsigned trip = 0; trip < kTrips; ++trip) {
     unsigned hidden = trip;
@@ -49,8 +49,8 @@ INLINE inline void Repeat(auto body) {
   }
 }
 
-// By the whole block. The patch starts at that pixel and channel, and has zeros for what lies
-// outside the tensor or past the channel `end`.
+// The whole block calls this to copy a patch. The patch starts at that pixel and channel, and has
+// zeros for what lies outside the tensor or past the channel `end`.
 template <Patch kPatch>
 INLINE inline void CopyPatch(unsigned to, const Element* tensor, Point origin, int channel,
                              int end) {
@@ -62,7 +62,7 @@ INLINE inline void CopyPatch(unsigned to, const Element* tensor, Point origin, i
   // than the block has threads, teams of them share the lines.
   constexpr int kAcross = p.row_vectors(), kLines = p.lines();
   constexpr int kTeams = Min(Max(kThreads / kAcross, 1), kLines), kItems = kTeams * kAcross;
-  constexpr int kRounds = Pieces(kItems, kThreads), kSteps = Pieces(kLines, kTeams);
+  constexpr int kRounds = DivUp(kItems, kThreads), kSteps = DivUp(kLines, kTeams);
   constexpr int kUnrolledSteps = kSteps <= 20 ? kSteps : 8;
   constexpr int kUnrolledRounds = Max(Min(8 / kSteps, kRounds), 1);
   tensor += ((1LL * origin.image * p.size[0] + origin.at[0]) * p.size[1] + origin.at[1]) * kRow;

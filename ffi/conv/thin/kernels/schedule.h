@@ -1,4 +1,4 @@
-// Everything that the thin kernels are specialised to. im2col.h has the words.
+// Everything that the thin kernels are specialised to. im2col.h defines the terms.
 //
 //   pass           M                    N                        K
 //   fprop, dgrad   a tile's positions   the result's channels    taps and the source's channels
@@ -29,7 +29,7 @@ struct Gemm {
 
   constexpr int k() const { return kKBytes / element_bytes; }
   constexpr int threads() const { return kWarp * warps.m * warps.n * warps.k * a.block_groups; }
-  constexpr int slices() const { return Pieces(outputs, slice); }
+  constexpr int slices() const { return DivUp(outputs, slice); }
   constexpr int Bytes(const Patch& patch) const {
     // The last unit of a run may end beyond the patch.
     return Padded(patch.elements() * element_bytes, kVectorBytes) + kVectorBytes;
@@ -63,9 +63,9 @@ struct FpropDgrad {
   int k_splits;     // This many blocks share the pieces of K, and a second kernel adds them up.
   int min_blocks;
 
-  constexpr int own_pieces() const { return Pieces(gemm.a.pieces(), k_splits); }
+  constexpr int own_pieces() const { return DivUp(gemm.a.pieces(), k_splits); }
   constexpr int columns() const { return gemm.a.group_sets() * gemm.slices() * k_splits; }
-  constexpr int steps() const { return Pieces(gemm.a.longest(), gemm.k()); }
+  constexpr int steps() const { return DivUp(gemm.a.longest(), gemm.k()); }
   // A part has its PartSize, and then for each step a KStep and the weights as B fragments.
   constexpr int step_bytes() const {
     return kKStepBytes + gemm.a.block_groups * gemm.warps.columns() / kN * kWeightTileBytes;
@@ -79,7 +79,7 @@ struct FpropDgrad {
   constexpr int taps_per_plane() const {
     return staged_phases() > 1 ? gemm.a.axes[2].axis.tap_step() : 1;
   }
-  constexpr int planes() const { return Pieces(n_taps(), taps_per_plane()); }
+  constexpr int planes() const { return DivUp(n_taps(), taps_per_plane()); }
   constexpr int staged_width() const { return staged_phases() * gemm.a.block_groups * gemm.slice; }
   // Whether a line of the tile is one stretch of the result.
   constexpr bool is_contiguous() const {

@@ -88,7 +88,7 @@ INLINE inline void StorePart(unsigned to, const Element* weights, const Column& 
   constexpr Im2col a = kA;
   constexpr unsigned kLength = kSchedule.steps() * kK;
   constexpr unsigned kTeams = Min(Max(kThreads / kLength, 1), kBlockTiles);
-  constexpr int kRounds = Pieces(kBlockTiles, kTeams), kUnrolled = Min(kRounds, 4);
+  constexpr int kRounds = DivUp(kBlockTiles, kTeams), kUnrolled = Min(kRounds, 4);
   if (threadIdx.x == 0) {
     Shared<PartSize>(to) = {part.taps[0].count, part.taps[1].count,
                             a.RowLength(part.taps[2].count)};

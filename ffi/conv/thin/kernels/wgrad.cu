@@ -155,14 +155,14 @@ INLINE inline void MultiplyTile(Accumulators& accumulators, const Lane& lane, co
   }
 }
 
-// Over a run of tiles that are `splits` apart.
+// Accumulates a run of tiles that are `splits` apart.
 INLINE inline void MultiplyRun(Accumulators& accumulators, const Element* windowed,
                                const Element* plain, const Column& block, const Part& part,
                                unsigned first_tile, unsigned splits, int tap) {
   constexpr Im2col a = kA;
   auto is_masked = [&](Point tile)
                        INLINE { return !IsWhole(tile) || (kIsAdjoint && tap != kAllTaps); };
-  const unsigned tiles = Min(Pieces(kTiles - first_tile, splits), kSchedule.run);
+  const unsigned tiles = Min(DivUp(kTiles - first_tile, splits), kSchedule.run);
   auto start = [&](unsigned i, unsigned to) INLINE {
     constexpr Im2col own = kA;
     if (i >= tiles) return;

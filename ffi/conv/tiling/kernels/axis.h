@@ -3,7 +3,7 @@
 
 namespace jcc {
 
-constexpr int Pieces(int length, int piece) { return (length + piece - 1) / piece; }
+constexpr int DivUp(int length, int piece) { return (length + piece - 1) / piece; }
 constexpr int Gcd(int a, int b) { return b ? Gcd(b, a % b) : a; }
 constexpr int Min(int a, int b) { return a < b ? a : b; }
 constexpr int Max(int a, int b) { return a > b ? a : b; }

@@ -187,7 +187,7 @@ class Access : public Fetched {
     }
   }
 
-  // To sum j, over the taps or else over the windows.
+  // Adds the terms to sum j, which runs over the taps or else over the windows.
   template <int j, bool kOverTaps, int T, int N>
   INLINE void Add(const Tile<T, N>& terms, bool is_first) const {
 #pragma unroll

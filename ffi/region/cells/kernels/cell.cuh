@@ -35,7 +35,7 @@ class Cell {
   INLINE unsigned Channel(int chunk) const { return channel_ + chunk * s.lanes * s.vector; }
   INLINE unsigned SafeChannel(int chunk) const { return HasChunk(chunk) ? Channel(chunk) : 0; }
 
-  // Of a chunk at that position of a tensor with those sizes.
+  // The offset of a chunk at that position, in a tensor with those sizes.
   INLINE unsigned long long Offset(Point p, Point sizes, int chunk) const {
     return 1ull * Ravel(example_, p, sizes) * g.channels + SafeChannel(chunk);
   }
@@ -149,7 +149,8 @@ class Cell {
 
   INLINE static float Lowest() { return __uint_as_float(0xff800000); }
 
-  // By the whole block. All of a cell's lanes get the same bits.
+  // Reduces over a cell's channels. The whole block must call it. All of a cell's lanes get the
+  // same bits.
   template <int T, int N>
   INLINE Tile<T, 1> OverChannels(const Tile<T, N>& terms, float identity, auto combine) const {
     static_assert(s.columns() == 1 && (s.lanes & (s.lanes - 1)) == 0);

@@ -1,4 +1,4 @@
-// A region that goes by cells. schedule.h has the words.
+// A region that goes by cells. schedule.h defines the terms.
 #include "region/cells/kernels/access.cuh"
 
 namespace jcc::region {
