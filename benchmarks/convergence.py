@@ -29,7 +29,7 @@ _STEPS, _TEST_BATCHES, _SEEDS = 1000, 40, 5
 
 
 def _patches(photos: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """With the number of each one's photo."""
+    """Returns patches, and the number of each one's photo."""
     ends = np.subtract(photos.shape[:3], (0, _SIZE, _SIZE))
     corners = jax.random.randint(key, (_BATCH, 3), 0, ends)
     cut = jax.vmap(lambda at: jax.lax.dynamic_slice(photos, (*at, 0), (1, _SIZE, _SIZE, 3))[0])
@@ -82,7 +82,7 @@ _MODELS = {"resnet": _ResNet(), "diffusion": _Diffusion()}
 
 
 def _final_losses(case: Any) -> Callable[[], Row]:
-    """On fresh patches, which are the same for every seed."""
+    """The losses on fresh patches, which are the same for every seed."""
     name, way = case
     model, adam = _MODELS[name], optax.adam(optax.cosine_decay_schedule(2e-3, _STEPS))
     photos = np.stack([getattr(skimage.data, photo)()[:300, :400] for photo in _PHOTOS])

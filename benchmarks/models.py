@@ -41,7 +41,7 @@ _ALSO_MIXED = ("resnet50_f32", "diffusion_unet_f32", "diffusers_unet")
 
 
 def inputs(model: Any) -> tuple[Any, jax.Array]:
-    """Drawn on the host, since a model's own initialisation would tune its layers."""
+    """Draws them on the host, since a model's own initialisation would tune its layers."""
     rng = np.random.default_rng(0)
 
     def draw(path: Any, leaf: Any) -> np.ndarray:

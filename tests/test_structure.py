@@ -28,7 +28,8 @@ def test_includes_point_down(tmp_path, file, included, is_allowed):
     for name, text in (file, f'#include "{included}"\n'), (included, ""):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert list(find_faults(tmp_path)) == [f"{file} must not include {included}"] * (not is_allowed)
+    expected = [] if is_allowed else [f"{file} must not include {included}"]
+    assert list(find_faults(tmp_path)) == expected
 
 
 @pytest.mark.parametrize("name", jcc.__all__)

@@ -52,7 +52,7 @@ class Duel:
         return [x, w / self._contest.fan_in**0.5, *rest]
 
     def _compare(self, program: Any, reference: Any) -> list[float]:
-        """For the result and each gradient."""
+        """The errors of the result and of each gradient."""
         operands = self._operands()
 
         def run(program: Any) -> list[torch.Tensor]:

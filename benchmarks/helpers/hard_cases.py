@@ -20,7 +20,7 @@ class Contest:
     gradients: bool = False
 
     def types(self) -> list[jax.ShapeDtypeStruct]:
-        """Of the function's arguments, and then of any cotangent."""
+        """The types of the function's arguments, and then of any cotangent."""
         types = [jax.ShapeDtypeStruct(shape, self.dtype) for shape in self.shapes]
         return [*types, jax.eval_shape(self.function, *types)] if self.gradients else types
 

@@ -59,7 +59,7 @@ def update(row: Row, path: Path) -> None:
 
 
 def step_ms(row: Row, way: str) -> float:
-    """Of a model in training, or else in inference."""
+    """A model's time in training, or else in inference."""
     return row[way].get("training_ms") or row[way]["inference_ms"]
 
 
@@ -68,7 +68,7 @@ def gain(row: Row, way: str = "accelerate") -> float:
 
 
 def speedup(row: Row, peer: str) -> float:
-    """Of a layer, with the three passes summed."""
+    """A layer's gain over the peer, with the three passes summed."""
     return sum(row[peer]["us"]) / sum(row["ours"]["us"])
 
 

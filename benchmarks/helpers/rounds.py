@@ -39,7 +39,8 @@ def _prepare(prepare: Prepare, case: Hashable) -> None:
 
 @contextlib.contextmanager
 def _keeping_memory() -> Iterator[None]:
-    """As JAX's usual allocator does. Mapping it again after each wait would add to wall times."""
+    """Keeps freed memory, as JAX's usual allocator does. Mapping it again after each wait would add
+    to wall times."""
     driver, pool = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
 
     def keep(size: int) -> None:

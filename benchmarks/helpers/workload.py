@@ -17,7 +17,7 @@ Shape = tuple[int, ...]
 
 @dataclasses.dataclass(frozen=True)
 class Layer:
-    """In lax's terms: x is channels-last, and w is spatial axes, input, output."""
+    """A layer in lax's terms: x is channels-last, and w is spatial axes, input, output."""
 
     name: str
     family: str

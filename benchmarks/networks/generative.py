@@ -15,7 +15,7 @@ def _doubled(x: jax.Array) -> jax.Array:
 
 
 class WorldModel(Network):
-    """After DreamerV3's image encoder and decoder."""
+    """It follows DreamerV3's image encoder and decoder."""
 
     @linen.compact
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -49,8 +49,8 @@ class _ChannelNorm(linen.Module):
 
 
 class VideoDecoder(Network):
-    """After Wan's causal VAE, without attention. It decodes a clip in two chunks, and each layer
-    carries its last two frames from the one to the other."""
+    """It follows Wan's causal VAE, without attention. It decodes a clip in two chunks, and each
+    layer carries its last two frames from the one to the other."""
 
     @linen.compact
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -91,7 +91,7 @@ class _Snake(linen.Module):
 
 
 class _NormedConv(linen.Module):
-    """With weight norm. A stride makes it a transposed layer."""
+    """A convolution with weight norm. A stride makes it a transposed layer."""
 
     features: int
     window: int
@@ -112,7 +112,7 @@ class _NormedConv(linen.Module):
 
 
 class AudioDecoder(Network):
-    """After the Descript Audio Codec's, in float32."""
+    """It follows the Descript Audio Codec's decoder, in float32."""
 
     @linen.compact
     def __call__(self, x: jax.Array) -> jax.Array:

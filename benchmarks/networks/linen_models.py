@@ -101,7 +101,7 @@ class MobileNetV2(Network):
 
 
 class UNet(Network):
-    """Of any rank. It halves the size three times."""
+    """A U-Net of any rank. It halves the size three times."""
 
     width: int = 64
 
@@ -124,7 +124,7 @@ class UNet(Network):
 
 
 class Vocoder(Network):
-    """After HiFi-GAN's generator, with one of its three residual blocks in each stage."""
+    """It follows HiFi-GAN's generator, with one of its three residual blocks in each stage."""
 
     @linen.compact
     def __call__(self, x: jax.Array) -> jax.Array:

@@ -45,7 +45,7 @@ def _time_embedding(count: int, dtype: Any) -> jax.Array:
 
 
 class DiffusionUNet(Network):
-    """Without attention."""
+    """A diffusion U-Net without attention."""
 
     @linen.compact
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -99,7 +99,7 @@ class FilmUNet(Network):
 
 
 class VAEDecoder(Network):
-    """After Stable Diffusion's, without attention."""
+    """It follows Stable Diffusion's decoder, without attention."""
 
     @linen.compact
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -112,7 +112,7 @@ class VAEDecoder(Network):
 
 
 class InstanceNormUNet(Network):
-    """After nnU-Net."""
+    """It follows nnU-Net."""
 
     @linen.compact
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -145,7 +145,7 @@ class Impala(Network):
 
 
 class AlphaZero(Network):
-    """For Go on a board of 9 x 9. It returns the policy's logits, and then the value."""
+    """A network for Go on a board of 9 x 9. It returns the policy's logits, and then the value."""
 
     @linen.compact
     def __call__(self, x: jax.Array) -> jax.Array:

@@ -63,7 +63,7 @@ def pdequinox_unet(_: str) -> Call:
 
 
 def _haiku(name: str, dtype: str) -> Call:
-    """Under the policy for mixed precision of Haiku's own ImageNet example."""
+    """Builds it under the policy for mixed precision of Haiku's own ImageNet example."""
     import haiku as hk
     import jmp
 

@@ -73,5 +73,5 @@ def keeping_parameters(model: Any, run: Run) -> Any:
 
 @functools.cache
 def _caller(run: Run) -> Callable[..., Any]:
-    """Always the same one, as it is part of the pytree's structure."""
+    """Returns the same object each time, as it is part of the pytree's structure."""
     return functools.partial(_call, run)

@@ -36,7 +36,7 @@ NAMES = tuple(_FUNCTIONS)
 
 
 def _bare(name: str) -> str:
-    """So that PyTorch's "Hardswish" and "LeakyReLU" are understood."""
+    """Drops case and separators, so that PyTorch's "Hardswish" and "LeakyReLU" are understood."""
     return re.sub(r"[\s_-]", "", name).lower()
 
 

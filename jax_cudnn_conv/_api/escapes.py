@@ -75,7 +75,7 @@ def _reachable(roots: list[Any]) -> Iterator[tuple[Hashable, Store, Any]]:
 
 
 def find_escapes(roots: list[Any], is_escaping: Callable[[Any], bool]) -> list[Any]:
-    """Such values, and tuples with one, that can be reached from `roots`."""
+    """The escaping values, and the tuples with one, that can be reached from `roots`."""
     return [value for *_, value in _reachable(roots) if any(map(is_escaping, _items(value)))]
 
 

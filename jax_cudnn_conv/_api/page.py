@@ -70,7 +70,7 @@ class Page:
 
 
 def summary(head: Sequence[Block], extras: Iterable[Sequence[Block]], foot: Block) -> Page:
-    """With as many of the extras as there is room for. Each comes whole or not at all."""
+    """A page with as many of the extras as there is room for. Each comes whole or not at all."""
     blocks = [*head]
     for extra in extras:
         if len(repr(Page([*blocks, *extra, foot])).splitlines()) > SUMMARY_LINES:

@@ -80,7 +80,8 @@ def _opened(tree: Any) -> tuple[list[tuple[Any, Any]], Callable[[Sequence[Any]],
 
 
 def _place(path: Sequence[Any], bound: int) -> Place:
-    """Of a path in a function, its arguments and its keywords. It has `bound` arguments itself."""
+    """The place of a path in a function, its arguments and its keywords. It has `bound` arguments
+    itself."""
     part, *rest = path
     owner = "fn"
     if part.idx == 1 and (index := rest.pop(0).idx - bound) >= 0:

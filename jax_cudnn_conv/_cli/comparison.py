@@ -41,7 +41,7 @@ def _difference(ours: jax.Array, theirs: jax.Array) -> jax.Array:
 
 
 def compare(layer: Layer, label: str = "") -> Iterator[Comparison]:
-    """In the order of `PASSES`."""
+    """Yields a comparison for each pass, in the order of `PASSES`."""
     with progress(f"{label}drawing random data"):
         tensors = layer.random_tensors()
     passes = zip(PASSES, layer.our_passes(), layer.lax_passes(), strict=True)

@@ -41,7 +41,7 @@ class Layer:
     upsample: Sizes = 1
 
     def __str__(self) -> str:
-        """Without the fields that have their defaults."""
+        """Leaves out the fields that have their defaults."""
         changed = [
             f"{field.name}={value}"
             for field in dataclasses.fields(self)[3:]
@@ -95,7 +95,8 @@ class Layer:
         self, x: jax.Array, w: jax.Array, fused: bool = False, **terms: jax.Array
     ) -> jax.Array:
         names = ["layout", "strides", "padding", "dilation", "groups", "precision"]
-        names += ["output_padding" if self.transposed else "upsample"] + ["activation"] * fused
+        names += ["output_padding" if self.transposed else "upsample"]
+        names += ["activation"] if fused else []
         kind = "conv_transpose" if self.transposed else "conv"
         function = getattr(functions, f"cudnn_{kind}{self._rank}d")
         return function(x, w, **terms, **{name: getattr(self, name) for name in names})
@@ -138,7 +139,8 @@ class Layer:
 
 
 def _passes(convolve: Callable[..., Any]) -> list[Function]:
-    """In the order of `PASSES`. The gradients are those of the convolution alone."""
+    """A function for each pass, in the order of `PASSES`. The gradients are those of the
+    convolution alone."""
 
     def forward(tensors: Tensors) -> jax.Array:
         return convolve(fused=True, **{name: t for name, t in tensors.items() if name != "dy"})

@@ -18,13 +18,13 @@ _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "
 
 
 def _plain(text: str) -> str:
-    """Without the wide characters, odd spaces and quotes that pasting brings."""
+    """Removes the wide characters, odd spaces and quotes that pasting brings."""
     text = unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-")
     return text.strip().strip("'\"").strip().lower()
 
 
 def _items(text: str, item: str, expected: str) -> list[str]:
-    """From a list with one kind of separator, perhaps in brackets."""
+    """Splits a list with one kind of separator, perhaps in brackets."""
     inner = re.sub(r"^torch\.size\((.*)\)$", r"\1", _plain(text))
     if inner[:1] + inner[-1:] in ("()", "[]"):
         inner = inner[1:-1]

@@ -59,7 +59,8 @@ def _is_lean(rewrite: Rewrite, dtype: np.dtype) -> bool:
 def choose_rewrite(
     pass_: Pass, problem: Problem, dtype: np.dtype, engines: Engines
 ) -> tuple[Rewrite, str]:
-    """With the reason. The problem is not empty and has no negative padding."""
+    """Returns the rewrite, and the reason for it. The problem is not empty and has no negative
+    padding."""
     plain = Rewrite(problem)
     if not problem.uses_tensor_cores(dtype):
         return plain, "rewrites only serve to fill the tensor cores"

@@ -31,14 +31,14 @@ def _copy(elements: int, dtype: np.dtype) -> float:
 
 
 def _transposes(problem: Problem, dtype: np.dtype) -> float:
-    """To channels-last and back, for a lone channels-first layer."""
+    """The time to go to channels-last and back, for a lone channels-first layer."""
     if not problem.transposes:
         return 0.0
     return sum(_copy(problem.elements(role), dtype) for role in ROLES)
 
 
 def copies(rewrite: Rewrite, dtype: np.dtype) -> float:
-    """XLA's, for the rewrite."""
+    """The time of the copies that XLA makes for the rewrite."""
     # XLA joins such a copy to the caller's transpose, and then no longer moves whole lines.
     askew = 2 if rewrite.outer.transposes else 1
     return askew * sum(_copy(rewrite.copied(role), dtype) for role in ROLES)
@@ -46,7 +46,7 @@ def copies(rewrite: Rewrite, dtype: np.dtype) -> float:
 
 def of_handler(pass_: Pass, rewrite: Rewrite, dtype: np.dtype, engines: Engines) -> float:
     outer, inner = rewrite.outer, rewrite.inner
-    cudnn, kernels, _ = engines.field(pass_, inner, dtype)
+    cudnn, kernels, _ = engines.estimates(pass_, inner, dtype)
     ours = [kernel.microseconds for kernel in kernels]
     time = min([*ours, math.inf if engines.engine == "kernel" and ours else cudnn])
     if ours and cudnn and engines.engine != "kernel":
@@ -96,7 +96,7 @@ def of_xla(call: Call, problem: Problem, dtype: np.dtype, engines: Engines) -> E
     if engines.target.capability < _AMPERE and not problem.is_depthwise:
         return Estimate(0, "before compute capability 8.0, only depthwise layers gain")
     factor, reason = _against_cudnn(call.pass_, problem, dtype)
-    time = engines.field(call.pass_, problem, dtype).cudnn_microseconds
+    time = engines.estimates(call.pass_, problem, dtype).cudnn_microseconds
     time += (factor - 1) * max(time - _CUDNN_START, 0)
     if problem.members > 1:
         time += _copy(problem.elements("x"), dtype) + _copy(problem.elements("y"), dtype)

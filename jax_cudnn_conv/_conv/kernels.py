@@ -47,7 +47,7 @@ def describe(pass_: Pass, problem: Problem, dtype: np.dtype, result_dtype: np.dt
 
 @dataclasses.dataclass(frozen=True)
 class Engines:
-    """Those that may race for a pass on the target. `engine` is a value of that option."""
+    """The engines that may race for a pass on the target. `engine` is a value of that option."""
 
     target: Target
     engine: str = "auto"
@@ -76,13 +76,15 @@ class Engines:
             return False
         return native().takes_pieces(attributes, self.target.capability, self.engine)
 
-    def field(
+    def estimates(
         self, pass_: Pass, problem: Problem, dtype: np.dtype, result_dtype: np.dtype | None = None
-    ) -> "Field":
-        return _field(self, pass_, problem, dtype, dtype if result_dtype is None else result_dtype)
+    ) -> "Estimates":
+        return _estimates(
+            self, pass_, problem, dtype, dtype if result_dtype is None else result_dtype
+        )
 
 
-class Field(NamedTuple):
+class Estimates(NamedTuple):
     """The engines that race for one pass."""
 
     cudnn_microseconds: float
@@ -91,16 +93,16 @@ class Field(NamedTuple):
 
 
 @functools.lru_cache(4096)
-def _field(
+def _estimates(
     engines: Engines, pass_: Pass, problem: Problem, dtype: np.dtype, result_dtype: np.dtype
-) -> Field:
+) -> Estimates:
     attributes = describe(pass_, problem, dtype, result_dtype)
     if pass_ is Pass.FPROP and dtype == np.float32:  # wgmma takes 32-bit operands only K-major.
         cudnn, kernels = engines.estimate({**attributes, "outputs_last": 0})
         if any(kernel.family == "hopper" for kernel in kernels):
-            return Field(cudnn, kernels, False)
+            return Estimates(cudnn, kernels, False)
     cudnn, kernels = engines.estimate(attributes)
-    return Field(cudnn, kernels, bool(kernels))
+    return Estimates(cudnn, kernels, bool(kernels))
 
 
 @functools.lru_cache(4096)

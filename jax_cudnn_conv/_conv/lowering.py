@@ -20,7 +20,7 @@ def _call_handler(
     more_results: Sequence[jax.ShapeDtypeStruct],
     aliases: dict[int, int] | None,
 ) -> list[jax.Array]:
-    """From the inner pass's two operands to its result, and the others."""
+    """Takes the inner pass's two operands, and returns its result and then the further ones."""
     problem, pass_ = plan.rewrite.inner, plan.call.pass_
     role = pass_.result
     stack = (plan.rewrite.stack,) if plan.rewrite.stack > 1 else ()

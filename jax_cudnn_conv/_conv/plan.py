@@ -64,7 +64,7 @@ def _trim_axis(axis: Axis) -> tuple[Axis, tuple[int, int]]:
 
 
 def trim(problem: Problem) -> tuple[Problem, Cut]:
-    """Without negative padding."""
+    """Returns the problem without negative padding, and what that padding cuts off x."""
     for field, name in (("stride", "strides"), ("dilation", "dilation"), ("low", "padding")):
         if max(map(abs, problem.along(field))) > _LARGEST_STEP:
             raise ValueError(
@@ -91,7 +91,7 @@ def _has_precise_kernel(
     sums short and in float32, and only engines that do so too can beat them."""
     limit = call.options.workspace_limit
     has_room = limit is None or limit >= workspace.ample(problem)
-    return has_room and bool(engines.field(Pass.WGRAD, problem, dtype, result_dtype).kernels)
+    return has_room and bool(engines.estimates(Pass.WGRAD, problem, dtype, result_dtype).kernels)
 
 
 def _rewrite(
@@ -125,7 +125,7 @@ def _widening_obstacle(call: Call, engines: Engines, inner: Problem) -> str:
 
 
 class _Form(NamedTuple):
-    """These depend on each other."""
+    """The rewrite and the dtypes are chosen together, as they depend on each other."""
 
     rewrite: Rewrite
     rewrite_reason: str
@@ -157,8 +157,8 @@ def _native_plan(call: Call, problem: Problem, cut: Cut) -> NativePlan:
     inner = (call.pass_, form.rewrite.inner, form.operand_dtype, form.result_dtype)
     size, purpose = workspace.wanted(*inner, engines)
     scratch = workspace.fit(size, purpose, form.rewrite.stack, call.options.workspace_limit)
-    field = engines.field(*inner)
-    needs = [kernel.least_workspace for kernel in field.kernels]
+    estimates = engines.estimates(*inner)
+    needs = [kernel.least_workspace for kernel in estimates.kernels]
     ours_run = bool(needs) and scratch.each >= max(needs)
     return NativePlan(
         call=call,
@@ -166,7 +166,7 @@ def _native_plan(call: Call, problem: Problem, cut: Cut) -> NativePlan:
         cut=cut,
         **form._asdict(),
         workspace=scratch,
-        outputs_last=ours_run and field.outputs_last,
+        outputs_last=ours_run and estimates.outputs_last,
     )
 
 
@@ -200,7 +200,7 @@ def _obstacle(call: Call) -> str:
 
 
 def plan_if_left(call: Call, mode: Mode, obstacle: str = "") -> OtherPlan | None:
-    """If the handler cannot run the call, whatever its shape."""
+    """Returns a plan only if the handler cannot run the call, whatever its shape."""
     if call.problem.is_empty:
         return OtherPlan(call, "zeros", "a tensor is empty")
     obstacle = _obstacle(call) or mode.obstacle or obstacle or local_target().obstacle

@@ -56,7 +56,7 @@ def pass_of(primitive: Any) -> Pass | None:
 
 
 def is_convolution(primitive: Any) -> bool:
-    """Ours or lax's."""
+    """Whether it is one of our passes, or lax's convolution."""
     return primitive is jax.lax.conv_general_dilated_p or pass_of(primitive) is not None
 
 
@@ -109,7 +109,8 @@ def _batch(
 
 
 def _lower(pass_: Pass, ctx: Any, *operands: Any, **params: Any) -> Any:
-    """With lax. In a program for CUDA, `_passes` has taken those that the handler can run."""
+    """Lowers a pass through lax. In a program for CUDA, `_passes` has taken those that the handler
+    can run."""
     call = Call(pass_, operand_dtype=ctx.avals_in[0].dtype, **params)
     run = with_automatic_axes(call.run_in_xla, ctx.avals_out[0])
     with x64_for(*ctx.avals_in, *ctx.avals_out):

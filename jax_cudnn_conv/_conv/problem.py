@@ -125,7 +125,8 @@ class Problem:
 
     @property
     def flops(self) -> int:
-        """Of any one pass. As XLA counts them for its own: two for a product, none for padding."""
+        """The FLOPs of any one pass. As XLA counts them for its own: two for a product, none for
+        padding."""
         pairs = self.batch * self.groups * self.in_channels * self.out_channels
         return 2 * pairs * math.prod(map(count_links, self.axes))
 
@@ -195,5 +196,5 @@ def resolve_precision(precision: lax.PrecisionLike) -> Any:
 
 
 def is_default(precision: Any) -> bool:
-    """Of a problem's precision, or that in an equation of one of lax's products."""
+    """Takes a problem's precision, or that in an equation of one of lax's products."""
     return precision in (None, (lax.Precision.DEFAULT,) * 2)

@@ -64,7 +64,8 @@ def _reach(axis: Axis) -> tuple[int, int]:
 
 
 def _divide_space(problem: Problem, i: int, parts: int) -> Problem | None:
-    """If the shards of x and y line up, and windows reach no further than the next one."""
+    """Divides a spatial axis, if the shards of x and y line up and windows reach no further than
+    the next shard."""
     axis = problem.axes[i]
     if not isinstance(axis.size, int) or axis.size != axis.out * axis.stride or axis.out % parts:
         return None

@@ -34,7 +34,7 @@ def wanted(
     pass_: Pass, problem: Problem, dtype: np.dtype, result_dtype: np.dtype, engines: Engines
 ) -> tuple[int, str]:
     """The bytes for one member, and what they are for."""
-    _, ours, outputs_last = engines.field(pass_, problem, dtype, result_dtype)
+    _, ours, outputs_last = engines.estimates(pass_, problem, dtype, result_dtype)
     least = max((kernel.least_workspace for kernel in ours), default=0)
     if result_dtype != dtype and pass_ is not Pass.WGRAD:
         copies = sum(round_up(4 * problem.elements(role), _ALIGNMENT) for role in pass_.operands)
@@ -59,7 +59,7 @@ def wanted(
 def _copies(pass_: Pass, problem: Problem, dtype: np.dtype, engines: Engines) -> int:
     """Many of cuDNN's engines copy the activations to pad their channels to whole vectors, to
     gather a group's channels, or to round or rearrange float32."""
-    ours = engines.field(pass_, problem, dtype).kernels
+    ours = engines.estimates(pass_, problem, dtype).kernels
     is_channelwise = problem.is_depthwise and (problem.groups > 1 or problem.out_channels == 1)
     is_hopeless = any(kernel.is_favourite or engines.engine == "kernel" for kernel in ours)
     if is_hopeless or (ours and (is_channelwise or problem.is_matrix_product)):

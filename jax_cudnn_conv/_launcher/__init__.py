@@ -36,7 +36,7 @@ def launch(command: Sequence[str], changes: Mapping[str, Any], reports: bool) ->
 
 
 def _interpreter_flags() -> list[str]:
-    """Those before this process's `-m`, which may be joined to them, as in `-um`."""
+    """The flags before this process's `-m`, which may be joined to them, as in `-um`."""
     *flags, module = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1]
     if module.startswith("-"):
         flags.append(module.removesuffix("jax_cudnn_conv"))
@@ -45,7 +45,7 @@ def _interpreter_flags() -> list[str]:
 
 
 def join_the_launch() -> None:
-    """If the launcher has started this process, or one that started it."""
+    """Calls `install` if the launcher has started this process, or one that started it."""
     if _VARIABLE in os.environ:
         settings = json.loads(os.environ[_VARIABLE])
         install(**settings["options"])

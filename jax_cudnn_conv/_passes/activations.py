@@ -88,7 +88,7 @@ def _kind(node: Node, inputs: list[_Kind]) -> _Kind:
 
 
 def _leading_to_results(graph: Graph) -> set[Node]:
-    """Those whose every bit a result may show, as no product or reduction lies between. They
+    """The nodes whose every bit a result may show, as no product or reduction lies between. They
     include the parameters' gradients, and all of an optimiser's arithmetic."""
 
     def inputs_of(node: Node) -> tuple[Node, ...]:

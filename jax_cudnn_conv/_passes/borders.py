@@ -100,7 +100,7 @@ def _reshaped(node: Node, given: _Map) -> _Map | None:
 
 
 def _combined(node: Node, maps: list[_Map]) -> _Map | None:
-    """Of a concatenation or an addition, whose operands may differ along only one axis."""
+    """The map of a concatenation or an addition, whose operands may differ along only one axis."""
     if node.name != "concatenate":
         maps = [m for m in maps if all(moves.sources.size for moves in m.axes)] or maps
     first = maps[0]
@@ -154,7 +154,8 @@ def _halo(sources: np.ndarray) -> Halo | None:
 
 
 def _padded_axis(plain: np.ndarray, padded: np.ndarray, size: int, length: int) -> Any:
-    """If each padded position goes with just one plain one, and they lie as padding has them."""
+    """The axis's halos, if each padded position goes with just one plain one and they lie as
+    padding has them."""
     order = np.argsort(padded)
     if not np.array_equal(padded[order], np.arange(length)) or length < size:
         return None

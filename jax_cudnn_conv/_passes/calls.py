@@ -75,9 +75,9 @@ class _Calls:
         return new
 
     def _needs_a_barrier(self, node: Node) -> bool:
-        """Of a stored value. XLA would otherwise make it again for some of its readers. It would
-        work out a whole chain of residuals anew for each block, unrounded, and keep the pieces of
-        a concatenation in memory beside it."""
+        """Whether a stored value needs a barrier. XLA would otherwise make it again for some of its
+        readers. It would work out a whole chain of residuals anew for each block, unrounded, and
+        keep the pieces of a concatenation in memory beside it."""
         readers, steps = self._readers[node], self._fusion.storage.steps
         if group := self._fusion.groups.get(node):  # Our own calls store their results anyway.
             is_chained = any(isinstance(r, Group) and r.is_for_xla for r in readers)

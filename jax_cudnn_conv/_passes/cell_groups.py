@@ -1,4 +1,4 @@
-"""Joins the steps and sums of one stage into regions that go by cells."""
+"""Joins the steps and sums of one level into regions that go by cells."""
 
 from collections.abc import Iterable, Sequence
 
@@ -8,16 +8,16 @@ from .._region.pool_window import WINNER
 from .graph import Node, postorder
 from .groups import Group, Grouping
 from .steps import is_small
-from .storage import Stage
+from .storage import Level
 
 
 class _CellGroups:
     """Each of its groups needs only those before it, so none can come to need its own result."""
 
-    def __init__(self, grouping: Grouping, stage: Stage) -> None:
-        self._grouping, self._stage = grouping, stage
+    def __init__(self, grouping: Grouping, level: Level) -> None:
+        self._grouping, self._level = grouping, level
         self.groups: list[Group] = []
-        self.needed: set[Node] = set()  # What they read, and all of this stage that leads to it.
+        self.needed: set[Node] = set()  # What they read, and all of this level that leads to it.
 
     def take(self, stores: list[Node], sums: list[Node]) -> None:
         if not (apart := self._grouping.build(stores, sums)):
@@ -27,7 +27,7 @@ class _CellGroups:
         if not group and apart.region.goes_by_cells:
             # It also makes what is stored on the way, unless something else does.
             taken = self.needed.union(*(each.stores for each in self.groups))
-            before = [n for n in self._grouping.ancestors(self._stage, reads) if n in reads]
+            before = [n for n in self._grouping.ancestors(self._level, reads) if n in reads]
             before = [node for node in before if node not in taken]
             group = self._fitted([*before, *stores], sums) or self._fitted(stores, sums)
             self.groups += filter(None, [group])
@@ -47,8 +47,8 @@ class _CellGroups:
         return None
 
     def _sources(self, nodes: Iterable[Node]) -> list[Node]:
-        stage = self._grouping.storage.stage
-        return postorder(nodes, lambda node: node.inputs if stage[node] == self._stage else ())
+        level = self._grouping.storage.level
+        return postorder(nodes, lambda node: node.inputs if level[node] == self._level else ())
 
     def _fitted(self, stores: Sequence[Node], sums: Sequence[Node]) -> Group | None:
         grouping, dtypes = self._grouping, {node.dtype for node in stores} - {WINNER}
@@ -60,19 +60,19 @@ class _CellGroups:
         return grouping.in_own_kernel(group, lead) if lead else None
 
 
-def take_cells(grouping: Grouping, stage: Stage, sums: Sequence[Node]) -> set[Node]:
+def take_cells(grouping: Grouping, level: Level, sums: Sequence[Node]) -> set[Node]:
     """Returns the nodes that the new groups need and do not make."""
-    storage, found = grouping.storage, _CellGroups(grouping, stage)
-    if storage.cellwise.isdisjoint(storage.by_stage[stage]):
+    storage, found = grouping.storage, _CellGroups(grouping, level)
+    if storage.cellwise.isdisjoint(storage.by_level[level]):
         return set()
-    for node in storage.by_stage[stage]:
+    for node in storage.by_level[level]:
         if node in sums:
             found.take([], [node])
         elif node in storage.steps and not storage.is_recomputed(node):
             found.take([node], [])
     for group in found.groups:
         grouping.add(group)
-    for node in storage.cellwise.intersection(storage.by_stage[stage]):
+    for node in storage.cellwise.intersection(storage.by_level[level]):
         if node not in grouping.groups and node not in found.needed:
             storage.release(node)
     return found.needed

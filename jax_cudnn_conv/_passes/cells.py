@@ -114,8 +114,8 @@ class Cells:
         return not cell_obstacle(whole, source.dtype, geometry, options)
 
     def devices(self, node: Node) -> Devices | None:
-        """For a region with that node. Under explicit mesh axes, it divides the batch as the passes
-        do, provided that they divide nothing else."""
+        """How a region with that node gets onto the devices. Under explicit mesh axes, it divides
+        the batch as the passes do, provided that they divide nothing else."""
         written = node.origin.equation
         mode = self._mode_for(*(atom.aval for atom in (*written.invars, *written.outvars)))
         if mode is not Mode.EXPLICIT:

@@ -59,7 +59,7 @@ def _plain_equation(equation: JaxprEqn) -> JaxprEqn:
 
 
 def without_marks(jaxpr: Jaxpr) -> Jaxpr:
-    """For the other platforms."""
+    """Only takes the marks off, as for platforms other than CUDA."""
     return jaxpr.replace(eqns=list(map(_plain_equation, jaxpr.eqns)))
 
 
@@ -70,7 +70,7 @@ def _plain(shape: Any, dtype: Any) -> Any:
 
 
 def _source_of(origin: Origin) -> Any:
-    """With the names and the lines of the calls that it was taken out of."""
+    """The equation's source, with the names of the calls that it was taken out of."""
     source = origin.equation.source_info
     if not origin.calls:
         return source

@@ -20,7 +20,7 @@ _Item = TypeVar("_Item", bound=Hashable)
 
 
 class Type(NamedTuple):
-    """Of a value that the pass has made. It leaves the sharding to XLA."""
+    """The type of a value that the pass has made. It leaves the sharding to XLA."""
 
     shape: Shape
     dtype: Any
@@ -132,7 +132,7 @@ class Graph:
 
     @functools.cached_property
     def nodes(self) -> list[Node]:
-        """Those that a result or an effect needs. The graph is then complete."""
+        """The nodes that a result or an effect needs. The graph is then complete."""
         needed, unvisited = set(self.roots), self.roots
         while unvisited:
             for used in unvisited.pop().dependencies:
@@ -143,7 +143,7 @@ class Graph:
 
     @functools.cached_property
     def users(self) -> dict[Node, list[Node | None]]:
-        """None stands for the program's results."""
+        """The readers of each node, among which None stands for the program's results."""
         users: dict[Node, list[Node | None]] = collections.defaultdict(list)
         for node in self.nodes:
             for used in dict.fromkeys(node.inputs):

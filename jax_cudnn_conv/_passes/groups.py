@@ -11,7 +11,7 @@ from .building import Built, build
 from .cells import Cells
 from .graph import POINTWISE, Graph, Node, postorder
 from .steps import is_small
-from .storage import Stage, Storage
+from .storage import Level, Storage
 from .sums import position_moments
 
 
@@ -73,8 +73,9 @@ class Grouping:
         sums: Sequence[Node],
         by_cells: bool = False,
     ) -> Group | None:
-        """If one kernel can make those, and goes by cells or not as asked."""
-        built, stage = self.build(stores, sums, source), self.storage.stage
+        """The group for those results, if one kernel can make them and goes by cells or not as
+        asked."""
+        built, level = self.build(stores, sums, source), self.storage.level
         if not built or built.region.goes_by_cells != by_cells:
             return None
         # Sums for each example can be added up afterwards, but moments cannot.
@@ -83,12 +84,13 @@ class Grouping:
             for total in sums
             if total.op is position_moments
         )
-        is_ready = not source or all(stage[used] < stage[source] for used in built.operands)
+        is_ready = not source or all(level[used] < level[source] for used in built.operands)
         fits = built.region.fits_a_kernel and are_alike and is_ready
         return Group(source, stores, sums, built) if fits else None
 
     def has_its_operands(self, group: Group) -> bool:
-        """Or else XLA would have to store one for us, which its own fusion need not."""
+        """Whether its operands lie in memory anyway. If not, XLA would have to store one for us,
+        which its own fusion need not."""
         floats = (node for node in group.tensors if node.dtype.itemsize > 1)
         return all(node in self.storage.stored or node.name not in POINTWISE for node in floats)
 
@@ -101,11 +103,11 @@ class Grouping:
             return None
         return dataclasses.replace(group, options=options, devices=devices)
 
-    def ancestors(self, stage: Stage, nodes: Iterable[Node]) -> list[Node]:
-        """The steps of that stage that they are made from, up to those that a group has made."""
+    def ancestors(self, level: Level, nodes: Iterable[Node]) -> list[Node]:
+        """The steps of that level that they are made from, up to those that a group has made."""
 
         def unmade(nodes: Iterable[Node]) -> list[Node]:
             steps = (node for node in nodes if node in self.storage.steps)
-            return [n for n in steps if self.storage.stage[n] == stage and n not in self.groups]
+            return [n for n in steps if self.storage.level[n] == level and n not in self.groups]
 
         return postorder(unmade(nodes), lambda node: unmade(node.inputs))

@@ -34,7 +34,7 @@ Zeros = tuple[tuple[int, int], ...]  # By spatial axis.
 
 
 def _spatial(edges: list[tuple[int, ...]]) -> Zeros | None:
-    """If it only adds to the ends of the spatial axes."""
+    """The zeros of a padding that only adds to the ends of the spatial axes."""
     is_plain = all(min(low, high) >= 0 and not between for low, high, between in edges)
     if not is_plain or any((*edges[0], *edges[-1])):
         return None

@@ -25,13 +25,12 @@ from .._sharding import explicit
 from .._sharding.mode import Mode
 from . import phases, slices, upsampling
 from .graph import LITERAL, PASS, POINTWISE, RESULT, VIEWS, Graph, Node, Type
-from .notes import Left
+from .notes import OWN_CONTEXT, Left
 from .partial_sums import complete, max_windows, reduced, summed_over
 from .placement import carried_cuts, constraint_on_base
 from .raising import LaxConvolution
 from .views import Digit, View, by_axis, merged
 
-_CLOSED = "it has metadata, a device or a memory space of its own"
 _WINDOW = ("window_dimensions", "window_strides", "padding", "base_dilation", "window_dilation")
 # The operations that work in any layout: their parameters that name axes, and that go by axis.
 _MOVABLE: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
@@ -241,7 +240,7 @@ class Layout:
         return True
 
     def _devices(self, node: Node, view: View) -> Devices:
-        """For an operation on the base of that view of the node."""
+        """How an operation on the base of that view of the node gets onto the devices."""
         if (mode := self._mode_for(node.type)) is not Mode.EXPLICIT:
             return Devices(mode)
         cuts = carried_cuts(node.type, view, View.of(self._new, view.base))
@@ -332,7 +331,7 @@ class Layout:
         types = [atom.aval for atom in node.origin.equation.invars]
         mode = self._mode_for(*types)
         is_closed = not node.origin.is_open
-        if plan := plan_if_left(call, mode, _CLOSED if is_closed else ""):
+        if plan := plan_if_left(call, mode, OWN_CONTEXT if is_closed else ""):
             self._copy(node).note = Left(plan)
             self._results[node] = []
             return None

@@ -4,9 +4,11 @@ from typing import NamedTuple
 
 from .._conv.plan import OtherPlan
 
+OWN_CONTEXT = "it has metadata, a device or a memory space of its own"
+
 
 class Joined(NamedTuple):
-    """Of a pass."""
+    """The note on a pass."""
 
     taken_in: tuple[str, ...] = ()  # What has become part of its call.
     not_joined: tuple[str, ...] = ()  # Why something beside it has not.
@@ -14,13 +16,13 @@ class Joined(NamedTuple):
 
 
 class Left(NamedTuple):
-    """Of a marked convolution that stays as it was written."""
+    """The note on a marked convolution that stays as it was written."""
 
     plan: OtherPlan
 
 
 class Finding(NamedTuple):
-    """Of something that is no part of a convolution."""
+    """The note on something that is no part of a convolution."""
 
     kind: str
     shapes: str

@@ -18,7 +18,7 @@ from .views import Digit, View, by_axis, merged
 
 
 def position_sums(*factors: jax.Array, by_example: bool, **_: Any) -> jax.Array:
-    """Of the product, in float32 or more, and with its axes kept."""
+    """Sums the product over the positions, in float32 or more, and keeps the axes."""
     first, *others = (factor.astype(wide_dtype(factor.dtype)) for factor in factors)
     terms = math.prod(others, start=first)
     return terms.sum(range(by_example, terms.ndim - 1), keepdims=True)

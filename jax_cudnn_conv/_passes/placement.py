@@ -24,7 +24,8 @@ def _carried(entries: Any, source: View, target: View, blank: Any) -> list[Any]:
 
 
 def carried_cuts(type_: Any, source: View, target: View) -> tuple[Cuts, ...]:
-    """Those that have no even match are left out, which costs a copy but changes no value."""
+    """The cuts of the target. Those that have no even match are left out, which costs a copy but
+    changes no value."""
     cuts, mesh = _carried(explicit.cuts_of(type_), source, target, ()), type_.sharding.mesh
     return tuple(
         () if size % math.prod(mesh.shape[name] for name in names) else names

@@ -26,7 +26,7 @@ def _in_our_kernel(grouping: Grouping, node: Node) -> Group | None:
     # XLA reads a concatenation's pieces where they lie, and makes several results in one kernel.
     for used in group.tensors if group else ():
         is_xlas = used in storage.steps and used not in grouping.groups
-        if used.name == "concatenate" or (is_xlas and storage.stage[used] == storage.stage[node]):
+        if used.name == "concatenate" or (is_xlas and storage.level[used] == storage.level[node]):
             return None
     return grouping.in_own_kernel(group, node)
 

@@ -135,7 +135,7 @@ class LaxConvolution:
         return parts if isinstance(parts, int) and parts and groups % parts == 0 else groups
 
     def operands(self, views: list[View], flip: Callable[[View], View] = _flipped) -> list[View]:
-        """From views of the `sources`, in the order of the pass's operands."""
+        """Makes the pass's operands, in order, from views of the `sources`."""
         lhs, rhs = views
         (batch, feature, *space), (outputs, inputs, *window), _ = self._specs
         x, w = lhs.transpose((batch, *space, feature)), rhs.transpose((*window, inputs, outputs))
@@ -154,7 +154,7 @@ class LaxConvolution:
         return [_swap_channels(w if self._is_unflipped else flip(w), self._groups), x]
 
     def result(self, y: View) -> View:
-        """From the pass's result to the equation's."""
+        """Makes the equation's result from the pass's."""
         if self.pass_ is Pass.WGRAD:
             y = _swap_channels(_flipped(y), self._groups) if self._is_adjoint else y
             y = y.move_axis(-2, 0)

@@ -1,7 +1,7 @@
 """Which pointwise values lie in memory. Any other is computed again wherever it is needed.
 
-A node's stage is the last pass that it waits for, and how many kernels must run after that. A step
-in the very stage of a pass can run in its epilogue: all that it reads is there before the pass
+A node's level is the last pass that it waits for, and how many kernels must run after that. A step
+in the very level of a pass can run in its epilogue: all that it reads is there before the pass
 starts, so no region can come to need its own result. A step that is computed through
 one of `cells.py`'s is cellwise. No epilogue can take it, so it waits for at least one kernel.
 """
@@ -17,7 +17,7 @@ from .graph import PASS, Graph, Node, postorder
 from .steps import is_small, is_step, last_step, narrowest, whole_inputs
 from .sums import is_sum
 
-Stage = tuple[float, int]
+Level = tuple[float, int]
 _LONGEST_CHAIN = 24  # Of steps that are computed again.
 
 
@@ -33,8 +33,8 @@ class Storage:
             for node in graph.nodes
             if node.shape in shapes and is_step(node) and cells.by_position.isdisjoint(node.inputs)
         }
-        self.stage: dict[Node, Stage] = {}
-        self.by_stage: dict[Stage, list[Node]] = collections.defaultdict(list)
+        self.level: dict[Node, Level] = {}
+        self.by_level: dict[Level, list[Node]] = collections.defaultdict(list)
         self.stored: set[Node] = set()
         self.compared: set[Node] = set()  # Those that every reader must see with the same bits.
         self.cellwise: set[Node] = set()
@@ -42,14 +42,14 @@ class Storage:
         for node in graph.nodes:
             self.stored.update(self._must_be_stored(node))
         self._required = {*self.stored}
-        self._set_stages(graph, {})
+        self._set_levels(graph, {})
         if cells.steps:
             self._find_cellwise(graph)
-            self._set_stages(graph, {})
+            self._set_levels(graph, {})
         if delays := self._delays(graph):
-            self._set_stages(graph, delays)
+            self._set_levels(graph, delays)
         for node in graph.nodes:
-            self.by_stage[self.stage[node]].append(node)
+            self.by_level[self.level[node]].append(node)
 
     def _must_be_stored(self, node: Node) -> Iterator[Node]:
         name = self._name(node)
@@ -61,7 +61,7 @@ class Storage:
         if name in LOADS:
             yield from node.inputs
         # Computed twice, a value may differ in its last bit, and no longer equal its maximum.
-        if node.name in COMPARISONS and _compares_strangers(node):
+        if node.name in COMPARISONS and _may_be_computed_apart(node):
             self.compared.update(sides := [*map(self._exact_source, node.inputs)])
             yield from sides
         # What other operations get is rounded, and its sums must be of those very numbers.
@@ -94,27 +94,28 @@ class Storage:
             if not all(self.is_inner(node, user) for user in users) or self._is_complete(node):
                 self.stored.add(narrowest(node) if narrowest(node) in self.cellwise else node)
             # Another kernel would have to read several times as much to pool it again.
-            if self._name(node).startswith("window") and len(self._reader_stages(node)) > 1:
+            if self._name(node).startswith("window") and len(self._reader_levels(node)) > 1:
                 self.stored.add(narrowest(last_step(graph, node)))
 
     def release(self, node: Node) -> None:
-        """For a cellwise step that XLA makes after all, and may fuse with what reads it."""
+        """Stops storing a cellwise step that XLA makes after all, and may fuse with what reads
+        it."""
         if node not in self._required and self.steps.isdisjoint(self._users[node]):
             self.stored.discard(node)
 
     def _is_complete(self, node: Node) -> bool:
         """Whether it is only added to a later pass's result, which that one's epilogue can do."""
-        (user, *others), last = self._users[node], self.stage[node][0]
+        (user, *others), last = self._users[node], self.level[node][0]
         if user is None or others or user.name not in ("add", "add_any"):
             return False
-        return self.stage[user][0] > last > 0
+        return self.level[user][0] > last > 0
 
-    def _reader_stages(self, node: Node) -> set[Stage]:
+    def _reader_levels(self, node: Node) -> set[Level]:
         def followers(used: Node) -> list[Node]:
-            is_open = self.is_recomputed(used) and self.stage[used] == self.stage[node]
+            is_open = self.is_recomputed(used) and self.level[used] == self.level[node]
             return [*filter(None, self._users[used])] if is_open else []
 
-        return {self.stage[n] for n in postorder([node], followers) if not followers(n)}
+        return {self.level[n] for n in postorder([node], followers) if not followers(n)}
 
     def tensors_of(self, node: Node) -> list[Node]:
         """The inputs of a step that differ by position."""
@@ -122,14 +123,14 @@ class Storage:
             return [used for used in node.inputs if not is_small(used)]
         return whole_inputs(node)
 
-    def _set_stages(self, graph: Graph, delays: dict[Node, float]) -> None:
+    def _set_levels(self, graph: Graph, delays: dict[Node, float]) -> None:
         for node in graph.nodes:
             if node.op is PASS:
-                self.stage[node] = (delays.get(node, node.number), 0)
+                self.level[node] = (delays.get(node, node.number), 0)
             else:
                 ready = (self._ready(used, node) for used in node.dependencies)
                 last, kernels = max(ready, default=(0, 0))
-                self.stage[node] = last, max(kernels, node in self.cellwise)
+                self.level[node] = last, max(kernels, node in self.cellwise)
 
     def _delays(self, graph: Graph) -> dict[Node, float]:
         """A pass whose result goes only into steps that wait for a later pass may run after that
@@ -141,7 +142,7 @@ class Storage:
         ends = {node: last_step(graph, node) for node in graph.nodes if node.op is PASS}
         by_number, delays = {node.number: node for node in ends}, {}
         for node, end in ends.items():
-            last, kernels = self.stage[end]
+            last, kernels = self.level[end]
             if last <= node.number or end in self.cellwise:
                 continue
             call, later = node.params["call"], by_number[int(last)]
@@ -168,8 +169,8 @@ class Storage:
             return not is_small(used) and self._name(user) not in LOADS
         return bool(user and (is_sum(user) or (user in self.steps and user.shape == used.shape)))
 
-    def _ready(self, used: Node, user: Node) -> Stage:
-        last, kernels = self.stage[used]
+    def _ready(self, used: Node, user: Node) -> Level:
+        last, kernels = self.level[used]
         is_made_there = used in self.steps or used.op is PASS
         waits = is_sum(used) or (is_made_there and not self.is_inner(used, user))
         return last, kernels + waits
@@ -180,14 +181,14 @@ class Storage:
 
     def choices(self, source: Node) -> Iterator[list[Node]]:
         """What the epilogue of that pass could store, from the most work to none."""
-        stage = self.stage[source]
-        members = [source, *(node for node in self.by_stage[stage] if node in self.steps)]
+        level = self.level[source]
+        members = [source, *(node for node in self.by_level[level] if node in self.steps)]
         needed = [node for node in members if node in self.stored]
         wanted = [
             node
             for node in members
             if any(
-                user not in self.steps or self.stage[user] != stage for user in self._users[node]
+                user not in self.steps or self.level[user] != level for user in self._users[node]
             )
         ]
         if all(node.dtype == source.dtype for node in needed):
@@ -195,12 +196,12 @@ class Storage:
         for node in _dominators(members, [*wanted, *needed], ()):
             yield [node]
 
-    def store_shared(self, stage: Stage) -> None:
+    def store_shared(self, level: Level) -> None:
         """Stores the steps that several kernels read, where computing them again costs more."""
-        steps = [node for node in self.by_stage[stage] if self.is_recomputed(node)]
-        readers: dict[Node, frozenset[Stage]] = {}
+        steps = [node for node in self.by_level[level] if self.is_recomputed(node)]
+        readers: dict[Node, frozenset[Level]] = {}
         for node in reversed(steps):
-            each = (readers.get(user) or {self.stage[user]} for user in self._users[node] if user)
+            each = (readers.get(user) or {self.level[user]} for user in self._users[node] if user)
             readers[node] = frozenset().union(*each)
         for node in steps:
             parts = [self._reads_of(used) for used in self.tensors_of(node)]
@@ -208,7 +209,7 @@ class Storage:
             self._reads[node] = tensors, (length := 1 + max(length for _, length in parts))
             count, reads = len(readers[node]), len(tensors)
             forks = all(readers.get(user) != readers[node] for user in self._users[node] if user)
-            is_dear = count * reads > reads + 1 + count - (stage in readers[node])
+            is_dear = count * reads > reads + 1 + count - (level in readers[node])
             is_wanted = count > 1 and forks and (is_dear or length > _LONGEST_CHAIN)
             if is_wanted and node not in self._cells.by_position:
                 self.stored.add(narrowest(node))
@@ -219,7 +220,7 @@ class Storage:
         return self._reads[node] if self.is_recomputed(node) else (frozenset([node]), 0)
 
 
-def _compares_strangers(comparison: Node) -> bool:
+def _may_be_computed_apart(comparison: Node) -> bool:
     """Whether its two sides may be computed apart. A constant is exact, and `z != z` or
     `z > 0.2 * z` has both sides from one value."""
     first, second = sorted(comparison.inputs, key=lambda node: node.number)

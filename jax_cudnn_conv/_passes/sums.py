@@ -143,7 +143,7 @@ class Sums(Stage):
             whole = whole_inputs(first)
             centre = next((used for used in first.inputs if used not in whole), None)
             if centre and self._depth[centre] > self._depth[whole[0]]:
-                signs = ((None, 1),) * len(factors) * (centre is first.inputs[0])
+                signs = ((None, 1),) * len(factors) if centre is first.inputs[0] else ()
                 return _Product((narrowest(whole[0]),) * len(factors), scales + signs, centre)
         return _Product(tuple(factors), scales)
 

@@ -36,7 +36,8 @@ def merged(digits: Iterable[Digit]) -> Digits:
 
 
 def by_axis(digits: Digits, shape: Iterable[int]) -> list[Digits] | None:
-    """None if an axis ends within a digit, and does not divide it."""
+    """Groups the digits by axis. It returns None if an axis ends within a digit, and does not
+    divide it."""
     axes, rest = [], list(reversed(digits))
     for length in shape:
         own = []
@@ -80,7 +81,8 @@ class View(NamedTuple):
         return len(self.digits) <= 1 and not self.repeats
 
     def split(self) -> tuple["View", list[Digits]]:
-        """With the digits of each axis. If those do not divide so, it is a view of a copy."""
+        """Returns the view, and the digits of each axis. If those do not divide so, it is a view of
+        a copy."""
         if (axes := by_axis(self.digits, self.shape)) is not None:
             return self, axes
         return View.of(self.graph, self.value()).split()
@@ -113,7 +115,7 @@ class View(NamedTuple):
         return view.with_axes([own.get(i) or (Digit(n, 0),) for i, n in enumerate(shape)])
 
     def shrunk(self) -> "View":
-        """With a size of 1 on the axes along which it only repeats."""
+        """The view with a size of 1 on the axes along which it only repeats."""
         if not self.repeats or (axes := by_axis(self.digits, self.shape)) is None:
             return self
         return self.with_axes([axis if any(d.stride for d in axis) else () for axis in axes])

@@ -23,7 +23,7 @@ def _word(node: Node, built: Built, source: Node | None) -> str:
 
 
 def in_words(built: Built, source: Node | None) -> str:
-    """Each operation once, by the name of the function that the user called, where it has one."""
+    """Names each operation once, by the function that the user called, where it has one."""
     words = [_word(node, built, source) for node in built.computed]
     words += ["moments" if total.takes_moments else "sums" for total in built.region.sums]
     return ", ".join(dict.fromkeys(filter(None, words)))

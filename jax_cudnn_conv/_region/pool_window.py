@@ -44,7 +44,7 @@ Axes = tuple[Axis, ...]  # One for every axis of the array, pooled or not.
 
 
 def is_dilated(params: Mapping[str, Any]) -> bool:
-    """From the parameters of one of lax's operations on windows."""
+    """Takes the parameters of one of lax's operations on windows."""
     return bool({*params.get("base_dilation", ()), *params.get("window_dilation", ())} - {1})
 
 

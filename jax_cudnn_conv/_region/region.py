@@ -4,7 +4,7 @@ Its tensors have the batch first and the channels last. It computes in float32, 
 it stores. ffi/region/region.h reads it.
 
 A region without a pass may go by cells: it may reduce the channels of a position, and either pool
-or pad. ffi/region/cells/kernels/schedule.h has the words.
+or pad. ffi/region/cells/kernels/schedule.h defines the terms.
 """
 
 import dataclasses
@@ -52,7 +52,7 @@ class Instruction(NamedTuple):
 
 
 class Sum(NamedTuple):
-    """Over the positions. Moments have three results, which `moments` describes."""
+    """A sum over the positions. Moments have three results, which `moments` describes."""
 
     value: int
     takes_moments: bool
@@ -164,7 +164,7 @@ class Region:
         return [axes.get(operand.name, whole) for operand in self.operands]
 
     def epilogue_types(self, shape: Shape) -> list[tuple[Shape, np.dtype]]:
-        """Of its operands, if it follows a pass."""
+        """The types of its operands, if it follows a pass."""
         bits = (*shape[:-1], shape[-1] // 8)
         return [
             (bits if operand.name == "bits" else tuple(sizes), jnp.dtype(operand.text))
@@ -208,7 +208,7 @@ class Region:
         return dataclasses.replace(self, code=code, overwrites=None)
 
     def aliases(self, operands_before: int) -> dict[int, int]:
-        """From an operand of its call to a result."""
+        """Maps an operand of its call to the result that takes its memory."""
         if self.overwrites is None:
             return {}
         return {operands_before + self.overwrites: len(self.stores) - 1}
@@ -229,7 +229,7 @@ class Region:
         }
 
     def evaluate(self, shape: Shape, operands: Sequence[jax.Array]) -> list[jax.Array]:
-        """In plain JAX. It has no input."""
+        """Computes the region in plain JAX. It has no input."""
         wide, given = wide_dtype(self.dtype, *(a.dtype for a in operands)), iter(operands)
         read = {i for step in self.code for i in step.arguments} | {s.value for s in self.sums}
         values: list[jax.Array] = []

@@ -97,14 +97,15 @@ def has_fast_epilogue(call: Call) -> bool:
     the others, a region may cost a trip through memory that XLA's own fusion would not."""
     if not isinstance(plan := make_plan(call), NativePlan):
         return False
-    field = plan.engines.field(
+    estimates = plan.engines.estimates(
         call.pass_, plan.rewrite.inner, plan.operand_dtype, plan.result_dtype
     )
-    return any(kernel.family == "hopper" for kernel in field.kernels)
+    return any(kernel.family == "hopper" for kernel in estimates.kernels)
 
 
 def plan_in_pieces(call: Call, region: Region | None, pieces: Pieces) -> NativePlan | None:
-    """If the handler can take the region and those pieces, and XLA copies none of them anyway."""
+    """Returns a plan if the handler can take the region and those pieces, and XLA copies none of
+    them anyway."""
     # A limit may rule out the kernels that take pieces.
     if not call.options.fusion or call.options.workspace_limit is not None:
         return None

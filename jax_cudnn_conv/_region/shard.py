@@ -37,7 +37,7 @@ def _add_borders(split: Split, devices: Collectives, x: jax.Array) -> jax.Array:
 def _merged_moments(
     average: Callable[[jax.Array], jax.Array], parts: Sequence[jax.Array]
 ) -> list[jax.Array]:
-    """Of a whole, from those of its equal parts."""
+    """The moments of a whole, from those of its equal parts."""
     own_mean, variance, remainder = parts
     mean = average(own_mean)
     distance = own_mean - mean + remainder

@@ -42,7 +42,8 @@ def wrap_jaxpr_lowering(wrapper: Callable[..., Any]) -> None:
 
 
 def set_process_metadata(metadata: dict[str, Any]) -> None:
-    """For every thread that is in no `set_xla_metadata` block. Such a block does not inherit it."""
+    """Sets it for every thread that is in no `set_xla_metadata` block. Such a block does not
+    inherit it."""
     config.xla_metadata_context_manager.set_global(update_metadata(None, metadata))
 
 

@@ -80,7 +80,8 @@ def is_cuda(device: Any) -> bool:
 
 
 def compute_capability(device: Any = None) -> int | None:
-    """Of that device or the default one, such as 90 for an H100. None if it is no NVIDIA GPU."""
+    """That of the device or the default one, such as 90 for an H100. None if it is no NVIDIA
+    GPU."""
     if not is_cuda(device := device or default_device()):
         return None
     real = round(10 * float(device.compute_capability))

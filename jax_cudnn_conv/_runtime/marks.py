@@ -44,7 +44,7 @@ def mark_of(equation: JaxprEqn) -> Mark | None:
 
 
 def options_of(equation: JaxprEqn) -> Options | None:
-    """Those under which it was traced, if it is to be accelerated."""
+    """The options under which it was traced, if it is to be accelerated."""
     metadata = equation.ctx.xla_metadata or {}
     if metadata.get(_MARK_KEY, Mark.DISABLED) is Mark.DISABLED:
         return None

@@ -33,7 +33,7 @@ def _default_cache_dir() -> str | None:
 
 
 def _compute_dtype(dtype: Any) -> str | None:
-    """From a dtype or its name. To ask for float32 is to ask for no change."""
+    """Takes a dtype or its name. To ask for float32 is to ask for no change."""
     name = np.dtype(dtype).name if isinstance(dtype, type | np.dtype) else str(dtype)
     name = COMPUTE_DTYPES.get(name.strip().lower(), name)
     return None if name == "float32" else name
@@ -108,7 +108,7 @@ class Options:
 
     @property
     def for_program(self) -> "Options":
-        """Without the cache's path, so that every machine lowers the same program."""
+        """Leaves out the cache's path, so that every machine lowers the same program."""
         return dataclasses.replace(self, cache_dir=None)
 
 
@@ -118,7 +118,7 @@ set_default_cache_dir(_state.get_global().cache_dir)
 
 
 def process_options() -> Options:
-    """Those outside of any `with` block."""
+    """The options outside of any `with` block."""
     return _state.get_global()
 
 

@@ -80,7 +80,8 @@ def _watch() -> None:
 
 @functools.cache
 def show_tuning() -> None:
-    """From now on. The tuner runs on XLA's threads, which cannot print in a notebook."""
+    """Shows the tuner's progress from now on. The tuner runs on XLA's threads, which cannot print
+    in a notebook."""
     if _is_watched():
         # Some notebooks would send a `threading.Thread`'s output to the cell that started it.
         _thread.start_new_thread(_watch, ())

@@ -56,21 +56,21 @@ def _sharding(array: Any, axes: Sequence[Cuts], devices: int) -> Any:
 
 
 @dataclasses.dataclass(frozen=True)
-class _InTeams:
+class _InReplicaGroups:
     used: Cuts  # All that divide the work.
     mesh: Any
 
-    def _teams(self, cuts: Cuts) -> list[list[int]]:
-        """Devices that differ in these cuts alone. Replicas form teams of their own."""
+    def _groups(self, cuts: Cuts) -> list[list[int]]:
+        """Devices that differ in these cuts alone. Replicas form groups of their own."""
         others = tuple(cut for cut in self.used if cut not in cuts)
         arranged = _arrange([cuts, others], self.mesh.size)
         return arranged.reshape(len(arranged), -1).T.tolist()
 
     def sum(self, array: jax.Array, cuts: Cuts) -> jax.Array:
-        return jax.lax.psum(array, self.mesh.axis_names, axis_index_groups=self._teams(cuts))
+        return jax.lax.psum(array, self.mesh.axis_names, axis_index_groups=self._groups(cuts))
 
     def shift(self, array: jax.Array, cut: Hashable, step: int) -> jax.Array:
-        pairs = [pair for team in self._teams((cut,)) for pair in pairwise(team[::step])]
+        pairs = [pair for group in self._groups((cut,)) for pair in pairwise(group[::step])]
         return jax.lax.ppermute(array, self.mesh.axis_names, pairs)
 
 
@@ -84,7 +84,7 @@ def _partition(
     used = tuple(dict.fromkeys(cut for axes in placements for cuts in axes for cut in cuts))
 
     def local(_: jax.Array, *shards: jax.Array) -> tuple[jax.Array, ...]:
-        return tuple(division.run(_InTeams(used, mesh), *shards))
+        return tuple(division.run(_InReplicaGroups(used, mesh), *shards))
 
     place = partial(_sharding, devices=devices)
     shardings = (place(digest, [()]), *map(place, operands, division.operands))

@@ -29,7 +29,8 @@ def _free_axes(mesh: Any, manual: Any) -> set[Any]:
 
 
 def mode_by_types(*avals: Any) -> Mode:
-    """As far as the operands' types tell. They lack a mesh if only `jit`'s arguments name it."""
+    """The mode as far as the operands' types tell. They lack a mesh if only `jit`'s arguments name
+    it."""
     mesh = mesh_of(*avals)
     free = _free_axes(mesh, mesh.manual_axes)
     if not free:

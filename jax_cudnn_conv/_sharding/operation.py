@@ -14,7 +14,7 @@ Parts = Callable[[Cuts], int | None]
 
 class Collectives(Protocol):
     def sum(self, array: jax.Array, cuts: Cuts) -> jax.Array:
-        """Over the devices that differ in these cuts alone."""
+        """Sums over the devices that differ in these cuts alone."""
 
     def shift(self, array: jax.Array, cut: Hashable, step: int) -> jax.Array:
         """Sends it `step` shards along the cut. A device without a sender gets zeros."""
@@ -37,14 +37,14 @@ class Operation(Protocol):
     def divide(
         self, operands: Sequence[Placement], results: Sequence[Placement], parts: Parts
     ) -> Division:
-        """From how the tensors lie now, or are wanted to."""
+        """Divides the work by how the tensors lie now, or are wanted to."""
 
     def factors(self) -> tuple[list[Sequence[str]], list[Sequence[str]], dict[str, int]]:
         """Which axes go together, in the notation of Shardy: each operand's, each result's, and the
         sizes of the factors that make up only a part of an axis."""
 
     def run_whole(self, *operands: jax.Array) -> list[jax.Array]:
-        """In plain JAX."""
+        """Runs the whole operation in plain JAX."""
 
     def identity(self) -> str:
         """All that the programs of its divisions depend on."""

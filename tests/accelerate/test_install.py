@@ -110,6 +110,17 @@ def test_a_program_with_nothing_to_gain_stays_as_it_is():
     assert lower_for_cuda(statistics, X, W) == plain
 
 
+def test_explain_names_the_users_metadata_as_what_hides_a_layer():
+    def tagged(x, w):
+        with set_xla_metadata(mine="kept"):
+            return layer(x, w)
+
+    jcc.install()
+    assert not handler_calls(tagged, X, W)
+    (miss,) = jcc.explain(tagged, X, W).missed
+    assert "set_xla_metadata" in miss.advice
+
+
 def test_an_export_needs_no_edit_and_nothing_of_ours():
     jcc.install(compute_dtype="bfloat16")
     text = jax.export.export(jax.jit(step()), platforms=["cuda"])(X, W).mlir_module()

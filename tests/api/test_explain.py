@@ -120,7 +120,9 @@ def test_an_nnx_model_keeps_its_state(way):
         "jitted step": [nnx.jit(train_step), model, optimizer],
     }[way]
     before = jax.tree.leaves(nnx.state((model, optimizer)))
-    assert [e.pass_ for e in explain(*call, X)] == ["fprop"] + ["wgrad"] * ("step" in way)
+    assert [e.pass_ for e in explain(*call, X)] == (
+        ["fprop", "wgrad"] if "step" in way else ["fprop"]
+    )
     after = jax.tree.leaves(nnx.state((model, optimizer)))
     assert list(map(id, after)) == list(map(id, before))
 

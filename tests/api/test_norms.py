@@ -148,7 +148,7 @@ def test_a_linen_layer_is_flaxs(rng, kind, fields):
     )
     assert_close(got, want, "float16")
     found = jcc.explain(partial(step, True), variables).neighbours
-    assert [norm.taken for norm in found] == [True] * (not fields.get("use_running_average"))
+    assert [norm.taken for norm in found] == ([] if fields.get("use_running_average") else [True])
 
 
 @pytest.mark.usefixtures("forced")

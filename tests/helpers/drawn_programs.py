@@ -86,7 +86,7 @@ def convolution(p, shape):
     count = groups * batch_groups
     sizes = [count * (p.pick(1, 2, 3, 3) if count < 3 else 1), inner[lhs[1]] // groups, *window]
     own_kernels = mapped and p.pick(False, True)
-    stack = shape[:1] * own_kernels
+    stack = shape[:1] if own_kernels else ()
     kernel = p.parameter((*stack, *np.take(sizes, np.argsort(rhs))), math.prod(sizes[1:]) ** -0.5)
     strides, spread, dilation = ([p.pick(1, 1, 1, 1, 2) for _ in window] for _ in range(3))
     reach = [(k - 1) * d for k, d in zip(window, dilation, strict=True)]

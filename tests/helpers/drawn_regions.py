@@ -87,7 +87,7 @@ def draw_region(rng, dtypes, batch, *, has_pass, sums=True, rows=True, whole=3, 
     first = d.pick(values[0], values[-1], values[-1], *values)
     stores = sorted({first, d.pick(first, values[-1])}) if has_pass or rng.random() < 0.5 else []
     totals = d.pick([], ["sum"], ["sum"] * 2, ["sum"] * 4, ["moments"], ["sum", "moments", "sum"])
-    totals = (totals or ["sum"] * (not has_pass)) * sums
+    totals = (totals or ([] if has_pass else ["sum"])) if sums else []
     ends = []
     for kind in totals:
         value = d.pick(*values, *stores * 3)

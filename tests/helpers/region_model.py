@@ -80,7 +80,7 @@ def run_region(attributes, shape, dtype, source, operands, xp=np, stored=()):
                 value = sum(mask[..., i].astype("int32") << i for i in range(8)).astype("int8")
             elif name in ("spread", "folded"):
                 value = operations[name](
-                    next(given).astype(wide), *values[-1:] * (name == "spread")
+                    next(given).astype(wide), *(values[-1:] if name == "spread" else [])
                 )
             else:
                 with np.errstate(all="ignore"):

@@ -174,7 +174,8 @@ def large_operations(program, shape):
             math.prod(map(int, found.split("x"))) for found in re.findall(r"<([\dx]+)x[a-z]", line)
         ]
         is_free = name in ("custom_call", "reshape", "optimization_barrier", "broadcast_in_dim")
-        names += [name] * (not is_free and max(sizes, default=0) >= math.prod(shape))
+        if not is_free and max(sizes, default=0) >= math.prod(shape):
+            names.append(name)
     return names
 
 

@@ -37,7 +37,7 @@ def test_the_sums_of_a_norms_gradient(tmp_path, rng, where, name, other, reads_o
         3 * normal(rng, (2, *SHAPE)),
     )
     centre, scale, shift = small = normal(rng, (3, 3, 1, 8))
-    operands = [*values, x, *small[:, :, 0], *[output] * reads_output]
+    operands = [*values, x, *small[:, :, 0], *([output] if reads_output else [])]
     recipe = hooks.separate_recipe(attributes, 2)
     results = run_call(tmp_path, where, attributes, recipe, operands, counts=(1, 2))
     g = tangent(name, output if reads_output else (x - centre) * scale + shift, sum(values))

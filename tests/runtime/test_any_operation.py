@@ -47,7 +47,7 @@ def run_each_engine():
 
 @pytest.mark.gpu
 def test_it_is_checked_timed_run_and_stored(tmp_path):
-    expected = ["example/kernel_mapped"] * on_hopper() + ["example/kernel_plain"]
+    expected = [*(["example/kernel_mapped"] if on_hopper() else []), "example/kernel_plain"]
     first, second = (
         in_a_new_process(run_each_engine, JAX_CUDNN_CONV_CACHE_DIR=tmp_path) for _ in "12"
     )

@@ -48,7 +48,8 @@ def read_profile(profile: Any, calls: int) -> dict[str, float]:
 
 
 def break_down(call: Callable[[], Any]) -> dict[str, float]:
-    """Empty if another profile is being taken, or if the profiler may not see the GPU."""
+    """Profiles a call. The result is empty if another profile is being taken, or if the profiler
+    may not see the GPU."""
     options: Any = jax.profiler.ProfileOptions()
     options.python_tracer_level, options.enable_hlo_proto = 0, False
     with tempfile.TemporaryDirectory() as folder:

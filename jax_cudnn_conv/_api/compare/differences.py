@@ -60,7 +60,7 @@ def _units(jaxpr: Jaxpr) -> Iterator[float]:
 
 
 def unit_of_rounding(jaxpr: Jaxpr, compute_dtype: str | None = None) -> float:
-    """Of its coarsest dtype."""
+    """The relative rounding error of the program's coarsest dtype."""
     return max(_LEAST_UNIT, *_units(jaxpr), _UNITS.get(compute_dtype or "", 0))
 
 
@@ -99,7 +99,7 @@ class _Gap:
         wide = np.complex128 if jnp.iscomplexobj(plain) else np.float64
         has_reference, plain, fast = precise is not None, plain.astype(wide), fast.astype(wide)
         precise = plain if precise is None else precise.astype(wide)
-        # Only the first run counts here: shaking may take later ones out of a function's domain.
+        # Only the first run counts here: perturbing may take later ones out of a function's domain.
         if not self._worst:
             self._margin = _MARGIN + _LUCK / max(int(np.isfinite(fast).sum()), 1)
             if not (_are_alike(fast, plain) | _are_alike(fast, precise)).all():
@@ -126,7 +126,7 @@ class _Gap:
 
     @property
     def excess(self) -> float:
-        """Of the whole array's error over what rounding explains, which is 1."""
+        """The whole array's error as a multiple of what rounding explains."""
         size, _, ours, theirs = self.norms.tolist()
         return ours and ours / (self._margin * max(theirs, self._unit * size))
 
@@ -154,7 +154,7 @@ def _gravity(flaw: Flaw | None) -> int:
 
 
 class Gaps:
-    """Those of a program's arrays."""
+    """The gaps of all of a program's arrays."""
 
     def __init__(self, labels: Sequence[Label], unit: float) -> None:
         self._unit, self._gaps = unit, {label: _Gap(unit) for label in labels}

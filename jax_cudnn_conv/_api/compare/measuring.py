@@ -50,7 +50,8 @@ def _seconds(call: Callable[[], Any], count: int) -> float:
 
 
 def milliseconds(*calls: Callable[[], Any], round_seconds: float = _ROUND_SECONDS) -> list[float]:
-    """For one of many calls in a row. They take turns, so that a drifting clock favours none."""
+    """Times each as one of many calls in a row. They take turns, so that a drifting clock favours
+    none."""
     # A call after a pause can take several times as long, which would make the rounds too short.
     estimates = [min(_seconds(call, 1) for _ in range(3)) for call in calls]
     counts = [min(math.ceil(round_seconds / seconds), _MOST_CALLS) for seconds in estimates]

@@ -62,7 +62,7 @@ class Comparison:
 
     @property
     def speedup(self) -> float:
-        """With gradients, if those were taken."""
+        """The gain with gradients, if those were taken, or else without."""
         return (self.with_gradients or self.forward).speedup
 
     @property

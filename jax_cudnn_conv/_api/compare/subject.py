@@ -49,7 +49,8 @@ def _has(jaxpr: Jaxpr, is_wanted: Callable[[Any], bool]) -> bool:
 
 
 def _drawn(rng: np.random.Generator, like: Any, is_parameter: bool) -> jax.Array:
-    """With parameters that keep activations near 1, and variances positive."""
+    """A random array. Parameters are drawn so as to keep activations near 1, and variances
+    positive."""
     shape = like.shape
     if jnp.issubdtype(like.dtype, jax.dtypes.prng_key):
         keys = jax.random.split(jax.random.key(0, dtype=like.dtype), shape)
@@ -133,16 +134,16 @@ class Subject:
         return index in self._wrt or index >= len(self.programs[-1].arguments)
 
     def nudged(self, arguments: Sequence[Any]) -> list[Any]:
-        """With the parameters and cotangents a last bit of float32 away. A value that should be
-        zero is all rounding, and a reference must not share that with a plain run in its dtype."""
+        """Moves the parameters and cotangents by a last bit of float32. A value that should be zero
+        is all rounding, and a reference must not share that with a plain run in its dtype."""
         return [
             a * (1 + jnp.finfo(a.dtype).eps) if self._may_move(i) and a.dtype.itemsize > 2 else a
             for i, a in enumerate(arguments)
         ]
 
-    def shaken(self, arguments: Sequence[Any], share: float, data_share: float) -> list[Any]:
-        """With each parameter and cotangent moved by up to that share of itself, so that all rounds
-        anew, and each number of the data by up to the second."""
+    def perturbed(self, arguments: Sequence[Any], share: float, data_share: float) -> list[Any]:
+        """Moves each parameter and cotangent by up to `share` of itself, so that everything rounds
+        anew, and each number of the data by up to `data_share`."""
 
         def moved(array: jax.Array, share: float) -> jax.Array:
             if not share or not _is_inexact(array):
@@ -156,7 +157,7 @@ class Subject:
         ]
 
     def _add_gradients(self, places: Sequence[Place], result_places: Sequence[Place]) -> str:
-        """Returns why not."""
+        """Adds the program with gradients, or else returns why it cannot."""
         (forward,) = self.programs
         shapes = {forward.arguments[i].shape for i in self._wrt} - {()}
         gives_parameters = any(

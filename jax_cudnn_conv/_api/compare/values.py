@@ -30,7 +30,7 @@ def _untuned(
 def judge_values(
     subject: Subject, steps: Mapping[str, tuple[Step, Step]]
 ) -> tuple[dict[str, tuple[Difference, ...]], list[str]]:
-    """From each program's plain and accelerated step. Returns its differences, and notes.
+    """Runs each program's plain and accelerated step. Returns its differences, and notes.
 
     In mixed precision, the plain run does not show what rounding explains. The yardstick is then
     one more run under XLA, whose products round their operands and results to that dtype.
@@ -54,10 +54,10 @@ def judge_values(
                 plain = [rounded[label] for label in program.labels]
             gaps[program.name].add(plain, fast, precise)
 
-    def add_shaken_runs(count: int, data_share: float) -> None:
+    def add_perturbed_runs(count: int, data_share: float) -> None:
         for _ in range(count):
-            shaken = subject.shaken(arguments, 2 * unit, data_share)
-            add_run(shaken, reference(shaken))
+            perturbed = subject.perturbed(arguments, 2 * unit, data_share)
+            add_run(perturbed, reference(perturbed))
 
     notes = []
     try:
@@ -69,14 +69,14 @@ def judge_values(
     with progress("compare: the values"):
         add_run(arguments, precise)
         if any(own.is_in_doubt for own in gaps.values()):
-            add_shaken_runs(_RUNS_IN_DOUBT - 1, 0)
+            add_perturbed_runs(_RUNS_IN_DOUBT - 1, 0)
             notes.append(
                 f"One run looked too far off, so the differences are pooled over {_RUNS_IN_DOUBT} "
                 f"runs, whose parameters are a rounding apart."
             )
         # After a norm of a constant input, say, a gradient is nothing but rounding errors.
         if sum(own.restart_noise() for own in gaps.values()):
-            add_shaken_runs(_RUNS_IN_DOUBT, 1)
+            add_perturbed_runs(_RUNS_IN_DOUBT, 1)
             notes.append(
                 "On this input some arrays are all rounding noise, under plain XLA too. They were "
                 "judged on inputs whose every number is scaled by its own factor from 0 to 2."

@@ -13,10 +13,11 @@ from ..._conv.attributes import TARGET, attributes
 from ..._conv.plan import NativePlan, Plan, make_plan
 from ..._conv.problem import Axis, count_links
 from ..._conv.split import choose_split
-from ..._passes.notes import Joined, Left
+from ..._passes.notes import OWN_CONTEXT, Joined, Left
 from ..._region.primitive import FUSED, Fused
 from ..._region.region import Region
 from ..._region.select import plan_in_call, plan_in_pieces, run_in_call
+from ..._runtime.jax_private import has_own_context
 from ..._runtime.library import is_cuda, native
 from ..._runtime.marks import Mark, mark_of, unmarked
 from ..._runtime.x64 import x64_for
@@ -25,8 +26,12 @@ from ..._sharding.mode import Mode
 from .records import Candidate, Convolution, CudaPlan, Refusal
 from .sites import Site
 
-_DIRECT = "the function calls lax directly"
-_DISABLED = "it is under disabled()"
+
+def _why_unmarked(equation: Any) -> str:
+    if mark_of(equation) is Mark.DISABLED:
+        return "it is under disabled()"
+    # A `set_xla_metadata` block hides the mark of `install`, and stays with XLA under any mark.
+    return OWN_CONTEXT if has_own_context(equation) else "the function calls lax directly"
 
 
 def _is_symbolic(*avals: Any) -> bool:
@@ -51,7 +56,7 @@ def _why_no_kernel(plan: NativePlan) -> str:
     problem, dtype, engines = plan.rewrite.inner, plan.operand_dtype, plan.engines
     if engines.engine == "cudnn" or "/eng" in engines.engine:
         return "the option engine asks for that"
-    if engines.field(plan.call.pass_, problem, dtype, plan.result_dtype).kernels:
+    if engines.estimates(plan.call.pass_, problem, dtype, plan.result_dtype).kernels:
         return ""
     if dtype.name == "float64":
         return "our kernels take no float64"
@@ -130,7 +135,7 @@ def _time(plan: NativePlan, candidates: tuple[Candidate, ...]) -> tuple[float, b
 
 
 def plans_of(fused: Fused) -> tuple[Plan, str]:
-    """For one device, and why the region is not in the call, if it is not."""
+    """The plan for one device, and why the region is not in the call, if it is not."""
     (mode, mesh, cuts), call, region = fused.devices, fused.call, fused.region
     assert call is not None
     if mode is Mode.EXPLICIT:
@@ -156,7 +161,7 @@ def describe(site: Site, device: Any, may_tune: bool) -> Convolution | None:
     known: dict[str, Any] = {"dtype": a.dtype.name, "name": site.name, "source": site.source}
     known |= {"repeats": site.repeats, "on_gpu": on_gpu, "bytes": site.bytes}
     if not call:
-        reason = _DISABLED if mark_of(site.equations[-1]) is Mark.DISABLED else _DIRECT
+        reason = _why_unmarked(site.equations[-1])
         return Convolution(
             pass_="lax", shapes=f"lhs{a.shape} rhs{b.shape}", route="xla", reason=reason,
             on_cuda=CudaPlan("xla", reason), flops=_lax_flops(site.equations[-1]), **known,

@@ -20,12 +20,12 @@ class Explanation(tuple[Convolution, ...]):
 
     @property
     def flops(self) -> int:
-        """Of all the convolutions."""
+        """The FLOPs of all the convolutions."""
         return total_flops(self)
 
     @property
     def microseconds(self) -> float:
-        """Of those that have a time."""
+        """The total of the passes that have a time."""
         return total_microseconds(self)
 
     @functools.cached_property

@@ -50,7 +50,7 @@ class Miss(NamedTuple):
 
 
 def _microseconds(entry: Convolution) -> float:
-    """The same measure for all, as what XLA runs has no time of its own."""
+    """A rough time by one measure for all, as what XLA runs has no time of its own."""
     return entry.repeats * max(entry.flops / _FLOPS, entry.bytes / _BYTES)
 
 
@@ -68,7 +68,7 @@ def _of_pass(entry: Convolution) -> Iterator[tuple[str, float]]:
 
 
 def find_misses(passes: Sequence[Convolution], neighbours: Iterable[Neighbour]) -> list[Miss]:
-    """The largest first. Layers that are missed for one reason count together."""
+    """Returns the largest miss first. Layers that are missed for one reason count together."""
     costs = collections.defaultdict[str, dict[str, float]](dict)  # By reason and layer.
     losses = [(entry.label, *loss) for entry in passes for loss in _of_pass(entry)]
     losses += [

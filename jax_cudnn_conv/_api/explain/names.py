@@ -19,7 +19,8 @@ _MOST_STEPS = 16  # From a parameter to the layer, as for casts and weight norm.
 
 
 def paths_of_arguments(jaxpr: Jaxpr) -> Paths:
-    """By what `jit` has noted of them. Some frameworks flatten a model first, and leave no path."""
+    """Reads the paths from the names that `jit` has noted. Some frameworks flatten a model first,
+    and leave no path."""
     paths = ("/".join(re.findall(r"\w+", name)[1:]) for name in jaxpr.debug_info.arg_names or ())
     pairs = zip(jaxpr.invars, paths, strict=False)
     return {var: path for var, path in pairs if _WEIGHT.fullmatch(path)}
@@ -58,7 +59,7 @@ def _base(node: Node) -> Node:
 
 
 def layer_names(jaxpr: Jaxpr, paths: Paths) -> dict[int, str]:
-    """By the position of each convolution's equation."""
+    """The layers' names, by the position of each convolution's equation."""
     convolutions = (
         [node for node in flatten(jaxpr).nodes if is_convolution(node.op)] if paths else []
     )

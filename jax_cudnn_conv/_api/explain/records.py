@@ -71,7 +71,8 @@ class Convolution:
 
     @property
     def runs_on(self) -> str:
-        """In a program for CUDA. Before tuning, a kernel of ours is taken to win its race."""
+        """Where it runs in a program for CUDA. Before tuning, a kernel of ours is taken to win its
+        race."""
         plan = self.on_cuda
         if plan.route != "native":
             return XLA
@@ -106,7 +107,7 @@ class Convolution:
         return notes + [f"not fused: {reason}" for reason in self.not_joined]
 
     def __str__(self) -> str:
-        """In full, with every engine that was timed."""
+        """The pass in full, with every engine that was timed."""
         plan, lines = self.on_cuda, []
         if self.engine is None:
             lines.append(f"route {self.route}: {self.reason}")
@@ -163,7 +164,7 @@ def total_flops(passes: Iterable[Convolution]) -> int:
 
 
 def total_microseconds(passes: Iterable[Convolution]) -> float:
-    """Of those that have a time."""
+    """The total of the passes that have a time."""
     return sum(entry.repeats * (entry.microseconds or 0) for entry in passes)
 
 

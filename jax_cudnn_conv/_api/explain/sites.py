@@ -61,14 +61,14 @@ class Site:
 
     @property
     def bytes(self) -> int:
-        """Of its equation's operands and results."""
+        """The size of its equation's operands and results."""
         equation = self.equations[-1]
         avals: list[Any] = [atom.aval for atom in (*equation.invars, *equation.outvars)]
         return sum(a.size * a.dtype.itemsize for a in avals if isinstance(a.size, int))
 
 
 def find_sites(jaxpr: Jaxpr, paths: Paths, calls: tuple[JaxprEqn, ...] = ()) -> Iterator[Site]:
-    """In program order."""
+    """Yields a site for each node, in program order."""
     nodes = [
         node for node in optimise(jaxpr, mode_by_types).nodes if node.inputs or node.is_original
     ]

@@ -43,12 +43,12 @@ class DrawnLayer:
 
     @property
     def shapes(self) -> list[Shape]:
-        """Of x, w and any bias."""
+        """The shapes of x, w and any bias."""
         window, inputs = (self.window,) * len(self.sizes), self.inputs // self.groups
         x, w = (self.batch, *self.sizes, self.inputs), (*window, inputs, self.outputs)
         if self.channels_first:
             x, w = (self.batch, self.inputs, *self.sizes), (self.outputs, inputs, *window)
-        leading = (self.members,) * (self.mapped == "ensemble")
+        leading = (self.members,) if self.mapped == "ensemble" else ()
         return [(*leading, *shape) for shape in (x, w, (self.outputs,))[: 2 + self.bias]]
 
     @property

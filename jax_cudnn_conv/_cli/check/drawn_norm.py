@@ -32,7 +32,7 @@ class DrawnNorm:
 
     @property
     def shapes(self) -> list[Shape]:
-        """Of x, both kernels, the scale and the bias."""
+        """The shapes of x, both kernels, the scale and the bias."""
         x, w = self.layer.shapes
         return [x, w, w, (self.layer.outputs,), (self.layer.outputs,)]
 

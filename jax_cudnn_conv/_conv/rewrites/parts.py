@@ -60,7 +60,7 @@ class Parts(Rewrite):
         )
 
     def enter(self, role: Role, array: jax.Array) -> jax.Array:
-        """For x and y."""
+        """Only x and y enter."""
         array = self._whole.enter(role, array)
         array = array.reshape(self._whole.stack, *self._whole.inner.shape(role))
         array = with_channels_of(self.inner, role, array)
@@ -74,7 +74,7 @@ class Parts(Rewrite):
         return jnp.stack(parts, 1).reshape(self.stack, *shape)
 
     def leave(self, role: Role, array: jax.Array) -> jax.Array:
-        """For w."""
+        """Only w leaves."""
         parts = array.reshape(self._whole.stack, self._count, *array.shape[1:])
         total = with_channels_of(self._whole.inner, "w", parts.sum(1))
         return self._whole.leave(role, total if self._whole.stack > 1 else total[0])
@@ -87,7 +87,7 @@ def longest_sum(problem: Problem, dtype: np.dtype) -> int:
 
 
 def in_parts(whole: Rewrite, dtype: np.dtype) -> Rewrite:
-    """For a weight gradient. Returns `whole` if that is short enough."""
+    """Cuts a weight gradient's sum into parts. Returns `whole` if that is short enough."""
     sizes = whole.inner.shape("y")[:-1]
     enough = math.ceil(math.prod(sizes) / longest_sum(whole.inner, dtype))
     if enough == 1:

@@ -58,7 +58,7 @@ class Rewrite:
         return ""
 
     def enter(self, role: Role, array: jax.Array) -> jax.Array:
-        """From the outer problem's tensor `role` to the inner one's."""
+        """Maps the outer problem's tensor `role` to the inner one's."""
         return array
 
     def leave(self, role: Role, array: jax.Array) -> jax.Array:
@@ -82,7 +82,7 @@ class Rewrite:
         return 0
 
     def dtype(self, dtype: np.dtype) -> np.dtype:
-        """Of the inner operands and result."""
+        """The dtype of the inner operands and result."""
         return dtype
 
     def run(

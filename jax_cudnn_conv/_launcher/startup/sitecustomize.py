@@ -41,7 +41,8 @@ class _FollowJax:
 
 
 def _tell_what_was_seen(pid: int, folder: str) -> None:
-    """From the notes that `watching.py` has left in any of the script's processes."""
+    """Warns if nothing was accelerated, by the notes that `watching.py` has left in any of the
+    script's processes."""
     if pid != os.getpid() or not os.path.isdir(folder):
         return
     notes = os.listdir(folder)
