@@ -15,7 +15,6 @@ import numpy as np
 
 from jax_cudnn_conv import options
 from jax_cudnn_conv._api.compare import prepare_comparison
-from jax_cudnn_conv._api.compare.breakdown import break_down
 from jax_cudnn_conv._api.compare.measuring import milliseconds
 from jax_cudnn_conv._api.compare.report import Comparison
 from jax_cudnn_conv._api.compare.subject import Subject
@@ -121,7 +120,7 @@ def _prepare_conv_fusion(name: str) -> Callable[[], Row]:
 
     def measure() -> Row:
         kind = "training" if _trains(name) else "inference"
-        figures = {f"{kind}_ms": milliseconds(step)[0], "busy_ms": break_down(step)}
+        figures = {f"{kind}_ms": milliseconds(step)[0]}
         return {CONV_FUSION: figures, "text": f"{figures}\n"}
 
     return measure
