@@ -55,7 +55,7 @@ def check(fn, *args, transform=lambda f: f):
 
 
 def gradient(fn):
-    """With the result itself, since the loss's terms can cancel down to their roundings."""
+    """Returns the result too, since the loss's terms can cancel down to their roundings."""
 
     def loss(*args):
         y = fn(*args)

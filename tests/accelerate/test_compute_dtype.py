@@ -171,7 +171,8 @@ def test_an_optimisers_arithmetic_keeps_every_bit(rng):
 
 @pytest.mark.parametrize("given", ["data", "grid", "counted"])
 def test_what_float32_data_is_added_to_stays_float32(data, given):
-    """As for the coordinates that a flow network refines, where bfloat16 has steps of 4."""
+    """Such data may be the coordinates that a flow network refines, where bfloat16 has steps of
+    4."""
 
     def refine(x, w):
         grid = 1000.25 + (jnp.arange(16) if given == "counted" else jnp.arange(16.0)).reshape(16, 1)

@@ -149,7 +149,8 @@ def optimised():
     + [("cells", seed) for seed in sorted({*seeds(7, 2500, "DRAWN_PROGRAMS"), *KEPT_CELL_BLOCKS})],
 )
 def test_a_block_is_as_near_to_float64_as_plain_jax_is(mix, seed):
-    """Through the handler, or without a GPU its stand-in, wherever the mark stands."""
+    """The block runs through the handler, or without a GPU its stand-in, wherever the mark
+    stands."""
     rng = np.random.default_rng([17, seed])
     kind, place = ("float32", "bfloat16", "tf32")[seed % 3], list(PLACES)[seed % len(PLACES)]
     dtype, margin = jnp.dtype("bfloat16" if kind == "bfloat16" else "float32"), 0

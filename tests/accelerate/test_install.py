@@ -36,7 +36,7 @@ def step(first=layer, second=layer):
 
 
 def counts(function):
-    """Of XLA's convolutions and ours."""
+    """The numbers of XLA's convolutions and of ours."""
     text = lower_for_cuda(function, X, W)
     assert "frontend_attributes" not in text
     return text.count("stablehlo.convolution"), text.count("@jax_cudnn_conv(")

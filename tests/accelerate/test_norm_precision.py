@@ -21,7 +21,7 @@ pytestmark = pytest.mark.usefixtures("exact", "through_the_pass")
     name=["linen batch", "keras-like batch", "linen group", "tokens group"],
 )
 def test_hard_inputs_are_no_worse_than_in_the_users_own_formula(rng, name, dtype):
-    """Over many draws, as in a single one either side's few roundings may happen to cancel."""
+    """It pools many draws, as in a single one either side's few roundings may happen to cancel."""
 
     def norm(x, p):
         return NORMS[name](x.astype(p.dtype), p)

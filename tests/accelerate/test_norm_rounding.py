@@ -28,7 +28,7 @@ def input_gradient(x, cotangent):
 
 
 def roundings_of_each_part():
-    """Those that our regions read, and those in XLA's last fusion."""
+    """The roundings that our regions read, and those in XLA's last fusion."""
     place = jax.sharding.SingleDeviceSharding(imagined_gpu(90))
     shapes = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in (SHAPE, SHAPE[::3])]
     text = jax.jit(input_gradient, in_shardings=place).lower(*shapes).compile().as_text()

@@ -47,7 +47,7 @@ conv = partial(
 
 
 def explain(*args, **kwargs):
-    """As on a machine without a GPU."""
+    """Explains as on a machine without a GPU."""
     with on_cpu():
         return jcc.explain(*args, **kwargs)
 

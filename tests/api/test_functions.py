@@ -181,7 +181,7 @@ def test_transpose_is_the_adjoint_for_every_padding(rng, padding, output_padding
 
 
 def test_transpose_takes_output_padding_up_to_the_dilation(rng):
-    """As in PyTorch, where a dilated window makes room for it."""
+    """PyTorch does so too, as a dilated window makes room for it."""
     case = Conv((2, 11, 3), (3, 3, 4), None, ((1, 0),), (3,))
     x, w, y = tensors(rng, case)
     conv = partial(jcc.cudnn_conv_transpose1d, padding=1, dilation=3, output_padding=1)

@@ -72,7 +72,7 @@ def test_unrolled_tiles_and_sweeps_are_right_whichever_is_faster(rng, index):
 
 @pytest.mark.usefixtures("forced")
 def test_layers_whose_kernels_are_compiled_together_each_get_their_own(rng):
-    """Without `run`, whose `explain` would tune the passes one by one beforehand."""
+    """It avoids `run`, whose `explain` would tune the passes one by one beforehand."""
     cases = [Conv((2, 9, 11 + k, 16), (k, 2, 1, 16), groups=16) for k in (2, 3, 4, 2)]
     data = [tensors(rng, case) for case in cases]
 

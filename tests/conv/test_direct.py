@@ -15,7 +15,7 @@ from ..helpers.sweeps import seeds
 
 
 def drawn(rng, dtypes, multiprocessors):
-    """For each pass of a layer, the attributes and the recipes."""
+    """Yields the attributes and the recipes of each pass of a layer."""
     case, dtype = random_direct_case(rng), str(rng.choice(dtypes))
     for pass_ in RESULT:
         changes = dict(WIDENED) if dtype != "float32" and rng.random() < 0.3 else {}

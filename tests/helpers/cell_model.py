@@ -17,7 +17,7 @@ def _copied(attributes, shape):
 
 
 def other_shape(attributes, shape):
-    """Of a tensor that is pooled or padded."""
+    """The shape of a tensor that is pooled or padded."""
     if "halos" in attributes:
         return (shape[0], *map(len, _copied(attributes, shape)), shape[-1])
     sizes = [out for *_, out in _windows(attributes)] if "windows" in attributes else shape[1:-1]

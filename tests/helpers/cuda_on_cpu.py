@@ -76,7 +76,7 @@ def _results(call, operands):
 
 @contextlib.contextmanager
 def stand_in():
-    """For programs that JAX has not compiled before, and will not be asked for again."""
+    """It serves only programs that JAX has not compiled before, and will not be asked for again."""
     calls = []
 
     def handler(results, *operands, **attributes):

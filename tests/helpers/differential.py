@@ -43,7 +43,7 @@ class Trial:
         return self.layout or channels_last(self.case.rank)
 
     def shapes(self):
-        """Of x, w and y in this layout."""
+        """The shapes of x, w and y in this layout."""
         tensors = (self.case.x, self.case.w, self.case.y)
         return [
             tuple(shape[usual.index(letter)] for letter in layout)
@@ -170,8 +170,8 @@ def draw_trial(rng):
 
 
 def draw_arguments(rng, trial):
-    """For `Trial.transformed`. The mask hides results so near an activation's kink that rounding
-    could put them on its other side."""
+    """Draws the arguments of `Trial.transformed`. The mask hides results so near an activation's
+    kink that rounding could put them on its other side."""
     x, w, y = trial.shapes()
     shapes = (x, w, trial.case.y[-1:], y)[: 2 + trial.terms]
     scales = (1, max(math.prod(trial.case.w[:-1]), 1) ** -0.5, 1, 1)

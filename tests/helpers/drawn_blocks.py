@@ -97,7 +97,7 @@ def unary(b, shape):
 
 
 def binary(b, shape):
-    """With a parameter that varies along any axes, or with an earlier value."""
+    """An operation with a parameter that varies along any axes, or with an earlier value."""
     kept = b.pick(
         (3,), (3,), (3,), (0, 3), (0, 3), (0,), (), (1, 2), (0, 1, 2, 3), None, None, None
     )

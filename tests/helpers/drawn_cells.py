@@ -49,7 +49,7 @@ class _SmallOnly(Drawing):
 
 
 def draw_cells(rng, kind, dtypes, elements):
-    """With about so many elements."""
+    """Draws a region that goes by cells, with about so many elements."""
     dtype, rank = str(rng.choice(dtypes)), int(rng.choice([1, 2, 2, 2, 3]))
     channels = int(rng.choice([1, 6, 20, 64, 96, 328, 1040][kind == "channels" :]))
     channels = -(-channels // 8) * 8 if kind == "packing" else channels

@@ -171,7 +171,8 @@ def norm_in_inference(p, shape):
 
 
 def norm(p, shape):
-    """Over any axes, perhaps in groups, in any of the usual ways, and with what may follow it."""
+    """A norm over any axes, perhaps in groups, in any of the usual ways, and with what may follow
+    it."""
     axis = p.pick(len(shape) - 1, len(shape) - 1, 1)
     groups = p.pick(*(n for n in range(1, 5) if shape[axis] % n == 0))
     split = p.pick(shape, (*shape[:axis], groups, shape[axis] // groups, *shape[axis + 1 :]))
@@ -218,7 +219,7 @@ def mask(p, shape):
 
 
 def uncentred_norm(p, shape):
-    """Of an input with exact zeros. The result shows each zero and each sign."""
+    """A norm of an input with exact zeros. The result shows each zero and each sign."""
     axes = p.pick(tuple(range(p.pick(0, 1), len(shape) - 1)), tuple(range(2, len(shape))))
     mean, untie = partial(jnp.mean, axis=axes, keepdims=True), _untied(p, shape)
     clear, gain = p.pick(jax.nn.relu, mask(p, shape)), p.parameter(_thin(p, shape))

@@ -15,7 +15,7 @@ from .support import drop_in, passes_in
 
 
 def problem_of(case, dtype):
-    """As the rewrites get it."""
+    """The problem as the rewrites get it."""
     shapes = (jax.ShapeDtypeStruct(shape, dtype) for shape in (case.x, case.w))
     with jcc.options(fallback="error"):
         ((_, problem),) = passes_in(drop_in(case), *shapes)

@@ -96,7 +96,7 @@ def call_handler(attributes, *operands):
 
 
 def attributes_of(case, pass_, dtype, **changes):
-    """For a case without input dilation or negative padding."""
+    """The case must have no input dilation and no negative padding."""
     return {
         "version": 6, "pass": pass_, "dtype": dtype, "result_dtype": dtype,
         "x": case.x, "w": (case.w[-1], *case.w[:-1]), "y": case.y,

@@ -33,7 +33,7 @@ def of_nnx(make):
 
 
 def first(norm):
-    """On one channels-first example at a time, as in Equinox."""
+    """Runs on one channels-first example at a time, as in Equinox."""
     mapped = lambda x, p: jax.vmap(norm, (0, None), axis_name="batch")(x, p)  # noqa: E731
     return lambda x, p: mapped(x.transpose(0, 3, 1, 2), p.reshape(2, -1)).transpose(0, 2, 3, 1)
 

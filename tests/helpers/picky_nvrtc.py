@@ -24,7 +24,8 @@ extern "C" int nvrtcCreateProgram(ARGUMENTS) {
 
 
 def nvrtc_that_refuses(word, folder):
-    """For LD_PRELOAD. It refuses the kernels that have `word` in the path of their main file."""
+    """Builds a library for LD_PRELOAD. It refuses the kernels that have `word` in the path of their
+    main file."""
     real, picky = load_nvrtc(), folder / "libnvrtc.so.13"
     flags = ["-shared", "-fPIC", "-Wl,-soname,libnvrtc.so.13", "-xc++", "-", "-o", picky]
     command = [os.environ.get("CXX", "c++"), f'-DPATH="{real}"', f'-DWORD="{word}"', *flags]

@@ -8,7 +8,7 @@ import numpy as np
 
 @dataclasses.dataclass(frozen=True)
 class Conv:
-    """In lax's terms, channels-last. `spread` is lax's input dilation."""
+    """A convolution in lax's terms, channels-last. `spread` is lax's input dilation."""
 
     x: tuple
     w: tuple

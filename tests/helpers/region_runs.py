@@ -67,7 +67,7 @@ def run_call(folder, where, attributes, recipe, operands, source=None, counts=No
 
 
 def _in_pieces(attributes, tensors):
-    """By slot, in the order of the call."""
+    """The buffers by slot, in the order of the call."""
     tensors = dict(tensors)
     cuts = zip(attributes.get("piece_slots", ()), attributes.get("first_channels", ()), strict=True)
     for slot, first in cuts:

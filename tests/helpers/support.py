@@ -51,12 +51,12 @@ def on_hopper():
 
 
 def on_cpu():
-    """For references that use lax, so that they share no kernel with what they check."""
+    """References that use lax run in here, so that they share no kernel with what they check."""
     return jax.default_device(jax.devices("cpu")[0])
 
 
 def load_nvrtc():
-    """As JAX's CUDA plugin would. Returns its path."""
+    """Loads it as JAX's CUDA plugin would. Returns its path."""
     path = importlib.metadata.distribution("nvidia-cuda-nvrtc").locate_file(
         "nvidia/cu13/lib/libnvrtc.so.13"
     )
@@ -96,12 +96,13 @@ def run(fn, *args, engines=""):
 
 
 def as_on_cuda():
-    """For a program that may have no convolution. On a CPU, the pass runs only in here."""
+    """A context for a program that may have no convolution. On a CPU, the pass runs only in
+    here."""
     return contextlib.nullcontext() if on_gpu() else cuda_lowering_on_the_cpu()
 
 
 def three_passes(conv):
-    """From f(x, w) to (x, w, dy) -> (y, dx, dw)."""
+    """Turns f(x, w) into (x, w, dy) -> (y, dx, dw)."""
 
     def passes(x, w, dy):
         y, pullback = jax.vjp(conv, x, w)
@@ -139,7 +140,7 @@ def check_passes(rng, case, dtype="float32", conv=None, engines=""):
 
 
 def lower_for_cuda(fn, *args):
-    """Afresh: JAX would answer for the same function from its cache."""
+    """Traces afresh, as JAX would answer for the same function from its cache."""
     traced = jax.jit(lambda *args: fn(*args)).trace(*args)
     with (
         mock.patch.object(_native, "anticipate"),  # It never runs, and so needs no kernels.

@@ -110,7 +110,7 @@ def test_values_and_non_finite_inputs(rng, name, family):
 
 @pytest.mark.parametrize("seed", seeds(12, 200, "FUSION_CASES"))
 def test_random_layers(seed):
-    """Through `accelerate`, which also fuses layers whose input is dilated."""
+    """They run through `accelerate`, which also fuses layers whose input is dilated."""
     rng = np.random.default_rng([5, seed])
     case = (random_case, random_depthwise_case, random_narrow_case)[seed % 3](rng)
     dtype = "bfloat16" if seed % 3 == 2 or seed % 2 else "float32"

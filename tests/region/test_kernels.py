@@ -58,7 +58,8 @@ def draw_layer(rng, family, is_large):
 
 
 def draw_joined(seed, family, is_large):
-    """With a region that the family can run whole. cuDNN is followed by the separate kernel."""
+    """Draws a pass with a region that the family can run whole. cuDNN is followed by the separate
+    kernel."""
     rng = np.random.default_rng([seed, 32])
     case, pass_ = draw_layer(rng, family, is_large), str(rng.choice(["fprop", "dgrad"]))
     dtype = str(rng.choice(["bfloat16", "float16"] if is_large else ["bfloat16"]))

@@ -74,7 +74,7 @@ def test_the_option_and_xlas_flags_give_the_same_bits_in_every_process():
 @pytest.mark.gpu
 @pytest.mark.parametrize(("case", "dtype"), [*LAYERS, (LAYERS[0][0], "float32")])
 def test_results_repeat_by_default_as_a_jit_may_have_asked_for_that(rng, case, dtype):
-    """On every engine that could have won."""
+    """They must do so on every engine that could have won."""
     data = jax.device_put(tensors(rng, case, dtype))
 
     def wgrad(*data):

@@ -240,7 +240,7 @@ def run_bfloat16_as_a_t4(cache):
 
 @pytest.mark.gpu
 def test_bfloat16_runs_where_cudnn_has_none(tmp_path):
-    """As PTX for compute capability 7.5, which any later GPU can run too."""
+    """It runs as PTX for compute capability 7.5, which any later GPU can run too."""
     for stored in (False, True):
         outcome = in_a_new_process(run_bfloat16_as_a_t4, tmp_path, JAX_CUDNN_CONV_CAPABILITY="7.5")
         assert (outcome.result, outcome.warnings) == ([stored] * 2, [])

@@ -47,7 +47,8 @@ def case(request):
 
 
 def slices_hidden():
-    """As they are from the pass where our call is in an exported program, and they are not."""
+    """Hides slices from the pass, as they are where our call is in an exported program, and they
+    are not."""
     return mock.patch.object(slices, "_may_slide_out_of_alignment", return_value=False)
 
 
@@ -86,7 +87,7 @@ def test_every_operand_at_an_odd_offset(rng, case, offset, dtype):
 @pytest.mark.gpu
 @pytest.mark.parametrize("offset", [0, 3, 128 * 40])
 def test_a_result_written_over_its_own_input(rng, case, offset):
-    """With more tiles than the GPU runs at once, so that the later ones would read results."""
+    """It has more tiles than the GPU runs at once, so that the later ones would read results."""
     x, w = normal(rng, case.x, "float16"), normal(rng, case.w, "float16")
     repeats = 256
     large = Conv((repeats * 2, *case.x[1:]), case.w, None, SAME, groups=case.groups)

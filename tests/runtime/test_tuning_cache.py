@@ -86,7 +86,7 @@ def test_a_spoilt_entry_is_refused_and_can_be_replaced(tmp_path, spoil, message)
 
 
 def test_a_switched_off_tf32_is_another_request_with_other_kernels(monkeypatch):
-    """As for a stored program, whose call allows TF32."""
+    """The call is like a stored program's, which allows TF32."""
     calls = [
         attributes_of(WIDE, "dgrad", dtype, exact=0, outputs_last=1)
         for dtype in ("float32", "float16")

@@ -29,6 +29,6 @@ def free_bytes():
 
 
 def occupy_all_but(bytes_):
-    """Until the process ends."""
+    """The memory stays taken until the process ends."""
     size = ctypes.c_size_t(max(free_bytes() - bytes_, 1))
     _call("cuMemAlloc_v2", ctypes.byref(ctypes.c_uint64()), size)

@@ -44,14 +44,14 @@ def _scaled(scales, small):
 
 @jax.jit
 def _error(result, scales, small):
-    """As a share of the element's size plus the tensor's typical size."""
+    """The error as a share of the element's size plus the tensor's typical size."""
     result = result.reshape(len(scales), *small.shape[1:]).astype("float32")
     error = abs(_scaled(1 / scales, result) - small) / (abs(small) + jnp.sqrt(jnp.mean(small**2)))
     return jnp.max(jnp.where(jnp.isnan(error), jnp.inf, error))
 
 
 def _engines(one_pass, shapes):
-    """Of those that differ only in their settings, the fastest."""
+    """The fastest of each set of engines that differ only in their settings."""
     (entry,) = jcc.explain(one_pass, *shapes)
     if not entry.candidates:
         sys.exit("the GPU has too little free memory to tune this layer")
