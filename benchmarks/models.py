@@ -116,7 +116,11 @@ def _prepare_conv_fusion(name: str) -> Callable[[], Row]:
     step = partial(
         jax.jit(program.around(subject.function), compiler_options=flag), *program.arguments
     )
-    jax.block_until_ready(step())
+    try:
+        jax.block_until_ready(step())
+    except jax.errors.JaxRuntimeError as error:  # The flag is experimental, so this is a finding.
+        reason = str(error).partition("\n")[0]
+        return lambda: {CONV_FUSION: {"error": reason}, "text": f"{reason}\n"}
 
     def measure() -> Row:
         kind = "training" if _trains(name) else "inference"

@@ -1,5 +1,6 @@
 """Writes the tables of docs/performance.md from the files in `data/`."""
 
+import collections
 import re
 import statistics
 from collections.abc import Callable, Iterator, Sequence
@@ -55,12 +56,32 @@ def _mixed() -> Table:
         yield TITLES[row["name"]], time, *_gains(row, MIXED), memory, errors
 
 
+def _what_the_flag_does(row: Row) -> str:
+    if CONV_FUSION not in row:
+        return "Has not been tried on"
+    if "error" in row[CONV_FUSION]:
+        return "Fails to compile"
+    return "" if results.gain(row, CONV_FUSION) > _NOTICEABLE else "Is no faster on"
+
+
 def _conv_fusion() -> Table:
     yield "Model", "Timed in", "Gain of the flag", "Our gain over that"
-    for row in filter(lambda row: CONV_FUSION in row, _data("models")):
-        if (gain := results.gain(row, CONV_FUSION)) > _NOTICEABLE:
+    for row in _data("models"):
+        if not _what_the_flag_does(row):
+            gain = results.gain(row, CONV_FUSION)
             gains = (f"{_number(each)}x" for each in (gain, results.gain(row) / gain))
             yield TITLES[row["name"]], row["dtype"], *gains
+
+
+def _conv_fusion_elsewhere() -> Table:
+    yield "The flag", "Models"
+    titles = collections.defaultdict(list)
+    for row in _data("models"):
+        if outcome := _what_the_flag_does(row):
+            suffix = " in float32" if row["name"].endswith("_f32") else ""
+            titles[outcome].append(TITLES[row["name"]] + suffix)
+    for outcome in sorted(titles):
+        yield outcome, "; ".join(sorted(titles[outcome]))
 
 
 def _convergence() -> Table:
@@ -109,6 +130,7 @@ _TABLES: dict[str, Callable[[], Table]] = {
     "costs": _costs,
     "mixed": _mixed,
     "conv fusion": _conv_fusion,
+    "conv fusion elsewhere": _conv_fusion_elsewhere,
     "convergence": _convergence,
     "launcher": _launcher,
     "families": _families,

@@ -6,6 +6,7 @@ import ctypes
 import faulthandler
 import multiprocessing
 import os
+import sys
 import time
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -93,6 +94,7 @@ class _Worker:
             try:
                 self.pool.submit(_prepare, prepare, case).result()
                 self._ready.append(case)
+                print(f"{case} is tuned", file=sys.stderr)
             except Exception as error:
                 self._fail(case, error)
 
