@@ -1,6 +1,7 @@
 """Runs notebooks from top to bottom, and fails if a cell does."""
 
 import argparse
+import re
 import sys
 from pathlib import Path
 
@@ -10,6 +11,11 @@ from nbclient.exceptions import CellExecutionError
 
 _FOLDER = Path(__file__).parent.parent / "notebooks"
 _CELL_SECONDS = 900
+
+
+def _is_progress(output: nbformat.NotebookNode) -> bool:
+    """The library's progress line leaves blanks, or itself if the cell ends before it clears."""
+    return bool(re.fullmatch(r"\s*(jax_cudnn_conv, tuning .* \.\.\.)?\s*", output.get("text", "-")))
 
 
 def _run(path: Path, save: bool) -> bool:
@@ -25,9 +31,9 @@ def _run(path: Path, save: bool) -> bool:
         print(error, file=sys.stderr)
         return False
     if save:
-        for cell in notebook.cells:  # A progress line that has cleared itself leaves blanks.
+        for cell in notebook.cells:
             if "outputs" in cell:
-                cell.outputs = [out for out in cell.outputs if out.get("text", "-").strip()]
+                cell.outputs = [output for output in cell.outputs if not _is_progress(output)]
         nbformat.write(notebook, path)
     return True
 
