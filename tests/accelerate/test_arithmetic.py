@@ -171,11 +171,8 @@ def test_float8_runs_as_it_is_written(data, result):
 def test_numpys_scalars_serve_as_options_and_sizes(data):
     with jcc.options(autotune=np.False_, workspace_limit=np.int32(1 << 20), engine=np.str_("auto")):
         layer = jcc.linen.Conv(np.int64(4), np.int64(3), np.int8(2))
-        assert jax.eval_shape(layer.init_with_output, jax.random.key(0), data[0][0])[0].shape == (
-            9,
-            4,
-            4,
-        )
+        y, _ = jax.eval_shape(layer.init_with_output, jax.random.key(0), data[0][0])
+    assert y.shape == (9, 4, 4)
 
 
 def test_dropout_keeps_its_mask_and_not_the_random_numbers(data):

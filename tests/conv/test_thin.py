@@ -46,9 +46,8 @@ def draw(seed, pass_, dtypes, most, multiprocessors):
         )
     if pass_ != "wgrad":
         changes |= {"outputs_last": int(rng.random() < 0.8)}
-    count = multiprocessors or int(
-        rng.choice([1, 4, 132])
-    )  # With few, small layers get large tiles.
+    # For few multiprocessors, small layers get large tiles.
+    count = multiprocessors or int(rng.choice([1, 4, 132]))
     return rng, *kernels(case, pass_, dtype, count, "thin", **changes)
 
 

@@ -47,8 +47,7 @@ def case(request):
 
 
 def slices_hidden():
-    """Hides slices from the pass, as they are where our call is in an exported program, and they
-    are not."""
+    """Hides slices from the pass, as happens when the input of an exported program is one."""
     return mock.patch.object(slices, "_may_slide_out_of_alignment", return_value=False)
 
 
