@@ -143,11 +143,7 @@ def main() -> int:
     if args.jobs < 1:
         parser.error("--jobs must be at least 1")
 
-    old = (
-        {row["name"]: row for row in results.load(args.json)}
-        if args.json and args.json.exists()
-        else {}
-    )
+    old = results.by_name(args.json) if args.json else {}
     names, is_right = [*dict.fromkeys(args.models or known)], True
     for row in in_rounds(_prepare_conv_fusion if args.conv_fusion else _prepare, names, args.jobs):
         name = row.pop("case")

@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
+from jax_cudnn_conv._api.compare.report import NOTICEABLE
+
 from .helpers import results
 from .helpers.results import CONV_FUSION, MIXED, TITLES, Row
 
 PAGE = Path(__file__).parents[1] / "docs/performance.md"
-_NOTICEABLE = 1.03
 
 Table = Iterator[Sequence[str]]  # The header, and then the rows.
 
@@ -61,7 +62,7 @@ def _what_the_flag_does(row: Row) -> str:
         return "Has not been tried on"
     if "error" in row[CONV_FUSION]:
         return "Fails to compile"
-    return "" if results.gain(row, CONV_FUSION) > _NOTICEABLE else "Is no faster on"
+    return "" if results.gain(row, CONV_FUSION) > NOTICEABLE else "Is no faster on"
 
 
 def _conv_fusion() -> Table:

@@ -52,10 +52,14 @@ def load(path: Path = DATA / "layers.json") -> list[Row]:
     return json.loads(path.read_text())
 
 
+def by_name(path: Path) -> dict[str, Row]:
+    """The rows of a file that may not exist yet."""
+    return {row["name"]: row for row in load(path)} if path.exists() else {}
+
+
 def update(row: Row, path: Path) -> None:
     """Puts it in the place of the file's row of that name, so that a run can be made in parts."""
-    rows = {old["name"]: old for old in (load(path) if path.exists() else [])}
-    save([*(rows | {row["name"]: row}).values()], path)
+    save([*(by_name(path) | {row["name"]: row}).values()], path)
 
 
 def step_ms(row: Row, way: str) -> float:

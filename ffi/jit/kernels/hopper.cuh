@@ -175,9 +175,9 @@ INLINE inline void WgmmaWait() {
 }
 
 // accumulators += a * b, for a of 64 rows, b of N columns, and K of 32 bytes. The operands are
-// matrix descriptors. A transposed one is MN-major, and the other kind K-major. Thread 32 * w + 4 *
-// g + t has in accumulators[4 * j + 2 * h + e] row 16 * w + 8 * h + g of column 8 * j + 2 * t + e.
-// Inline PTX must name each register, so specialisation.h spells that part out.
+// matrix descriptors. A transposed one is MN-major, and the other kind K-major.
+// Thread 32 * w + 4 * g + t has in accumulators[4 * j + 2 * h + e] row 16 * w + 8 * h + g of column
+// 8 * j + 2 * t + e. Inline PTX must name each register, so specialisation.h spells that part out.
 template <bool kTransA, bool kTransB, int kHalfN>
 INLINE inline void Wgmma(float (&accumulators)[kHalfN], unsigned long long a,
                          unsigned long long b) {

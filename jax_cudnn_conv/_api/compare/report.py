@@ -8,7 +8,7 @@ from ..explain.records import format_bytes
 from ..page import Block, Page, Paragraph, Table, summary
 from .differences import Difference, Flaw
 
-_NOTICEABLE = 1.03  # Repeated timings differ by about so much.
+NOTICEABLE = 1.03  # Repeated timings differ by about so much.
 _LEAST_BUSY = 0.8  # Of the wall time.
 _CHAOTIC = 0.1  # Of the values' norm.
 _SHOWN = 3
@@ -82,7 +82,7 @@ class Comparison:
             return f"This ran without an NVIDIA GPU, so its times say nothing about one.{doubt}"
         what = "with gradients, it" if self.with_gradients else "the call"
         speed = f"{what} runs at {self.speedup:.2f}x XLA's speed"
-        if self.speedup < _NOTICEABLE:
+        if self.speedup < NOTICEABLE:
             return f"Leave it off: {speed}.{doubt}"
         if doubt:
             return f"Do not turn it on yet, though {speed}.{doubt}"

@@ -62,8 +62,8 @@ INLINE inline float ExactSum(const Element* x, const Element* y, UnsignedIndex f
   return sum;
 }
 
-// Adds up `accumulators` over the slots of the block, into kParts rows of `partials`. `exact(tap,
-// channel)` replaces those that are not finite.
+// Adds up `accumulators` over the slots of the block, into kParts rows of `partials`.
+// `exact(tap, channel)` replaces those that are not finite.
 template <typename Exact>
 INLINE inline void WritePartials(const Vector<kVector> (&accumulators)[kTaps], unsigned lane_block,
                                  Index chunk_number, float* partials, Exact exact) {
