@@ -119,8 +119,8 @@ def _prepare_conv_fusion(name: str) -> Callable[[], Row]:
     try:
         jax.block_until_ready(step())
     except jax.errors.JaxRuntimeError as error:  # The flag is experimental, so this is a finding.
-        reason = str(error).partition("\n")[0]
-        return lambda: {CONV_FUSION: {"error": reason}, "text": f"{reason}\n"}
+        text = f"{error}\n"
+        return lambda: {CONV_FUSION: {"error": text.partition("\n")[0]}, "text": text}
 
     def measure() -> Row:
         kind = "training" if _trains(name) else "inference"
