@@ -265,6 +265,22 @@ def test_a_scan_counts_each_of_its_steps():
     assert report.microseconds == 5 * report[0].microseconds
 
 
+def _in_a_scan(step, x):
+    return lax.scan(lambda x, _: step(x), x, length=2)
+
+
+def _in_a_cond(step, x):
+    return lax.cond(x.sum() > 0, step, lambda x: (x, x), x)
+
+
+@pytest.mark.parametrize("around", [_in_a_scan, _in_a_cond])
+def test_a_layer_whose_result_leaves_a_loop_or_a_branch_unused_is_not_listed(around):
+    def model(x, w):
+        return around(lambda x: (cudnn_conv2d(x, w), cudnn_conv2d(x, -w)), x)[0]
+
+    assert len(explain(model, X, W)) == len(handler_calls(model, X, W)) == 1
+
+
 PLANNED = {
     "stem": Conv((64, 224, 224, 3), (7, 7, 3, 64), (2, 2), ((3, 3), (3, 3))),
     "ragged": Conv((2, 9, 9, 5), (3, 3, 5, 7)),

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from jax.interpreters.partial_eval import dce_jaxpr
+
 from ..tracing import device_of, trace_call
 from .describing import describe
 from .explanation import Explanation
@@ -25,7 +27,8 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
       ['wgrad']
     """
     traced = trace_call(fn, args, kwargs)
-    jaxpr = traced.jaxpr.jaxpr
+    # JAX drops what is unused before it lowers, within loops and branches too.
+    jaxpr, _ = dce_jaxpr(traced.jaxpr.jaxpr, used_outputs=True, instantiate=True)
     paths = {var: place.within for var, place in zip(jaxpr.invars, traced.places, strict=True)}
     return explain_sites([*find_sites(jaxpr, paths)], device_of((args, kwargs)), may_tune=True)
 
