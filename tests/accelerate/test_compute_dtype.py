@@ -86,8 +86,10 @@ def test_what_xla_runs_is_rounded_too_on_any_platform(rng):
         return lax.conv(x, w, (1,) * 4, "VALID") @ x[0, 0, 0, 0, 1:]
 
     x, w = normal(rng, (2, 8, 3, 3, 3, 3)), normal(rng, (8, 8, 2, 2, 2, 2))
+    # On a GPU, XLA widens this layer's operands again, and may then leave both casts out.
+    as_written = {"xla_allow_excess_precision": False}
     with as_on_cuda():
-        got = jax.jit(mixed(model))(x, w)
+        got = jax.jit(mixed(model), compiler_options=as_written)(x, w)
     with on_cpu():
         expected = (
             rounded(lax.conv(rounded(x), rounded(w), (1,) * 4, "VALID"))

@@ -154,7 +154,7 @@ def test_a_block_is_as_near_to_float64_as_plain_jax_is(mix, seed):
     rng = np.random.default_rng([17, seed])
     kind, place = ("float32", "bfloat16", "tf32")[seed % 3], list(PLACES)[seed % len(PLACES)]
     dtype, margin = jnp.dtype("bfloat16" if kind == "bfloat16" else "float32"), 0
-    while margin < 3e-5:  # Nearer to a kink, a rounding could turn a whole gradient.
+    while float(margin) < 3e-5:  # Nearer to a kink, a rounding could turn a whole gradient.
         whole, arguments, story = draw_block(
             rng, kind == "float32", BLOCK_STEPS if mix == "cells" else ()
         )

@@ -29,7 +29,8 @@ def convolve(*_):
 
 
 def python(*arguments, cwd=ROOT, paths=()):
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (*paths, ROOT)))}
+    paths = filter(None, (*paths, ROOT, os.environ.get("PYTHONPATH")))
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, paths))}
     return subprocess.run(
         [sys.executable, *map(str, arguments)],
         cwd=cwd, env=environment, capture_output=True, text=True, timeout=300,

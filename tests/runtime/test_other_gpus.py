@@ -213,7 +213,7 @@ def test_an_unclear_capability_is_refused(monkeypatch, text):
 
 
 def run_bfloat16_as_a_t4(cache):
-    """Returns whether the layer's plans came from the cache."""
+    """Returns whether the layer's plan came from the cache."""
     rng = np.random.default_rng(0)
     jcc.set_options(cache_dir=cache)
     check_passes(rng, DENSE, "bfloat16", engines="fallback")
@@ -233,9 +233,9 @@ def run_bfloat16_as_a_t4(cache):
     # A program that was lowered without a GPU has the norm's sums in the convolution's call.
     with planned_for(None), jcc.options(fallback="error"):
         assert_close(run(block, x, w, b, engines="fallback"), (np.maximum(y + b, 0), normalised(y)))
-        report = jcc.explain(block, x, w, b)
-    assert "a norm's sums" in report[0].taken_in
-    return [entry.stored for entry in report]
+        (entry,) = jcc.explain(block, x, w, b)
+    assert (entry.epilogue, entry.on_cuda.takes_epilogue) == ("bias, relu, moments", True)
+    return entry.stored
 
 
 @pytest.mark.gpu
@@ -243,4 +243,4 @@ def test_bfloat16_runs_where_cudnn_has_none(tmp_path):
     """It runs as PTX for compute capability 7.5, which any later GPU can run too."""
     for stored in (False, True):
         outcome = in_a_new_process(run_bfloat16_as_a_t4, tmp_path, JAX_CUDNN_CONV_CAPABILITY="7.5")
-        assert (outcome.result, outcome.warnings) == ([stored] * 2, [])
+        assert (outcome.result, outcome.warnings) == (stored, [])
