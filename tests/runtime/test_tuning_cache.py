@@ -260,8 +260,10 @@ def test_a_second_process_times_and_compiles_nothing(tmp_path):
 
     if on_hopper():
         check_second(first := run("kernel"), "kernel")
-        assert "hopper" in first["engines"][0]
         assert first["compilations"] > 0
+        # A thin kernel may win that race, so a Hopper kernel gets its turn by name.
+        hopper = next(e for e in first["candidates"][0] if "hopper" in e)
+        check_second(run(hopper), hopper)
     check_second(first := run("cudnn"), "cudnn")
     # Whichever of cuDNN's fused plan and our separate epilogue lost is restored as well.
     winner = first["engines"][0]
