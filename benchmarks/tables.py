@@ -67,11 +67,11 @@ def _what_the_flag_does(row: Row) -> str:
 
 def _conv_fusion() -> Table:
     yield "Model", "Timed in", "Gain of the flag", "Our gain over that"
-    for row in _data("models"):
-        if not _what_the_flag_does(row):
-            gain = results.gain(row, CONV_FUSION)
-            gains = (f"{_number(each)}x" for each in (gain, results.gain(row) / gain))
-            yield TITLES[row["name"]], row["dtype"], *gains
+    helped = (row for row in _data("models") if not _what_the_flag_does(row))
+    for row in sorted(helped, key=lambda row: -results.gain(row, CONV_FUSION)):
+        gain = results.gain(row, CONV_FUSION)
+        gains = (f"{_number(each)}x" for each in (gain, results.gain(row) / gain))
+        yield TITLES[row["name"]], row["dtype"], *gains
 
 
 def _conv_fusion_elsewhere() -> Table:
