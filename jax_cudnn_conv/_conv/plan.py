@@ -221,9 +221,11 @@ def make_plan(call: Call, mode: Mode = Mode.WHOLE) -> Plan:
     return plan
 
 
-def gives_float32_for_free(call: Call) -> bool:
-    """Whether a weight gradient of 16-bit operands runs on the same kernels, and with no copy, if
-    its result is float32."""
+def gives_float32_for_free(call: Call, mode: Mode) -> bool:
+    """Whether a call of 16-bit operands runs on the same kernels, and with no copy, if its result
+    is float32. Only a weight gradient that no mesh divides can."""
+    if call.pass_ is not Pass.WGRAD or mode is not Mode.WHOLE:
+        return False
     plan = make_plan(dataclasses.replace(call, dtype=_FLOAT32))
     if not isinstance(plan, NativePlan) or plan.operand_dtype != call.dtype:
         return False

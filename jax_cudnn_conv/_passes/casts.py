@@ -5,8 +5,6 @@ import dataclasses
 import numpy as np
 
 from .._conv.plan import gives_float32_for_free
-from .._conv.problem import Pass
-from .._sharding.mode import Mode
 from .graph import PASS, Node, Stage, Type
 from .steps import CAST
 
@@ -26,13 +24,10 @@ class WideGradients(Stage):
         is_widening = cast.name == CAST and cast.dtype == _FLOAT32 and cast.origin.is_open
         if source.op is not PASS or not is_widening:
             return False
-        call, users = source.params["call"], self.old.users
-        return (
-            call.pass_ is Pass.WGRAD
-            and (users[source], users[cast]) == ([cast], [None])
-            and source.params["devices"].mode is Mode.WHOLE
-            and gives_float32_for_free(call)
-        )
+        users = self.old.users
+        if (users[source], users[cast]) != ([cast], [None]):
+            return False
+        return gives_float32_for_free(source.params["call"], source.params["devices"].mode)
 
     def visit(self, node: Node) -> Node | None:
         if node not in self._casts:

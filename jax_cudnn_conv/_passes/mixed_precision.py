@@ -15,8 +15,6 @@ import numpy as np
 from jax.extend.core import Primitive
 
 from .._conv.plan import gives_float32_for_free
-from .._conv.problem import Pass
-from .._sharding.mode import Mode
 from .activations import FLOAT32, Activations, is_mixed, is_move, is_narrowed
 from .graph import PASS, RESULT, Node, Stage, Type
 from .partial_sums import cast
@@ -62,7 +60,7 @@ class MixedPrecision(Stage):
             return self._like(node, _product, type_, primitive=node.op, params=(*params.items(),))
         call = dataclasses.replace(node.params["call"], operand_dtype=_BFLOAT16, dtype=_BFLOAT16)
         devices = node.params["devices"]
-        if call.pass_ is Pass.WGRAD and devices.mode is Mode.WHOLE and gives_float32_for_free(call):
+        if gives_float32_for_free(call, devices.mode):
             call = dataclasses.replace(call, dtype=FLOAT32)
         return self._like(node, PASS, Type(node.shape, call.dtype), call=call, devices=devices)
 
