@@ -11,7 +11,9 @@ namespace jcc {
 namespace {
 
 // Each holds up to a megabyte of machine code. A ResNet-50's training step has 75.
-constexpr size_t kRequestsKept = 24, kEarlyRequestsKept = 256;
+constexpr size_t kTunedRequestsKept = 24, kWaitingRequestsKept = 256;
+// A longer look-ahead would compile more in vain for a program that never runs.
+constexpr size_t kRequestsAhead = 16, kKernelsAhead = 48;
 
 using Key = std::pair<std::string, std::string>;
 
@@ -23,11 +25,16 @@ struct Entry {
   Binaries binaries;
 };
 
+using Entries = std::list<Entry>;  // The oldest first.
+
 // The kernels whose compiling has begun. This is never destroyed, because a thread may be tuning
 // while the process exits.
 struct Started {
   std::mutex mutex;
-  std::list<Entry> early, recent;  // The oldest first.
+  // A request moves on from one list to a later one: it was lowered, a tuner has seen it coming,
+  // and its tuning has begun. Each list has its own limit, so that the programs of several threads
+  // do not push each other's kernels out before they are used.
+  Entries early, next, tuned;
 };
 Started& TheStarted() {
   static Started* started = new Started;
@@ -52,12 +59,29 @@ Binaries Start(const Request& request, const Code& stored, const Gpu& gpu,
   return binaries;
 }
 
-// Adds the request to `early`, unless it has no kernels.
-void Add(std::list<Entry>& early, const Request& request, const Gpu& gpu) {
-  std::list<Entry> added;
-  Entry& entry = added.emplace_back(KeyOf(request, gpu));
-  entry.binaries = Start(request, {}, gpu, &entry.head_start);
-  if (!entry.binaries.empty()) early.splice(early.end(), added);
+// Returns the request's entry, or null if it has no kernels. The entry is added to `list`, which
+// must be one of `Started`'s, unless it is there or in a later one. The caller holds the mutex.
+const Entry* Advance(const Request& request, const Gpu& gpu, Entries& list, size_t limit) {
+  auto& [mutex, early, next, tuned] = TheStarted();
+  const Key key = KeyOf(request, gpu);
+  Entries moved;
+  bool is_far_enough = false;
+  for (Entries* entries : {&early, &next, &tuned}) {
+    is_far_enough |= entries == &list;
+    const auto found = std::ranges::find(*entries, key, &Entry::key);
+    if (found == entries->end()) continue;
+    if (is_far_enough) return &*found;
+    moved.splice(moved.end(), *entries, found);
+  }
+  if (moved.empty()) {
+    Entry& entry = moved.emplace_back(key);
+    entry.binaries = Start(request, {}, gpu, &entry.head_start);
+    if (entry.binaries.empty()) return nullptr;
+  }
+  if (&list != &early) moved.front().head_start.Hurry();
+  list.splice(list.end(), moved);
+  if (list.size() > limit) list.pop_front();
+  return &list.back();
 }
 
 }  // namespace
@@ -79,29 +103,26 @@ std::vector<jit::Recipe> WantedRecipes(const Request& request, const Gpu& gpu) {
 
 Binaries StartKernels(const Request& request, const Code& stored, const Gpu& gpu) {
   if (!stored.empty()) return Start(request, stored, gpu);
-  auto& [mutex, early, recent] = TheStarted();
-  const std::lock_guard lock(mutex);
-  auto find = [key = KeyOf(request, gpu)](std::list<Entry>& entries) {
-    return std::ranges::find(entries, key, &Entry::key);
-  };
-  if (const auto found = find(recent); found != recent.end()) return found->binaries;
-  if (find(early) == early.end()) Add(early, request, gpu);
-  const auto found = find(early);
-  if (found == early.end()) return {};
-  found->head_start.Hurry();
-  recent.splice(recent.end(), early, found);
-  if (recent.size() > kRequestsKept) recent.pop_front();
-  return found->binaries;
+  const std::lock_guard lock(TheStarted().mutex);
+  const Entry* entry = Advance(request, gpu, TheStarted().tuned, kTunedRequestsKept);
+  return entry ? entry->binaries : Binaries{};
+}
+
+void StartKernelsNext(std::span<const Request> upcoming, const Gpu& gpu) {
+  const std::lock_guard lock(TheStarted().mutex);
+  size_t requests = 0, kernels = 0;
+  for (const Request& request : upcoming) {
+    if (requests == kRequestsAhead || kernels >= kKernelsAhead) break;
+    if (const Entry* entry = Advance(request, gpu, TheStarted().next, kWaitingRequestsKept)) {
+      ++requests;
+      kernels += entry->binaries.size();
+    }
+  }
 }
 
 void StartKernelsEarly(const Request& request, const Gpu& gpu) {
-  auto& [mutex, early, recent] = TheStarted();
-  const std::lock_guard lock(mutex);
-  const Key key = KeyOf(request, gpu);
-  if (std::ranges::count(recent, key, &Entry::key) || std::ranges::count(early, key, &Entry::key))
-    return;
-  Add(early, request, gpu);
-  if (early.size() > kEarlyRequestsKept) early.pop_front();
+  const std::lock_guard lock(TheStarted().mutex);
+  Advance(request, gpu, TheStarted().early, kWaitingRequestsKept);
 }
 
 }  // namespace jcc

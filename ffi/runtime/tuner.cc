@@ -12,9 +12,6 @@
 namespace jcc {
 namespace {
 
-// A longer look-ahead would compile more in vain for a program that never runs.
-constexpr size_t kRequestsAhead = 16, kKernelsAhead = 48;
-
 class BenchRunner : public Runner {
  public:
   BenchRunner(const Operation& operation, const Candidates& candidates, const TestBench& bench)
@@ -103,14 +100,7 @@ std::unique_ptr<Plan> Tune(const Request& request, std::span<const Request> upco
                            Device& device, const Allocate& allocate) {
   Log("tuning the ", request.operation->Describe());
   const Binaries ours = StartKernels(request, {}, device);
-  // The next requests' kernels queue up behind them, to compile while this one is tuned.
-  size_t requests = 0, kernels = 0;
-  for (const Request& next : upcoming) {
-    if (requests == kRequestsAhead || kernels >= kKernelsAhead) break;
-    const size_t started = StartKernels(next, {}, device).size();
-    requests += started > 0;
-    kernels += started;
-  }
+  StartKernelsNext(upcoming, device);
   auto plan = std::make_unique<Plan>();
   plan->origin = Plan::Origin::kTried;
   Race(request, ours, device, allocate, *plan);

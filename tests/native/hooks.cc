@@ -3,6 +3,7 @@
 #include <nanobind/stl/optional.h>
 
 #include <algorithm>
+#include <array>
 #include <csignal>
 #include <utility>
 
@@ -173,6 +174,8 @@ void DefineTestHooks(nb::module_& m) {
   const Gpu gpu{{90, 132, 227 << 10}, "stand-in"};
   m.def("start_compiling",
         [gpu](const nb::dict& attributes) { StartKernelsEarly(Read(attributes), gpu); });
+  m.def("look_ahead",
+        [gpu](const nb::dict& attributes) { StartKernelsNext(std::array{Read(attributes)}, gpu); });
   m.def("await_kernels", [gpu](const nb::dict& attributes) {
     return std::ranges::count_if(StartKernels(Read(attributes), {}, gpu),
                                  [](const Binary& binary) { return !binary.image.get().empty(); });

@@ -59,6 +59,20 @@ def test_a_kernel_that_is_needed_passes_the_early_ones_and_a_dropped_one_starts_
     assert begun < 250
 
 
+def look_ahead_and_then_ask(count):
+    load_nvrtc()
+    cases = [Conv((1, 20 + k, 32), (3, 1, 32), groups=32) for k in range(count)]
+    requests = [attributes_of(c, "fprop", "bfloat16", outputs_last=1, autotune=0) for c in cases]
+    for request in requests:
+        hooks.look_ahead(request)
+    return sum(map(hooks.await_kernels, requests)), compilations()
+
+
+def test_programs_that_are_tuned_in_turns_compile_each_kernel_once():
+    """Each of two threads looks 16 requests ahead, which is more than are kept after tuning."""
+    assert in_a_new_process(look_ahead_and_then_ask, 32).result == [32, 32]
+
+
 def lower_and_then_run(starts_early):
     case = Conv((2, 20, 20, 32), (3, 3, 1, 32), groups=32)
     x, w, _ = tensors(np.random.default_rng(0), case, "float16")

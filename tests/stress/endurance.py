@@ -50,7 +50,7 @@ def gradients(parameters, x):
 
 
 def nth_case(n):
-    """Every hundredth is depthwise, and so compiles a kernel."""
+    """Every hundredth is depthwise. Nearly all compile a kernel."""
     length, channels = 5 + n // 4, 40 + 8 * (n % 4)
     groups = channels if n % 100 == 0 else 1
     return Conv((1, length, channels), (3, channels // groups, channels), groups=groups)
